@@ -1,0 +1,57 @@
+"""Fixtures for all tests: seeds, the backends, and the public test data."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+import pcmm_torch as pcmm
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    # `backend` and `seed` hold no state that one example could leave for the next.
+    suppress_health_check=[
+        hypothesis.HealthCheck.function_scoped_fixture,
+        hypothesis.HealthCheck.too_slow,
+    ],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"pcmm backends: {', '.join(pcmm.backends())}"
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", pcmm.backends(), indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    """Runs the test once on each backend."""
+    with pcmm.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of public data sets and models, which is kept outside the repository."""
+    beside = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("PCMM_TEST_DATA", beside))
+    if not folder.is_dir():
+        pytest.skip("the public test data is absent; set PCMM_TEST_DATA to its folder")
+    return folder
