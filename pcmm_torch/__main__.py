@@ -1,0 +1,8 @@
+"""`python -m pcmm_torch` is the `pcmm` command."""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

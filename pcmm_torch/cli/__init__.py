@@ -1,0 +1,102 @@
+"""The `pcmm` command: finds the subcommands, runs one, and turns a failure into one line."""
+
+import argparse
+import importlib
+import io
+import os
+import pkgutil
+import signal
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import PcmmError, __version__
+from . import commands
+
+__all__ = ["main"]
+
+_EXAMPLES = """
+pcmm demo           classify encrypted digits
+pcmm bench          measure this machine
+pcmm demo --help    the options of one command
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, _line(f"{self.prog}: {message}. See `{self.prog} --help`."))
+
+
+def _line(message: str) -> str:
+    """`message` on one line. It may quote a file or a server, so control codes are spelled out."""
+    joined = " ".join(line.strip() for line in message.split("\n"))
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in joined) + "\n"
+
+
+def _epilog(examples: str) -> str:
+    return "examples:\n" + textwrap.indent(examples.strip("\n"), "  ")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="pcmm",
+        description="Exact encrypted linear layers for PyTorch.",
+        epilog=_epilog(_EXAMPLES),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"pcmm {__version__}")
+    subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    for found in pkgutil.iter_modules(commands.__path__):
+        if found.name.startswith("_"):
+            continue
+        command = importlib.import_module(f"{commands.__name__}.{found.name}")
+        subparser = subparsers.add_parser(
+            found.name,
+            help=command.SUMMARY,
+            description=command.__doc__,
+            epilog=_epilog(command.EXAMPLES),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, PcmmError | OSError | ValueError | ImportError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (set PCMM_TRACEBACK=1 to see where)"
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    return options.run(options) or 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `pcmm` with `arguments`, or with the command line's, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may lack "×" or "µ"
+    try:
+        try:
+            return _run(arguments)
+        finally:
+            sys.stdout.flush()  # a closed pipe must show here, not while Python exits
+    except KeyboardInterrupt:
+        sys.stderr.write("pcmm: interrupted\n")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        if os.environ.get("PCMM_TRACEBACK") == "1":
+            raise
+        sys.stderr.write(_line(f"pcmm: {_explain(error)}"))
+        return 1
