@@ -1,0 +1,85 @@
+"""Text for people to read: tables, sizes and durations, and foreign names made harmless."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    try:
+        return stream is not None and stream.isatty()
+    except (AttributeError, ValueError):  # a stand-in with no isatty, or a closed file
+        return False
+
+
+def inert(text: object, *, limit: int | None = None) -> str:
+    """`text` on one line, with control and invisible characters spelled out as escapes.
+
+    A name from a file or a peer then cannot move the cursor, reorder a line or forge a log entry.
+    Text longer than `limit` loses its middle.
+    """
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    if limit is None or len(shown) <= limit:
+        return shown
+    kept = max(limit - 3, 0)
+    return f"{shown[: kept // 2]}...{shown[len(shown) - (kept - kept // 2) :]}"
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    """Three significant digits, in units that are 1000 apart."""
+    for unit in units[:-1]:
+        if abs(value) < 999.5:
+            return f"{value:.3g} {unit}".rstrip()
+        value /= 1000
+    return f"{value:.3g} {units[-1]}" if abs(value) < 999.5 else f"{value:,.0f} {units[-1]}"
+
+
+def format_bytes(size: float) -> str:
+    """Such as `66 B` or `51.7 kB`."""
+    return _scaled(size, ("B", "kB", "MB", "GB", "TB"))
+
+
+def format_count(count: float) -> str:
+    """Such as `640` or `1.81 G`."""
+    return _scaled(count, ("", "k", "M", "G", "T"))
+
+
+def format_seconds(seconds: float) -> str:
+    """Such as `18 us`, `2.5 s` or `4.2 min`."""
+    if seconds >= 6000:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds >= 100:
+        return f"{seconds / 60:.1f} min"
+    return _scaled(seconds * 1e9, ("ns", "us", "ms", "s")) if seconds else "0 s"
+
+
+def _width(text: str) -> int:
+    """The terminal cells that `text` takes."""
+    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
+    return len(text) + wide - sum(unicodedata.combining(c) > 0 for c in text)
+
+
+def format_table(
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    align: str = "<",
+    footer: Sequence[object] | None = None,
+) -> str:
+    """Columns of inert text under a rule, with `footer` below a second rule.
+
+    `align` has `<` or `>` for each column. Columns beyond its end go to the right.
+    """
+    lines = [[inert(cell) for cell in row] for row in (header, *rows, *filter(None, [footer]))]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    rule = ["-" * width for width in widths]
+    if footer:
+        lines.insert(-1, rule)
+    lines.insert(1, rule)
+
+    def padded(cell: str, width: int, side: str) -> str:
+        gap = " " * (width - _width(cell))
+        return cell + gap if side == "<" else gap + cell
+
+    sides = align.ljust(len(widths), ">")
+    return "\n".join("  ".join(map(padded, line, widths, sides)).rstrip() for line in lines)
