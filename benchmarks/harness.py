@@ -1,0 +1,52 @@
+"""What the benchmarks share: the `--json` option, and results as tables or as one object."""
+
+import argparse
+import json
+from collections.abc import Mapping, Sequence
+
+from pcmm_torch._measure import hardware, median_seconds
+from pcmm_torch._terminal import format_bytes, format_seconds, format_table
+
+__all__ = ["Row", "median_seconds", "parser", "report"]
+
+Row = Mapping[str, object]
+"""A key that ends in `seconds` or `bytes` has that unit. `None` is a figure not measured."""
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    arguments.add_argument("--json", action="store_true", help="print one JSON object")
+    return arguments
+
+
+def report(options: argparse.Namespace, tables: Mapping[str, Sequence[Row]]) -> None:
+    """Print the hardware, and each table under its title."""
+    if options.json:
+        print(json.dumps({"hardware": hardware(), **tables}, indent=1))
+        return
+    print(hardware())
+    for title, rows in tables.items():
+        print(f"\n{title}\n{_table(rows) if rows else 'nothing was measured'}")
+
+
+def _table(rows: Sequence[Row]) -> str:
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    header = [key.removesuffix("_seconds").removesuffix("_bytes").replace("_", " ") for key in keys]
+    align = "".join("<" if isinstance(rows[0].get(key), str) else ">" for key in keys)
+    return format_table(header, [[_cell(k, row.get(k)) for k in keys] for row in rows], align=align)
+
+
+def _cell(key: str, value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    if not isinstance(value, int | float):
+        return "-" if value is None else str(value)
+    if key.endswith("seconds"):
+        return format_seconds(value)
+    if key.endswith("bytes"):
+        return format_bytes(value)
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 999.5 else f"{value:.3g}"
