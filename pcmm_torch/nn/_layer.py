@@ -1,0 +1,185 @@
+"""What the encrypted layers share: float parameters, their rounding, and the bias."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from .._errors import UnsupportedError
+from .._matrix import check_method
+from .._plain import Floats, peak, to_plain
+from .._tensor import EncryptedTensor, require_encrypted
+from .._tensor.arithmetic import add_plain, rescale
+from .._tensor.scales import UNIT, broadcasts_to, checked_scale, compact, is_valid, round_to_scale
+from ._geometry import Geometry
+from ._kernel import Kernel
+from ._quantize import check_weight_bits, quantize_weights
+
+
+class _Rounding(NamedTuple):
+    """Integer weights and their scales, with all that they were made from."""
+
+    kernel: Kernel
+    scale: Floats
+    weight: torch.Tensor
+    options: tuple[object, ...]
+
+
+def require_standard(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Refuse a module whose own code may compute something other than its weight and bias say."""
+    for name in ("forward", "_conv_forward"):
+        if getattr(type(module), name, None) is not getattr(kind, name, None):
+            raise UnsupportedError(
+                f"{type(module).__name__} overrides {kind.__name__}.{name}, which from_float "
+                "would ignore. Use pcmm_torch.convert, which runs that code."
+            )
+    if isinstance(module.weight, nn.parameter.UninitializedParameter):
+        raise ValueError(f"{type(module).__name__} has no weights yet; run it once first")
+
+
+class EncryptedLayer(nn.Module):
+    """Holds `weight` and `bias` as the float layer does, and rounds them again when they change."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        twin: Any,
+        geometry: Geometry,
+        in_channels: int,
+        weight_bits: int,
+        per_channel: bool,
+        input_scale: object,
+        method: str,
+    ) -> None:
+        super().__init__()
+        self.weight_bits = check_weight_bits(weight_bits)
+        self.per_channel = bool(per_channel)
+        self.method = check_method(method)
+        self._geometry = geometry
+        self._input_scale = _channel_scale(input_scale, in_channels, geometry.sample_dims)
+        self._roundings: dict[bool, _Rounding] = {}
+        self._set_parameters(twin.weight, twin.bias)
+
+    def _set_parameters(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        for name, value in (("weight", weight), ("bias", bias)):
+            copy = None if value is None else nn.Parameter(value.detach().clone(), False)
+            self.register_parameter(name, copy)
+
+    def _adopt(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        """Take trained parameters, refusing now what could not be rounded later."""
+        self._set_parameters(weight, bias)
+        if not weight.is_meta:
+            self._bias_values()
+            self._rounded()
+
+    def _bias_values(self) -> Floats:
+        if self.bias is None:
+            return np.zeros(self._geometry.channel_shape)
+        return to_plain(self.bias, "the bias").values.reshape(self._geometry.channel_shape)
+
+    def _folded_scales(self) -> torch.Tensor:
+        """The input's scale at each weight, in torch's layout."""
+        geometry = self._geometry
+        if not self._input_scale.ndim:
+            return torch.tensor(float(self._input_scale), dtype=torch.float64, device="cpu")
+        scales = torch.from_numpy(self._input_scale.ravel().copy())
+        taps = (1,) * (geometry.sample_dims - 1)
+        if getattr(geometry, "transposed", False):
+            return scales.reshape(-1, 1, *taps)
+        outputs, group_size = geometry.weight_shape[:2]
+        by_group = scales.reshape(-1, group_size, *taps)
+        return by_group.repeat_interleave(outputs // len(by_group), 0)
+
+    def _rounded(self, least_scale: Floats | None = None) -> _Rounding:
+        # Comparing values catches every change, even those through `.data` that torch cannot count.
+        floor = None if least_scale is None else least_scale.tobytes()
+        options = (self.weight_bits, self.per_channel, self.method, floor)
+        weight = self.weight.detach()
+        weight = weight if weight.is_meta else weight.cpu()  # rounding says why meta cannot be
+        known = self._roundings.get(floor is None)
+        if known and known.options == options and torch.equal(known.weight, weight):
+            return known
+        integers, scale = quantize_weights(
+            self._geometry,
+            weight if np.all(self._input_scale == 1) else weight.double() * self._folded_scales(),
+            self.weight_bits,
+            self.per_channel,
+            None if least_scale is None else torch.from_numpy(least_scale.ravel()),
+        )
+        kernel = Kernel(self._geometry, integers, self.method)
+        scales = scale.numpy().reshape(self._geometry.channel_shape)
+        rounding = self._roundings[floor is None] = _Rounding(
+            kernel, scales, weight.clone(), options
+        )
+        return rounding
+
+    def _fit_bias(self, usual: _Rounding, x: EncryptedTensor, bias: Floats) -> _Rounding:
+        """The rounding to use on `x`: the usual one, unless the bias would not survive it.
+
+        Zero weights have no scale of their own. Tiny ones have a scale so fine that the bias would
+        overflow. Where that is so, and all that the weights can add is under 2**-10 of the bias,
+        the bias sets the scale.
+        """
+        with np.errstate(over="ignore"):
+            reach = np.abs(bias) / x._scale.min()
+            steps = reach / usual.scale
+        product = float(min(usual.kernel.gain * x.bound, 2**900))
+        room = float(min(x._scheme.max_bound // 4, 2**1000)) if usual.kernel.gain else 0.0
+        dwarfed = (steps > room) & (steps >= product * 2**10)
+        if not dwarfed.any():
+            return usual
+        # 24 bits hold a float32 bias, and 8 more keep weights that could still show in it.
+        bias_steps = np.where(steps >= product * 2**24, 2**24, 2**32)
+        return self._rounded(np.where(dwarfed, reach / bias_steps, 0.0))
+
+    def _evaluate(self, x: EncryptedTensor, geometry: Geometry) -> EncryptedTensor:
+        geometry.output_shape(require_encrypted(x, type(self).__name__).shape)
+        bias = self._bias_values()
+        usual = self._rounded()
+        x, carried = usual.kernel.align(rescale(x, x._scale / self._input_scale))
+        rounding = self._fit_bias(usual, x, bias)
+        kernel = rounding.kernel.with_geometry(geometry)
+        scale = checked_scale(carried * rounding.scale)
+        bound = kernel.gain * x.bound + peak(round_to_scale(bias, scale))
+        x._checked(bound, f"{type(self).__name__} with weight_bits={self.weight_bits}")
+        return add_plain(rescale(kernel(x), scale), bias, torch.float32)
+
+    def _fill(self, twin: nn.Module) -> None:
+        """Give a float layer the rounded weights."""
+        rounding, geometry = self._rounded(), self._geometry
+        rows = geometry.by_output(rounding.kernel.weights)
+        weight = geometry.from_output(rows * torch.from_numpy(rounding.scale.reshape(-1, 1)))
+        twin.weight = nn.Parameter((weight / self._folded_scales()).to(self.weight).contiguous())
+        if self.bias is not None:
+            twin.bias = nn.Parameter(self.bias.detach().clone())
+
+    def _describe_rounding(self) -> str:
+        options = [f"weight_bits={self.weight_bits}"]
+        if self.per_channel:
+            options.append("per_channel=True")
+        if self.method != "auto":
+            options.append(f"method={self.method!r}")
+        return ", ".join(options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_roundings": {}}
+
+
+def _channel_scale(input_scale: object, channels: int, sample_dims: int) -> Floats:
+    """`input_scale` in compact form: one number, or one for each input feature."""
+    if input_scale is None:
+        return UNIT
+    given = to_plain(input_scale, "input_scale").values.astype(np.float64)
+    if not is_valid(given):
+        raise ValueError(f"input_scale must be positive, but it holds {given.min()}")
+    shape = (channels,) + (1,) * (sample_dims - 1)
+    scale = compact(given.reshape(shape) if given.shape == (channels,) else given)
+    if not broadcasts_to(scale.shape, shape):
+        raise ValueError(
+            f"input_scale has shape {given.shape}, but only one scale for each input feature, of "
+            f"shape {shape}, can be folded into the weights"
+        )
+    return scale

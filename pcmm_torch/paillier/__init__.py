@@ -1,0 +1,17 @@
+"""Paillier encryption, for results of any size: the same tensors, plans and layers under other keys.
+
+Nothing here is constant-time, and re-randomising hides the weights only if the key's modulus was
+made honestly.
+"""
+
+try:
+    import gmpy2 as _gmpy2  # noqa: F401
+except ImportError as _error:
+    raise ImportError(
+        "pcmm_torch.paillier needs gmpy2. Install the extra: pip install 'pcmm-torch[paillier]'"
+    ) from _error
+
+from ._keys import PublicKey, SecretKey
+from ._phe import from_phe, to_phe
+
+__all__ = ["PublicKey", "SecretKey", "from_phe", "to_phe"]

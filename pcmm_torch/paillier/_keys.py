@@ -1,0 +1,187 @@
+"""Paillier keys: making them, decrypting by the Chinese remainder theorem, and their files."""
+
+import functools
+import math
+import secrets
+import warnings
+from typing import Any, Self
+
+import gmpy2
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+
+from .. import _container
+from .._container import Buffer
+from .._errors import DecryptionError
+from .._keys import BasePublicKey, BaseSecretKey, password_error
+from .._plain import INT64_MAX, Integers, check_integer, describe_integer
+from .._scheme import Cipher
+from ._arithmetic import Paillier, as_objects, powers
+
+_PUBLIC_FORMAT = "pcmm.paillier.public"
+_SECRET_FORMAT = "pcmm.paillier.secret"
+_VERSION = 1
+
+_MIN_BITS = 512
+_SAFE_BITS = 2048
+_MAX_BITS = 8192
+_NONCE = bytes(12)  # each salt gives a key that seals one message
+
+
+class PublicKey(BasePublicKey):
+    """A Paillier public key: the modulus `n`, with the generator n + 1."""
+
+    _scheme: Paillier
+
+    def __init__(self, n: int) -> None:
+        if n < 0 or n % 2 == 0 or not _MIN_BITS <= n.bit_length() <= _MAX_BITS:
+            raise ValueError(
+                f"a Paillier modulus must be positive, odd, and of {_MIN_BITS} to {_MAX_BITS} "
+                f"bits; this is {'odd' if n % 2 else 'even'} and of {n.bit_length()}"
+            )
+        self._n = int(n)
+        self._scheme = Paillier(self._n)
+
+    @property
+    def n(self) -> int:
+        return self._n
+
+    @property
+    def bits(self) -> int:
+        return self._scheme.key_bits
+
+    @classmethod
+    def from_phe(cls, public_key: Any) -> Self:
+        """The same key as a `phe.PaillierPublicKey`."""
+        if not hasattr(public_key, "nsquare"):
+            raise TypeError(f"expected a phe.PaillierPublicKey, not {type(public_key).__name__}")
+        return cls(int(public_key.n))
+
+    def to_phe(self) -> Any:
+        """This key as a `phe.PaillierPublicKey`."""
+        return import_phe().PaillierPublicKey(self._n)
+
+    def to_bytes(self) -> bytes:
+        return _container.pack(_PUBLIC_FORMAT, _VERSION, {"n": self._scheme.key_bytes.hex()}, {})
+
+    @classmethod
+    def _parse(cls, data: Buffer, origin: str) -> Self:
+        container = _container.unpack(data, _PUBLIC_FORMAT, _VERSION, origin=origin)
+        n = int.from_bytes(container.hex("n"))
+        try:
+            return cls(n)
+        except ValueError as error:
+            raise container.error("n", f"is not a key ({error})") from None
+
+    @staticmethod
+    @functools.lru_cache(maxsize=64)
+    def _from_key_bytes(n: bytes) -> "PublicKey":
+        return PublicKey(int.from_bytes(n))
+
+
+class SecretKey(BaseSecretKey):
+    """A Paillier secret key: the two primes of the modulus."""
+
+    def __init__(self, p: int, q: int) -> None:
+        self._public_key = PublicKey(p * q)
+        if p == q or not (gmpy2.is_prime(p) and gmpy2.is_prime(q)):
+            raise ValueError("a Paillier secret key is two different primes, and these are not")
+        if math.gcd(p * q, (p - 1) * (q - 1)) != 1:
+            raise ValueError("one prime divides the other less one, so they make no Paillier key")
+        self._p, self._q = sorted((int(p), int(q)))
+
+    @classmethod
+    def generate(cls, *, bits: int = 3072) -> Self:
+        """A new key with a modulus of exactly `bits` bits. 3072 matches the strength of P-256."""
+        if check_integer("bits", bits, 2 * _MIN_BITS, _MAX_BITS) % 2:
+            raise ValueError(f"bits must be even, not {bits}")
+        if bits < _SAFE_BITS:
+            warnings.warn(
+                f"a {bits}-bit Paillier key is too weak for real data; use at least {_SAFE_BITS}",
+                stacklevel=2,
+            )
+        return cls(_random_prime(bits // 2), _random_prime(bits // 2))
+
+    @classmethod
+    def from_phe(cls, private_key: Any) -> Self:
+        """The same key as a `phe.PaillierPrivateKey`."""
+        if not hasattr(private_key, "psquare"):
+            raise TypeError(f"expected a phe.PaillierPrivateKey, not {type(private_key).__name__}")
+        return cls(int(private_key.p), int(private_key.q))
+
+    def to_phe(self) -> Any:
+        """This key as a `phe.PaillierPrivateKey`."""
+        return import_phe().PaillierPrivateKey(self._public_key.to_phe(), self._p, self._q)
+
+    @property
+    def public_key(self) -> PublicKey:
+        return self._public_key
+
+    def _decrypt(self, cipher: Cipher, bound: int) -> Integers:
+        p, q, n = self._p, self._q, self._public_key.n
+        lift = gmpy2.invert(p, q)
+        pairs = zip(_residues(cipher, p, q), _residues(cipher, q, p), strict=True)
+        unsigned = (int(low + (high - low) * lift % q * p) for low, high in pairs)
+        values = [value - n if value > n // 2 else value for value in unsigned]
+        if any(abs(value) > bound for value in values):
+            raise DecryptionError(
+                f"a ciphertext holds no integer within its bound of ±{describe_integer(bound)}. It "
+                "was altered, or its max_abs was understated; get it again from its sender."
+            )
+        return np.array(values, np.int64) if bound <= INT64_MAX else as_objects(values)
+
+    def _serialize(self, password: bytes | None) -> bytes:
+        modulus = self._public_key._scheme.key_bytes
+        fields, factor = {"n": modulus.hex()}, self._p.to_bytes(len(modulus))
+        if password:
+            salt = secrets.token_bytes(16)
+            fields["salt"] = salt.hex()
+            factor = _lock(password, salt).encrypt(_NONCE, factor, modulus)
+        return _container.pack(_SECRET_FORMAT, _VERSION, fields | {"p": factor.hex()}, {})
+
+    @classmethod
+    def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:
+        container = _container.unpack(data, _SECRET_FORMAT, _VERSION, origin=origin)
+        modulus, factor = container.hex("n"), container.hex("p")
+        if (protected := "salt" in container.fields) != bool(password):
+            raise password_error(origin, protected=protected, given=bool(password))
+        if password:
+            try:
+                factor = _lock(password, container.hex("salt")).decrypt(_NONCE, factor, modulus)
+            except InvalidTag:
+                raise password_error(origin, protected=True, given=True) from None
+        n, p = int.from_bytes(modulus), int.from_bytes(factor)
+        if not p or n % p:
+            raise container.error("p", "does not divide n")
+        try:
+            return cls(p, n // p)
+        except ValueError as error:
+            raise container.error("p", f"is not a key ({error})") from None
+
+
+def _residues(cipher: Cipher, prime: int, other: int) -> list[Any]:
+    """The plaintexts modulo one prime: c**(p - 1) is 1 - m·q·p modulo p²."""
+    factor = gmpy2.invert(-other, prime)
+    raised = powers(cipher.tolist(), prime - 1, prime**2)
+    return [(power - 1) // prime * factor % prime for power in raised]
+
+
+def _random_prime(bits: int) -> int:
+    """With the top two bits set, the product of two has exactly twice the bits."""
+    while not gmpy2.is_prime(candidate := secrets.randbits(bits) | 3 << (bits - 2) | 1, 40):
+        pass
+    return candidate
+
+
+def _lock(password: bytes, salt: bytes) -> AESGCM:
+    return AESGCM(Scrypt(salt, length=32, n=2**17, r=8, p=1).derive(password))
+
+
+def import_phe() -> Any:
+    try:
+        import phe
+    except ImportError as error:
+        raise ImportError("passing keys or numbers to phe needs it: pip install phe") from error
+    return phe
