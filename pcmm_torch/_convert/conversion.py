@@ -1,0 +1,125 @@
+"""`convert`: a copy of a model whose linear and convolution layers run on ciphertexts."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypeVar, cast
+
+import torch
+from torch import nn
+
+from .._keys import BaseSecretKey
+from .._progress import ProgressBar
+from .._terminal import inert
+from .client import ClientLayer
+from .link import Link
+from .rounding import round_layer
+from .selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only, bits_for, choose
+from .sites import Site, find_sites
+from .surgery import finish, float_model, prepare, seal
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def convert(
+    model: _Model,
+    *,
+    weight_bits: Bits = DEFAULT_WEIGHT_BITS,
+    activation_bits: Bits = DEFAULT_ACTIVATION_BITS,
+    only: Only = None,
+    method: str = "auto",
+    key: BaseSecretKey | None = None,
+    simulate: bool = False,
+) -> _Model:
+    """A copy of `model`, in eval mode, whose linear and convolution layers run encrypted.
+
+    The copy takes and returns plain tensors. Each converted layer rounds every sample by that
+    sample's own largest value, encrypts it, applies the integer weights to the ciphertexts, and
+    decrypts. Both parties are then in one process, which protects nothing: use this to measure
+    accuracy and cost, and `export` to deploy.
+
+    Args:
+        weight_bits: From 2 to 16, or a `{glob: bits}` mapping. The most specific pattern wins,
+            and a layer that none matches has the default.
+        activation_bits: The same, for each layer's input.
+        only: The layers to convert: a list of module names or glob patterns, which also choose
+            all that is inside a module, or a function `(name, module) -> bool`.
+        method: The planner, as in `Plan.compile`.
+        key: The secret key. By default a fresh one, which lives as long as the copy.
+        simulate: Do the same integer arithmetic with no encryption. The results are identical.
+    """
+    original = float_model(model)
+    link = Link(key=key, simulate=simulate)
+    sites = find_sites(original)
+    if not sites:
+        raise ValueError(
+            f"nothing to convert: this {type(original).__name__} has no linear, convolution or "
+            "attention module. If it was scripted, traced or exported, pass the nn.Module "
+            "that it came from."
+        )
+    layers = [names for site in sites for names in site.layers]
+    names = [names[0] for names in layers]
+    for_weights = bits_for("weight_bits", weight_bits, layers, default=DEFAULT_WEIGHT_BITS)
+    for_inputs = bits_for(
+        "activation_bits", activation_bits, layers, default=DEFAULT_ACTIVATION_BITS
+    )
+    bits = dict(zip(names, zip(for_weights, for_inputs, strict=True), strict=True))
+    sites = _chosen(original, sites, only)
+
+    with torch.inference_mode(False):  # tensors made under it could not be used outside it
+        private = prepare(original, sites)
+        _seal_all(private, sites, link, bits, method)
+        finish(private)
+    return cast(_Model, private)
+
+
+def _chosen(model: nn.Module, sites: Sequence[Site], only: Only) -> list[Site]:
+    if callable(only):
+        marks = choose(only, [s.paths for s in sites], [s.module(model) for s in sites])
+        return [site for site, mark in zip(sites, marks, strict=True) if mark]
+    layers = [names for site in sites for names in site.layers]
+    picked = {names for names, mark in zip(layers, choose(only, layers, []), strict=True) if mark}
+    chosen = [site for site in sites if picked.intersection(site.layers)]
+    for site in chosen:
+        if not picked.issuperset(site.layers):
+            together = ", ".join(f"'{inert(names[0])}'" for names in site.layers)
+            raise ValueError(f"{together} share one weight, so only= must choose all or none.")
+    return chosen
+
+
+def _seal_all(
+    model: nn.Module,
+    sites: Sequence[Site],
+    link: Link,
+    bits: dict[str, tuple[int, int]],
+    method: str,
+) -> None:
+    # Taken while all the weights are alive, so that equal identities mean tied weights.
+    identities = [id(site.weight(model)) for site in sites]
+    rounded: dict[object, ClientLayer] = {}
+    with ProgressBar("Converting", sum(site.weight(model).numel() for site in sites)) as bar:
+        for site, identity in zip(sites, identities, strict=True):
+            weight, geometry = site.weight(model).detach(), site.geometry(model)
+            if weight.is_meta:
+                raise ValueError(
+                    f"layer '{inert(site.name)}' is on the meta device and has no weights. Load "
+                    "them, then convert the model."
+                )
+            blocks = (weight.T if site.flipped else weight).chunk(len(site.layers))
+            layers = []
+            for index, ((name, *_), block) in enumerate(zip(site.layers, blocks, strict=True)):
+                bar.note(name)
+                tie = (identity, index, site.flipped, geometry, bits[name])
+                if twin := rounded.get(tie):
+                    link.kernels[name] = link.kernels[twin.name]
+                    link.residuals[name] = link.residuals[twin.name]
+                    layers.append(dataclasses.replace(twin, name=name))
+                else:
+                    options = dict(zip(("weight_bits", "activation_bits"), bits[name], strict=True))
+                    rounded[tie] = round_layer(
+                        name, geometry, block, link, method=method, **options
+                    )
+                    layers.append(rounded[tie])
+                if not link.simulate:
+                    _ = link.kernels[name].plan.additions  # compiles it now, under the bar
+                bar.advance(block.numel())
+            seal(model, site, layers)

@@ -1,0 +1,188 @@
+"""Puts sealed weights into a copy of a model, and finds them there again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import UnsupportedError
+from .._terminal import inert
+from . import products, views  # noqa: F401 (they fill the table of handlers)
+from .client import ClientLayer
+from .replica import fix_derived_weights, replicate
+from .rounding import rounded_weight
+from .sealed import SealedWeight
+from .sites import Site, find_sites, joined
+from .watch import show_progress
+
+_SEALED = "_pcmm_sealed"
+"""The attribute in which a module keeps the layer name of each weight that was sealed."""
+
+
+def float_model(model: object) -> nn.Module:
+    """`model`, checked to be a module that is not yet converted, and without torch.compile."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if layers := client_layers(model):
+        raise ValueError(
+            f"the model's layer '{inert(layers[0].name)}' is converted already. Pass the original "
+            "float model."
+        )
+    return model._modules.get("_orig_mod") or model
+
+
+def prepare(model: nn.Module, sites: Sequence[Site]) -> nn.Module:
+    """A copy of `model` in which each of `sites` holds a stored weight."""
+    replica = replicate(model)
+    for site in sites:
+        fix_derived_weights(site.module(replica))
+    return replica
+
+
+def seal(
+    model: nn.Module, site: Site, layers: Sequence[ClientLayer], *, like: Tensor | None = None
+) -> None:
+    """Replace a site's weight. The new one has the dtype and device of the old, or of `like`."""
+    module, old = site.module(model), site.weight(model)
+    like = old if like is None else like
+    weight = SealedWeight(layers, site.flipped, like.dtype, like.device, False)
+    if site.attribute not in module._parameters:
+        delattr(module, site.attribute)
+    module.register_parameter(site.attribute, nn.Parameter(weight, old.requires_grad))
+    if _SEALED not in vars(module):
+        vars(module)[_SEALED] = {}
+        module.register_forward_pre_hook(_check_still_sealed)
+        module.register_state_dict_post_hook(_save_rounded_weights)
+        module.register_load_state_dict_pre_hook(_refuse_other_weights)
+    vars(module)[_SEALED][site.attribute] = site.name
+
+
+def finish(model: nn.Module) -> None:
+    """The changes that a model needs as a whole, once its weights are sealed."""
+    for module in model.modules():
+        # An encoder looks at its first layer alone before it packs the batch for the fused path.
+        if isinstance(module, nn.TransformerEncoder) and client_layers(module):
+            module.use_nested_tensor = False
+    show_progress(model, len(client_layers(model)))
+
+
+@torch.inference_mode(False)
+def install(
+    skeleton: nn.Module,
+    layers: Sequence[ClientLayer],
+    *,
+    dtypes: Mapping[str, torch.dtype] | None = None,
+) -> nn.Module:
+    """A copy of `skeleton` with `layers` in place of the layers of the same names."""
+    skeleton = float_model(skeleton)
+    by_name = {layer.name: layer for layer in layers}
+    sites = [s for s in find_sites(skeleton) if all(names[0] in by_name for names in s.layers)]
+    found = {names[0] for site in sites for names in site.layers}
+    remedy = "Pass a model of the architecture that was converted."
+    if missing := [name for name in by_name if name not in found]:
+        raise ValueError(
+            f"the model has no linear or convolution layer '{inert(missing[0])}'. {remedy}"
+        )
+    model = prepare(skeleton, sites)
+    for site in sites:
+        own = [by_name[names[0]] for names in site.layers]
+        geometry = site.geometry(model)
+        for layer in own:
+            if layer.geometry != geometry:
+                raise ValueError(
+                    f"layer '{inert(layer.name)}' is {geometry} in the model, where "
+                    f"{layer.geometry} was converted. {remedy}"
+                )
+        dtype = (dtypes or {}).get(site.name, site.weight(model).dtype)
+        seal(model, site, own, like=torch.empty(0, dtype=dtype, device="cpu"))
+    finish(model)
+    return model
+
+
+def sealed_weights(model: nn.Module) -> dict[str, SealedWeight]:
+    """Each sealed weight, by its name as a parameter."""
+    return {name: p for name, p in model.named_parameters() if isinstance(p, SealedWeight)}
+
+
+def client_layers(model: nn.Module) -> list[ClientLayer]:
+    """The encrypted layers, in the order of the model's modules."""
+    sealed = (weight.layers for weight in sealed_weights(model).values())
+    listed = (vars(module).get("_client_layers", ()) for module in model.modules())
+    return list(dict.fromkeys(chain(*sealed, *listed)))
+
+
+def plain_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and buffer that is not sealed, under each of its names."""
+    tensors = chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    )
+    return {name: tensor for name, tensor in tensors if not isinstance(tensor, SealedWeight)}
+
+
+def plain_parts(model: nn.Module) -> dict[str, str]:
+    """The name and kind of all that has weights and is not encrypted, bar the layers' biases."""
+    parts: dict[str, str] = {}
+    for path, module in model.named_modules():
+        if "parametrizations" in path.split("."):
+            continue
+        parts |= vars(module).get("_plain", {})
+        own = dict(module.named_parameters(recurse=False))
+        derived = module._modules.get("parametrizations")
+        own_names = [*own, *(derived._modules if derived else ())]
+        if any(isinstance(parameter, SealedWeight) for parameter in own.values()):
+            others = (n for n in own_names if not isinstance(own.get(n), SealedWeight))
+            parts |= {joined(path, n): "Parameter" for n in others if not _is_bias(n)}
+        elif not path or client_layers(module):
+            parts |= {joined(path, name): "Parameter" for name in own_names}
+        elif own_names:
+            parts[path] = type(module).__name__
+    return parts
+
+
+def _is_bias(name: str) -> bool:
+    return name in ("bias", "in_proj_bias")
+
+
+def _check_still_sealed(module: nn.Module, inputs: object) -> None:
+    """Stop a layer whose weight was swapped for a plain one, as `tie_weights` would do."""
+    for part in (module, *module.children()):  # attention never calls its `out_proj`
+        for attribute, name in getattr(part, _SEALED, {}).items():
+            if not isinstance(getattr(part, attribute), SealedWeight):
+                raise UnsupportedError(
+                    f"the weight of the encrypted layer '{inert(name)}' was replaced, so the layer "
+                    "would run in the clear. Change the float model and convert it again, or leave "
+                    "the layer out of only=."
+                )
+
+
+def _own_sealed(module: nn.Module, prefix: str) -> Iterator[tuple[str, SealedWeight]]:
+    for name, parameter in module._parameters.items():
+        if isinstance(parameter, SealedWeight):
+            yield prefix + name, parameter
+
+
+def _values(weight: SealedWeight) -> Tensor | None:
+    """The rounded weights as floats, or None where only the evaluator has them."""
+    if not all(layer.name in layer.link.kernels for layer in weight.layers):
+        return None
+    values = torch.cat([rounded_weight(layer, weight.dtype) for layer in weight.layers])
+    return values.T.contiguous() if weight.flipped else values
+
+
+def _save_rounded_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for key, weight in _own_sealed(module, prefix):
+        state[key] = _values(weight)
+        if state[key] is None:
+            del state[key]
+
+
+def _refuse_other_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let a model load its own state again, but not seem to load weights that it will ignore."""
+    for key, weight in _own_sealed(module, prefix):
+        if key in state:
+            values = _values(weight)
+            if values is None or not torch.equal(state[key].to(values), values):
+                weight._refuse("take other values from a state_dict")
+        state[key] = weight
