@@ -1,0 +1,11 @@
+"""Integer arithmetic, ReLU included, that a server does alone: PARMESAN over TFHE.
+
+After Klemsa and Önen, "PARMESAN: Parallel ARithMEticS over ENcrypted data". The primitives come
+from the opt-in package in tfhe-native/, which `make tfhe` builds.
+"""
+
+from ._evaluation_key import EvaluationKey
+from ._secret_key import SecretKey
+from ._tensor import EncryptedIntegers
+
+__all__ = ["EncryptedIntegers", "EvaluationKey", "SecretKey"]

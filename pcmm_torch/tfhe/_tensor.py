@@ -1,0 +1,118 @@
+"""A tensor of integers whose signed-binary digits are TFHE ciphertexts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from .._container import Buffer
+from .._errors import KeyMismatchError, UnsupportedError
+from ._formats import Numbers, Stored, pack_tensor, unpack_tensor
+from ._plain import whole_number
+
+_MAX_DIGITS = 1 << 16  # a gigabyte once expanded
+
+
+class EncryptedIntegers:
+    """What `SecretKey.encrypt` and the methods of `EvaluationKey` return. Immutable.
+
+    Indexing, `reshape` and `T` are free. All arithmetic goes through an `EvaluationKey`.
+    """
+
+    __array_ufunc__ = None  # or numpy would apply its operators element by element
+
+    def __init__(self, key_id: str, content: Numbers | Stored) -> None:
+        self._key_id = key_id
+        self._stored: Stored | None = None
+        self._expanded: Numbers | None = None
+        if isinstance(content, Stored):
+            self._stored = content
+            self._shape, self._bits = content.codes.shape[:-1], content.codes.shape[-1]
+        else:
+            self._expanded = content
+            self._shape = content.shape
+            self._bits = max([1, *(number.width for number in content.flat)])
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._shape)
+
+    @property
+    def bits(self) -> int:
+        """The digits of the widest element. Every value is below `2**bits` in magnitude."""
+        return int(self._bits)
+
+    @property
+    def _numbers(self) -> Numbers:
+        # Expanded late: a seeded digit grows 2,000 times, and a sender never needs that.
+        if self._expanded is None:
+            assert self._stored is not None
+            self._expanded = self._stored.numbers()
+        return self._expanded
+
+    def _arranged(self, numbers: object) -> "EncryptedIntegers":
+        return EncryptedIntegers(self._key_id, np.asarray(numbers, dtype=object))
+
+    def __getitem__(self, index: Any) -> "EncryptedIntegers":
+        parts = index if isinstance(index, tuple) else (index,)
+        parts = tuple(p.cpu().numpy() if isinstance(p, torch.Tensor) else p for p in parts)
+        return self._arranged(self._numbers[parts])
+
+    def reshape(self, *shape: Any) -> "EncryptedIntegers":
+        return self._arranged(self._numbers.reshape(*shape))
+
+    @property
+    def T(self) -> "EncryptedIntegers":
+        """The tensor with its axes reversed."""
+        return self._arranged(self._numbers.T)
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("a tensor with no axes has no length")
+        return int(self._shape[0])
+
+    def __iter__(self) -> Iterator["EncryptedIntegers"]:
+        return (self[index] for index in range(len(self)))
+
+    def to_bytes(self) -> bytes:
+        return pack_tensor(self._key_id, self._stored or Stored.of(self._numbers, self._bits))
+
+    @classmethod
+    def from_bytes(cls, data: Buffer, *, max_digits: int = _MAX_DIGITS) -> "EncryptedIntegers":
+        """Read what `to_bytes` wrote, unless it has over `max_digits` digits, of 16 kB each."""
+        return cls(*unpack_tensor(data, whole_number("max_digits", max_digits, 0)))
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "EncryptedIntegers"], tuple[bytes]]:
+        return _unpickle, (self.to_bytes(),)
+
+    def __repr__(self) -> str:
+        return f"EncryptedIntegers(shape={self._shape}, bits={self.bits}, key={self._key_id[:8]})"
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise UnsupportedError(
+            "EncryptedIntegers has no operators and no plain value. Compute with the evaluation "
+            "key, as in `ev.add(x, y)`, or decrypt first."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse
+    __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _refuse
+
+
+def _unpickle(data: bytes) -> EncryptedIntegers:
+    return EncryptedIntegers.from_bytes(data, max_digits=len(data))
+
+
+def numbers_under(key_id: str, x: object) -> Numbers:
+    """The elements of `x`, which must be encrypted under that key."""
+    if not isinstance(x, EncryptedIntegers):
+        raise TypeError(
+            f"expected tfhe.EncryptedIntegers, not {type(x).__name__}. Make them with "
+            "`tfhe.SecretKey.encrypt`."
+        )
+    if x._key_id != key_id:
+        raise KeyMismatchError(
+            f"the tensor is encrypted under key {x._key_id[:8]}, and this is key {key_id[:8]}. "
+            "Use the secret key that encrypted it, or an evaluation key made from that."
+        )
+    return x._numbers
