@@ -19,6 +19,9 @@ MAX_BOUND: int
 def backends() -> list[str]:
     """The backends that run on this CPU, the fastest first."""
 
+def time_multiplication(backend: str) -> float:
+    """The seconds that one field multiplication takes, at full throughput."""
+
 @final
 class Job:
     """Where a call runs. `progress(done, total)` is called on the calling thread."""

@@ -45,12 +45,20 @@ def _tables(public_key: bytes) -> tuple[_native.BaseTable, _native.BaseTable]:
     return _generator_table(backend), _key_table(backend, public_key)
 
 
+def log_bits(width: int, bound: int) -> int:
+    """The size of table, as a power of two, for searching ranges of ±`bound` and of `width` in all.
+
+    With 2**bits baby steps the search takes width / 2**(bits + 1) giant steps, and an entry of the
+    table costs about as much as a step.
+    """
+    return max(min(width.bit_length() // 2, bound.bit_length(), _MAX_LOG_BITS), _MIN_LOG_BITS)
+
+
 class _BabySteps:
     """One backend's logarithm table, which grows with the work that it has been given.
 
-    Searching ranges of total width w with 2**bits baby steps takes w / 2**(bits + 1) giant steps,
-    and an entry costs about as much as a step. Sizing the table to all the work so far keeps the
-    total within a small factor of the best, whether that came as one call or many.
+    Sizing it to all the work so far keeps the total cost within a small factor of the least,
+    whether that work came as one call or as many.
     """
 
     def __init__(self, backend: str) -> None:
@@ -60,11 +68,10 @@ class _BabySteps:
 
     def table_for(self, count: int, bound: int) -> _native.LogTable:
         self._width += count * 2 * bound
-        bits = min(self._width.bit_length() // 2, bound.bit_length(), _MAX_LOG_BITS)
+        bits = log_bits(self._width, bound)
         table = self._table
         if table is None or table.bits < bits:
-            self._table = None  # so that the old table and the new are not held together
-            table = self._table = _native.LogTable(job(), self._generator, max(bits, _MIN_LOG_BITS))
+            table = self._table = _native.LogTable(job(), self._generator, bits)
         return table
 
 

@@ -1,0 +1,48 @@
+// Aligned, uninitialised arrays of trivial types.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <new>
+#include <span>
+
+#include "base/secret.hpp"
+
+namespace pcmm {
+
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(size_t size) : size_(size), data_(allocate(size)) {}
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() { ::operator delete(data_, kCacheLine); }
+
+  size_t size() const { return size_; }
+  T* data() const { return data_; }
+  T& operator[](size_t index) const { return data_[index]; }
+  std::span<T> all() const { return {data_, size_}; }
+
+ private:
+  static constexpr std::align_val_t kCacheLine{64};
+
+  static T* allocate(size_t size) {
+    if (size > PTRDIFF_MAX / sizeof(T)) throw std::bad_alloc();
+    return static_cast<T*>(::operator new(size * sizeof(T), kCacheLine));
+  }
+
+  size_t size_;
+  T* data_;
+};
+
+// A buffer that is wiped when it goes, by an exception too.
+template <class T>
+class SecretBuffer : public Buffer<T> {
+ public:
+  using Buffer<T>::Buffer;
+  ~SecretBuffer() { wipe(this->data(), this->size() * sizeof(T)); }
+};
+
+constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
+
+}  // namespace pcmm

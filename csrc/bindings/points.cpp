@@ -1,0 +1,213 @@
+// Bindings for points and ciphertexts.
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "base/buffer.hpp"
+#include "bindings/bridge.hpp"
+#include "curve/encoding.hpp"
+#include "elgamal/elgamal.hpp"
+
+namespace pcmm::bindings {
+namespace {
+
+using Points = Array<uint64_t>;
+using Integers = Array<int64_t>;
+using Bytes = Array<uint8_t>;
+
+constexpr py::ssize_t kPointWords = 8;
+constexpr py::ssize_t kScalarBytes = 32;
+constexpr auto kPointBytes = static_cast<py::ssize_t>(kEncodedSize);
+
+Points copy_of(const Points& points) { return Points(reshaped(points, {}, {}), points.data()); }
+
+void check_bound(uint64_t bound) { require(bound <= kMaxBound, "the bound is over 2**40"); }
+
+// One integer for each ciphertext.
+const int64_t* matching(const Integers& values, const Points& cipher) {
+  require(reshaped(values, {}, {2, kPointWords}) == reshaped(cipher, {}, {}),
+          "the integers and the ciphertexts differ in shape");
+  return view<int64_t>(values).data();
+}
+
+// A value past the bound would be cut short silently. Only whether there is one shows in the time.
+const int64_t* within(const Integers& values, uint64_t bound) {
+  check_bound(bound);
+  uint64_t beyond = 0;
+  for (const uint64_t value : view<uint64_t>(values)) beyond |= (bound - value) | (bound + value);
+  require(beyond >> 63 == 0, "a value is beyond the bound");
+  return values.data();
+}
+
+class SecretScalar {
+ public:
+  explicit SecretScalar(const py::bytes& bytes) {
+    const std::string_view digits = bytes;
+    require(digits.size() == kScalarBytes, "a scalar has 32 bytes");
+    buffer_[0] = from_big_endian(reinterpret_cast<const uint8_t*>(digits.data()));
+  }
+
+  const Scalar& operator*() const { return buffer_[0]; }
+
+ private:
+  SecretBuffer<Scalar> buffer_{1};
+};
+
+void bind_curve(py::module_& module) {
+  py::register_exception<BadPoint>(module, "BadPointError", PyExc_ValueError);
+  py::class_<BaseTable>(module, "BaseTable", py::is_final())
+      .def(py::init([](const std::string& backend, const std::optional<Points>& point) {
+             if (!point) return backend_named(backend).base_table(kGenerator);
+             const std::span<const Affine> base = view<Affine>(*point);
+             require(base.size() == 1 && base[0].y != Words{}, "a table is of one finite point");
+             return backend_named(backend).base_table(base[0]);
+           }),
+           py::arg("backend"), exact("point") = py::none());
+  module.def(
+      "encode",
+      [](const Points& points) {
+        Bytes bytes(reshaped(points, {kPointWords}, {kPointBytes}));
+        encode(view<Affine>(points), bytes.mutable_data());
+        return bytes;
+      },
+      exact("points"));
+  module.def(
+      "decode",
+      [](const Call& call, const Bytes& data) {
+        Points result(reshaped(data, {kPointBytes}, {kPointWords}));
+        const std::span<Affine> points = edit<Affine>(result);
+        call.run([&](const Job& job) { decode_vartime(job, call.backend, data.data(), points); });
+        return result;
+      },
+      py::arg("job"), exact("data"));
+  module.def(
+      "negate",
+      [](const Points& points) {
+        Points result = copy_of(points);
+        for (Affine& point : edit<Affine>(result)) point = negated(point);
+        return result;
+      },
+      exact("points"));
+  module.def(
+      "add",
+      [](const Call& call, const Points& a, const Points& b) {
+        require(reshaped(a, {}, {}) == reshaped(b, {}, {}), "the two arrays differ in shape");
+        Points result = copy_of(a);
+        const std::span<Affine> sums = edit<Affine>(result);
+        const Affine* addends = view<Affine>(b).data();
+        call.run([&](const Job& job) { add_points(job, call.backend, sums, addends); });
+        return result;
+      },
+      py::arg("job"), exact("a"), exact("b"));
+  module.def(
+      "multiply",
+      [](const Call& call, const Points& points, const py::bytes& scalar) {
+        const SecretScalar factor(scalar);
+        Points result = copy_of(points);
+        const std::span<Affine> products = edit<Affine>(result);
+        if (!products.empty())
+          call.run([&](const Job&) { call.backend.multiply(products, *factor); });
+        return result;
+      },
+      py::arg("job"), exact("points"), py::arg("scalar"));
+  module.def(
+      "multiply_base",
+      [](const Call& call, const BaseTable& table, const Bytes& scalars) {
+        Points result(reshaped(scalars, {kScalarBytes}, {kPointWords}));
+        const std::span<Affine> products = edit<Affine>(result);
+        const SecretBuffer<Scalar> factors(products.size());
+        for (size_t i = 0; i < factors.size(); ++i) {
+          factors[i] = from_big_endian(scalars.data() + kScalarBytes * i);
+        }
+        call.run([&](const Job&) { table.multiply(factors.all(), kFullScalar, products.data()); });
+        return result;
+      },
+      py::arg("job"), py::arg("table"), exact("scalars"));
+}
+
+// Runs `change` on the ciphertexts of an array, and returns that array.
+Points changed(const Call& call, Points result,
+               const std::function<void(const Job&, std::span<Ciphertext>)>& change) {
+  const std::span<Ciphertext> cipher = edit<Ciphertext>(result);
+  call.run([&](const Job& job) { change(job, cipher); });
+  return result;
+}
+
+void bind_elgamal(py::module_& module) {
+  module.attr("MAX_BOUND") = kMaxBound;
+  py::register_exception<NoLogarithm>(module, "NoLogarithmError", PyExc_ValueError);
+  py::class_<LogTable>(module, "LogTable", py::is_final())
+      .def(py::init([](const Call& call, const BaseTable& generator, unsigned bits) {
+             std::unique_ptr<LogTable> table;
+             call.run([&](const Job& job) {
+               table = std::make_unique<LogTable>(job, call.backend, generator, bits);
+             });
+             return table;
+           }),
+           py::arg("job"), py::arg("generator"), py::arg("bits"))
+      .def_property_readonly("bits", &LogTable::bits);
+  module.def(
+      "encrypt",
+      [](const Call& call, const BaseTable& generator, const BaseTable& key, const Integers& values,
+         uint64_t bound) {
+        const int64_t* plain = within(values, bound);
+        Points result(reshaped(values, {}, {2, kPointWords}));
+        return changed(call, std::move(result), [&](const Job& job, std::span<Ciphertext> cipher) {
+          ElGamal{job, call.backend, generator}.encrypt(key, plain, bound, cipher);
+        });
+      },
+      py::arg("job"), py::arg("generator"), py::arg("key"), exact("values"), py::arg("bound"));
+  module.def(
+      "rerandomize",
+      [](const Call& call, const BaseTable& generator, const BaseTable& key, const Points& old) {
+        return changed(call, copy_of(old), [&](const Job& job, std::span<Ciphertext> cipher) {
+          ElGamal{job, call.backend, generator}.rerandomize(key, cipher);
+        });
+      },
+      py::arg("job"), py::arg("generator"), py::arg("key"), exact("cipher"));
+  module.def(
+      "add_plain",
+      [](const Call& call, const BaseTable& generator, const Points& old, const Integers& values,
+         uint64_t bound) {
+        within(values, bound);
+        const int64_t* plain = matching(values, old);
+        return changed(call, copy_of(old), [&](const Job& job, std::span<Ciphertext> cipher) {
+          ElGamal{job, call.backend, generator}.add_plain(cipher, plain, bound);
+        });
+      },
+      py::arg("job"), py::arg("generator"), exact("cipher"), exact("values"), py::arg("bound"));
+  module.def(
+      "scale",
+      [](const Call& call, const Points& old, const Integers& factors) {
+        const int64_t* plain = matching(factors, old);
+        return changed(call, copy_of(old), [&](const Job& job, std::span<Ciphertext> cipher) {
+          scale_vartime(job, call.backend, cipher, plain);
+        });
+      },
+      py::arg("job"), exact("cipher"), exact("factors"));
+  module.def(
+      "decrypt",
+      [](const Call& call, const BaseTable& generator, const LogTable& logs,
+         const py::bytes& secret, const Points& points, uint64_t bound) {
+        check_bound(bound);
+        const SecretScalar key(secret);
+        Integers result(reshaped(points, {2, kPointWords}, {}));
+        int64_t* values = result.mutable_data();
+        const std::span<const Ciphertext> cipher = view<Ciphertext>(points);
+        call.run([&](const Job& job) {
+          ElGamal{job, call.backend, generator}.decrypt(*key, logs, cipher, bound, values);
+        });
+        return result;
+      },
+      py::arg("job"), py::arg("generator"), py::arg("logs"), py::arg("secret"), exact("cipher"),
+      py::arg("bound"));
+}
+
+}  // namespace
+
+void bind_points(py::module_& module) {
+  bind_curve(module);
+  bind_elgamal(module);
+}
+
+}  // namespace pcmm::bindings

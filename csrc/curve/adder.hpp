@@ -1,0 +1,121 @@
+// Affine point addition in batches that share one inversion: 5 multiplications and a squaring each.
+#pragma once
+
+#include "curve/point.hpp"
+#include "field/divider.hpp"
+
+namespace pcmm {
+
+// The chord through two points is vertical or undefined if they are equal, opposite or infinite.
+// A guard says which of these cases are handled, by selecting the slope and the result per lane.
+enum class Guard : uint8_t {
+  kComplete,  // all, in constant time
+  kDistinct,  // infinity, in constant time; the caller has shown that finite points differ in x
+  kVartime,   // all, but only for vectors that seem to need it: for public points
+};
+
+template <class F>
+class Adder {
+ public:
+  using Vector = typename F::Vector;
+
+  // `most` is how many additions might be queued between flushes.
+  explicit Adder(size_t most)
+      : slopes_(std::min(most, F::kBatch)), queue_(std::min(most, F::kBatch)) {}
+
+  // Queues sum = a + b, or a - b in the lanes of `subtract`. The same object as a and b is a
+  // doubling, and must not subtract. `sum` may be an operand of this addition, but of no other
+  // before the next flush, and is written at any time until then.
+  template <Guard guard>
+  void push(Point<F>& sum, const Point<F>& a, const Point<F>& b, Vector subtract = Vector{}) {
+    if (slopes_.full()) flush();
+    Addition& addition = queue_[slopes_.size()];
+    addition.sum = &sum;
+    addition.a = &a;
+    addition.b = &b;
+    const bool doubling = &a == &b;
+    Loose rise =
+        doubling ? tangent_rise(a) : F::select(subtract, F::add(a.y, b.y), F::sub(a.y, b.y));
+    Loose run = doubling ? F::add(a.y, a.y) : F::sub(a.x, b.x);
+
+    bool may_collide = guard == Guard::kComplete;
+    addition.masked = true;
+    if constexpr (guard == Guard::kVartime) {
+      may_collide = F::may_be_zero_vartime(run);
+      addition.masked = may_collide || F::may_be_zero_vartime(a.y) || F::may_be_zero_vartime(b.y);
+    }
+    if (addition.masked) {
+      addition.subtract = subtract;
+      mask_slope(addition, may_collide && !doubling, rise, run);
+    }
+    slopes_.push(rise, run);
+  }
+
+  void flush() {
+    const size_t count = slopes_.size();
+    if (count == 0) return;
+    slopes_.solve();
+    for (size_t i = 0; i < count; ++i) finish(queue_[i], slopes_.quotient(i));
+  }
+
+ private:
+  using Element = typename F::Element;
+  using Loose = typename F::Loose;
+
+  struct Addition {
+    Point<F>* sum;
+    const Point<F>* a;
+    const Point<F>* b;
+    bool masked;  // whether the masks below are in use
+    Vector subtract;
+    Vector a_infinite;
+    Vector b_infinite;
+    Vector opposite;
+  };
+
+  // 3x^2 - 3
+  static Loose tangent_rise(const Point<F>& a) {
+    const Element third = F::reduce(F::sub(F::sqr(a.x), F::one()));
+    return F::add(F::add(third, third), third);
+  }
+
+  // Takes the tangent where the points are equal, and leaves no lane with a zero denominator.
+  static void mask_slope(Addition& addition, bool may_collide, Loose& rise, Loose& run) {
+    const Point<F>& a = *addition.a;
+    addition.a_infinite = F::is_zero(a.y);
+    addition.b_infinite = F::is_zero(addition.b->y);
+    addition.opposite = Vector{};
+    if (may_collide) {
+      const Vector same_x = F::is_zero(F::reduce(run));
+      const Vector equal = same_x & F::is_zero(F::reduce(rise));
+      addition.opposite = same_x & ~equal;
+      rise = F::select(equal, tangent_rise(a), rise);
+      run = F::select(equal, F::add(a.y, a.y), run);
+    }
+    const Vector no_slope = addition.a_infinite | addition.b_infinite | addition.opposite;
+    run = F::select(no_slope, Loose{F::one()}, run);
+  }
+
+  static void finish(const Addition& addition, const Element& slope) {
+    const Point<F>& a = *addition.a;
+    const Point<F>& b = *addition.b;
+    const Element x = F::reduce(F::sub(F::sub(F::sqr(slope), a.x), b.x));
+    const Element y = F::reduce(F::sub(F::mul(slope, F::sub(a.x, x)), a.y));
+    if (!addition.masked) {
+      addition.sum->x = x;
+      addition.sum->y = y;
+      return;
+    }
+    Point<F> sum = Point<F>::select(addition.b_infinite, a, {x, y});
+    if (&a != &b) {
+      sum = Point<F>::select(addition.opposite & ~addition.b_infinite, {}, sum);
+      sum = Point<F>::select(addition.a_infinite, b.negated_where(addition.subtract), sum);
+    }
+    *addition.sum = sum;
+  }
+
+  Divider<F> slopes_;
+  SecretBuffer<Addition> queue_;
+};
+
+}  // namespace pcmm

@@ -1,0 +1,143 @@
+// The backend over a field F: every operation on points, written once.
+#pragma once
+
+#include "curve/adder.hpp"
+#include "curve/baseline.hpp"
+#include "curve/fixed_base.hpp"
+#include "curve/slots.hpp"
+#include "curve/variable_base.hpp"
+
+namespace pcmm {
+
+template <class F>
+class LaneBackend final : public Backend {
+ public:
+  explicit constexpr LaneBackend(std::string_view name) : name_(name) {}
+
+  std::string_view name() const override { return name_; }
+  size_t lanes() const override { return F::kLanes; }
+  size_t batch() const override { return F::kBatch * F::kLanes; }
+
+  void add(std::span<Affine> sums, const Affine* addends) const override {
+    const size_t vectors = Point<F>::vectors_for(sums.size());
+    const SecretBuffer<Point<F>> a(vectors);
+    const SecretBuffer<Point<F>> b(vectors);
+    Point<F>::load_all(sums, a.data());
+    Point<F>::load_all({addends, sums.size()}, b.data());
+    Adder<F> adder(vectors);
+    for (size_t v = 0; v < vectors; ++v) adder.template push<Guard::kComplete>(a[v], a[v], b[v]);
+    adder.flush();
+    Point<F>::store_all(a.data(), sums);
+  }
+
+  void multiply(std::span<Affine> points, const Scalar& scalar) const override {
+    multiply_points<F>(points, scalar);
+  }
+
+  std::unique_ptr<BaseTable> base_table(const Affine& base) const override {
+    return std::make_unique<FixedBase<F>>(*this, base);
+  }
+
+  std::unique_ptr<Slots> slots(size_t count, size_t width, size_t workers) const override {
+    if constexpr (F::kLanes > 2) {
+      if (width == 2) return std::make_unique<NarrowSlots<F>>(count, workers);
+    }
+    return std::make_unique<WideSlots<F>>(count, width, workers);
+  }
+
+  void solve_for_y(std::span<Affine> points) const override {
+    const Element b = Point<F>::load(std::array{Affine{kCurveB, {}}}.data(), 1).x;
+    for (size_t begin = 0; begin < points.size(); begin += kChains * F::kLanes) {
+      const auto tile = points.subspan(begin, std::min(kChains * F::kLanes, points.size() - begin));
+      Point<F> vectors[kChains] = {};
+      Point<F>::load_all(tile, vectors);
+      Chains squares;
+      for (size_t i = 0; i < kChains; ++i) {
+        const Element& x = vectors[i].x;
+        const Element cube = F::reduce(F::add(F::mul(x, F::sqr(x)), b));
+        squares[i] = F::reduce(F::sub(cube, F::reduce(F::add(F::add(x, x), x))));
+      }
+      const Chains roots = square_roots(squares);
+      for (size_t i = 0; i < kChains; ++i) {
+        const auto exact = F::is_zero(F::reduce(F::sub(F::sqr(roots[i]), squares[i])));
+        vectors[i].y = F::select(exact, roots[i], Element{});
+      }
+      Point<F>::store_all(vectors, tile);
+    }
+  }
+
+  // A sum and a difference have the same denominator, and neither needs its y.
+  void sum_keys(std::span<const Affine> a, std::span<const Affine> b,
+                uint64_t* keys) const override {
+    const size_t vectors = Point<F>::vectors_for(a.size());
+    const SecretBuffer<Point<F>> left(vectors);
+    const SecretBuffer<Point<F>> right(b.size());
+    Point<F>::load_all(a, left.data());
+    for (size_t j = 0; j < b.size(); ++j) right[j] = Point<F>::load(&b[j], 1);
+    const size_t pairs = vectors * b.size();
+    Divider<F> reciprocals(std::min(pairs, F::kBatch));
+    for (size_t begin = 0; begin < pairs; begin += F::kBatch) {
+      const size_t end = std::min(begin + F::kBatch, pairs);
+      for (size_t k = begin; k < end; ++k) {
+        reciprocals.push(F::one(), F::sub(left[k % vectors].x, right[k / vectors].x));
+      }
+      reciprocals.solve();
+      for (size_t k = begin; k < end; ++k) {
+        const size_t first = k % vectors * F::kLanes;
+        write_keys(left[k % vectors], right[k / vectors], reciprocals.quotient(k - begin),
+                   std::min(F::kLanes, a.size() - first),
+                   keys + 2 * (k / vectors * a.size() + first));
+      }
+    }
+  }
+
+  uint64_t exercise(size_t rounds) const override {
+    const auto point = Point<F>::load(&kGenerator, 1);
+    Element products[4] = {point.x, point.y, F::sqr(point.x), F::sqr(point.y)};
+    for (size_t round = 0; round < rounds; round += 4) {
+      for (Element& product : products) product = F::mul(product, point.y);
+    }
+    uint64_t digest = 0;
+    for (const Element& product : products) digest ^= F::to_words(product)[0][0];
+    return digest;
+  }
+
+ private:
+  using Element = typename F::Element;
+
+  // Each squaring waits for the one before, so a few roots are taken side by side.
+  static constexpr size_t kChains = 2;
+  using Chains = std::array<Element, kChains>;
+
+  // Raises to (p + 1) / 4 = (((2^32 - 1) 2^32 + 1) 2^96 + 1) 2^94, which gives a root of a square.
+  static Chains square_roots(const Chains& squares) {
+    Chains power = squares;
+    const auto square = [&](size_t times) {
+      for (; times > 0; --times) {
+        for (Element& element : power) element = F::sqr(element);
+      }
+    };
+    const auto square_and_multiply = [&](size_t times, Chains factors) {
+      square(times);
+      for (size_t i = 0; i < kChains; ++i) power[i] = F::mul(power[i], factors[i]);
+    };
+    for (size_t ones = 1; ones < 32; ones *= 2) square_and_multiply(ones, power);
+    square_and_multiply(32, squares);
+    square_and_multiply(96, squares);
+    square(94);
+    return power;
+  }
+
+  static void write_keys(const Point<F>& a, const Point<F>& b, const Element& reciprocal,
+                         size_t lanes, uint64_t* keys) {
+    const typename F::Loose rises[2] = {F::sub(a.y, b.y), F::add(a.y, b.y)};
+    for (size_t s = 0; s < 2; ++s) {
+      const auto xs = F::to_words(F::sub(F::sub(F::sqr(F::mul(reciprocal, rises[s])), a.x), b.x));
+      for (size_t lane = 0; lane < lanes; ++lane) keys[2 * lane + s] = xs[lane][0];
+    }
+  }
+
+  std::string_view name_;
+};
+
+}  // namespace pcmm

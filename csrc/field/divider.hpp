@@ -1,0 +1,55 @@
+// Many divisions for one inversion: Montgomery's trick, at four multiplications each.
+#pragma once
+
+#include "base/buffer.hpp"
+#include "field/inverse.hpp"
+
+namespace pcmm {
+
+template <class F>
+class Divider {
+ public:
+  using Element = typename F::Element;
+  using Loose = typename F::Loose;
+
+  explicit Divider(size_t capacity) : fractions_(capacity) {}
+
+  size_t size() const { return size_; }
+  bool full() const { return size_ == fractions_.size(); }
+
+  // A zero denominator, in any lane, spoils every quotient of the batch.
+  void push(const Loose& numerator, const Loose& denominator) {
+    Fraction& fraction = fractions_[size_++];
+    fraction.denominator = denominator;
+    fraction.value = F::mul(product_, numerator);
+    product_ = F::mul(product_, denominator);
+  }
+
+  // Divides all that was pushed, and starts a new batch.
+  void solve() {
+    auto lanes = F::to_words(product_);
+    invert(lanes);
+    Element inverse = F::from_words(lanes);
+    while (size_ > 0) {
+      Fraction& fraction = fractions_[--size_];
+      fraction.value = F::mul(inverse, fraction.value);
+      inverse = F::mul(inverse, fraction.denominator);
+    }
+    product_ = F::one();
+  }
+
+  // Valid from `solve` until the next `push`.
+  const Element& quotient(size_t index) const { return fractions_[index].value; }
+
+ private:
+  struct Fraction {
+    Element value;  // the numerator times all earlier denominators, and later the quotient
+    Loose denominator;
+  };
+
+  Element product_ = F::one();
+  SecretBuffer<Fraction> fractions_;
+  size_t size_ = 0;
+};
+
+}  // namespace pcmm

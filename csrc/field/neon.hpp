@@ -1,0 +1,37 @@
+// The 29-bit field on NEON: four lanes, multiplied as the low two and then the high two.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "field/radix29.hpp"
+
+namespace pcmm {
+
+struct NeonIsa {
+  using Lane = uint32_t;
+  using Vector = uint32x4_t;
+  using Quad = uint32x4_t;
+  using Wide = uint64x2_t;
+  using Half = uint32x2_t;
+
+  static bool any(Vector mask) { return vmaxvq_u32(mask) != 0; }
+
+  static Vector permute(Vector a, Vector index) {
+    const Vector bytes = (index & 3) * 0x04040404 + 0x03020100;
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(a), vreinterpretq_u8_u32(bytes)));
+  }
+
+  template <int high>
+  static Half half(Vector a) {
+    return high != 0 ? vget_high_u32(a) : vget_low_u32(a);
+  }
+
+  static Wide product(Half a, Half b) { return vmull_u32(a, b); }
+  static Half narrow(Wide a) { return vmovn_u64(a); }
+  static Vector combine(Half low, Half high) { return vcombine_u32(low, high); }
+  static Wide pinned(Wide a) { return a; }
+};
+
+using Neon = Radix29<NeonIsa>;
+
+}  // namespace pcmm

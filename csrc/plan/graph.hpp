@@ -1,0 +1,119 @@
+// What a planner builds: sums of inputs, with signs and zeros folded away, and no slots yet.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <vector>
+
+namespace pcmm {
+
+// Plus or minus a node of a graph. Node 0 is zero.
+struct Value {
+  uint32_t code = 0;
+
+  uint32_t node() const { return code >> 1; }
+  bool negative() const { return (code & 1) != 0; }
+  bool is_zero() const { return node() == 0; }
+  Value negated_if(bool negate) const { return {code ^ static_cast<uint32_t>(negate)}; }
+};
+
+class Graph {
+ public:
+  // An input, at level 0, whose column is `a`; or node a plus the value b.
+  struct Node {
+    uint32_t a;
+    Value b;
+    uint32_t level;
+
+    bool is_input() const { return level == 0; }
+    bool doubles() const { return a == b.node(); }
+  };
+
+  struct Output {
+    size_t row;
+    Value value;
+  };
+
+  Value input(size_t column) { return append({static_cast<uint32_t>(column), {}, 0}); }
+
+  // A step never negates its first operand: -a ± b is -(a ∓ b).
+  Value add(Value a, Value b) {
+    if (a.is_zero()) return b;
+    if (b.is_zero()) return a;
+    if (a.node() == b.node() && a.negative() != b.negative()) return {};
+    const uint32_t level = std::max({floor_, nodes_[a.node()].level, nodes_[b.node()].level}) + 1;
+    depth_ = std::max(depth_, level);
+    ++additions_;
+    return append({a.node(), b.negated_if(a.negative()), level}).negated_if(a.negative());
+  }
+
+  void output(size_t row, Value value) {
+    if (!value.is_zero()) outputs_.push_back({row, value});
+  }
+
+  // A step runs as early as its operands allow, but after all that came before the last fence.
+  // Fences bound how many values are alive at once.
+  void fence() { floor_ = depth_; }
+
+  size_t additions() const { return additions_; }
+  size_t depth() const { return depth_; }
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<Output>& outputs() const { return outputs_; }
+
+ private:
+  Value append(Node node) {
+    if (nodes_.size() > INT32_MAX) throw std::length_error("the matrix has too many weights");
+    nodes_.push_back(node);
+    return {static_cast<uint32_t>(2 * (nodes_.size() - 1))};
+  }
+
+  std::vector<Node> nodes_ = {Node{}};
+  std::vector<Output> outputs_;
+  uint32_t floor_ = 0;
+  uint32_t depth_ = 0;
+  size_t additions_ = 0;
+};
+
+// Running sums, to which terms are added in trees so that levels are few and wide.
+class Sums {
+ public:
+  Sums(Graph& graph, size_t count) : graph_(graph), sums_(count) {}
+
+  void add(size_t index, Value term) { queue_.push_back({static_cast<uint32_t>(index), term}); }
+  size_t waiting() const { return queue_.size(); }
+
+  // Each term pairs with the one parked at its sum, and the pair goes to the back of the queue.
+  void settle() {
+    while (!queue_.empty()) {
+      size_t kept = 0;
+      for (const Term term : queue_) {
+        Value& parked = sums_[term.index];
+        if (parked.is_zero()) {
+          parked = term.value;
+        } else {
+          queue_[kept++] = {term.index, graph_.add(parked, term.value)};
+          parked = {};
+        }
+      }
+      queue_.resize(kept);
+    }
+    graph_.fence();
+  }
+
+  // Valid after `settle`.
+  Value operator[](size_t index) const { return sums_[index]; }
+
+ private:
+  struct Term {
+    uint32_t index;
+    Value value;
+  };
+
+  Graph& graph_;
+  std::vector<Value> sums_;
+  std::vector<Term> queue_;
+};
+
+}  // namespace pcmm

@@ -1,0 +1,89 @@
+// Views of an integer matrix, dense or sparse, which planners read a column at a time.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+namespace pcmm {
+
+inline constexpr int64_t kMaxWeight = int64_t{1} << 31;
+
+struct Entry {
+  size_t row;
+  int64_t weight;  // never zero
+
+  uint64_t magnitude() const { return static_cast<uint64_t>(weight < 0 ? -weight : weight); }
+};
+
+// A run of rows, which a planner turns into one graph.
+struct Rows {
+  size_t first;
+  size_t count;
+};
+
+class Matrix {
+ public:
+  Matrix(size_t rows, size_t columns) : rows_(rows), columns_(columns) {}
+  virtual ~Matrix() = default;
+
+  size_t rows() const { return rows_; }
+  size_t columns() const { return columns_; }
+
+  // The non-zero entries of a column within `rows`, numbered from its first. Valid until the next
+  // call.
+  std::span<const Entry> column(size_t index, Rows rows) const {
+    if (on_read) on_read();
+    entries_.clear();
+    collect(index, rows, entries_);
+    return entries_;
+  }
+
+  // Called for each column read. It may stop the planner by throwing.
+  std::function<void()> on_read;
+
+ private:
+  virtual void collect(size_t column, Rows rows, std::vector<Entry>& entries) const = 0;
+
+  size_t rows_;
+  size_t columns_;
+  mutable std::vector<Entry> entries_;
+};
+
+// Row by row.
+template <class Weight>
+class DenseMatrix final : public Matrix {
+ public:
+  DenseMatrix(size_t rows, size_t columns, const Weight* weights)
+      : Matrix(rows, columns), weights_(weights) {}
+
+ private:
+  void collect(size_t column, Rows rows, std::vector<Entry>& entries) const override {
+    for (size_t row = 0; row < rows.count; ++row) {
+      const Weight weight = weights_[(rows.first + row) * columns() + column];
+      if (weight != 0) entries.push_back({row, weight});
+    }
+  }
+
+  const Weight* weights_;
+};
+
+// Compressed sparse columns. Throws std::invalid_argument unless the arrays are consistent, with
+// rows rising within each column.
+class SparseMatrix final : public Matrix {
+ public:
+  using Integers = std::span<const int64_t>;
+  SparseMatrix(size_t rows, Integers starts, Integers indices, Integers weights);
+
+ private:
+  void collect(size_t column, Rows rows, std::vector<Entry>& entries) const override;
+
+  Integers starts_;
+  Integers indices_;
+  Integers weights_;
+};
+
+}  // namespace pcmm

@@ -1,0 +1,122 @@
+#include "plan/pairing.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+#include <utility>
+
+namespace pcmm {
+namespace {
+
+using Member = Group::Member;
+
+// Terms added to the sums between fences: enough for wide levels, few enough for the cache.
+constexpr size_t kStageTerms = 6144;
+// The lines of one term are searched in runs of this many, which bounds the time for each.
+constexpr size_t kMostLines = 512;
+// A sum shared this widely may well be shared again, so it stays in the window as a term.
+const size_t kPromising = getenv("PROM") ? atoi(getenv("PROM")) : 4;
+
+}  // namespace
+
+Pairing::Pairing(Graph& graph, Sums& sums, size_t lines)
+    : graph_(graph), sums_(sums), window_(kWindow), cells_(lines * kWindow) {}
+
+void Pairing::push(Group group) {
+  const size_t place = pushed_++ % kWindow;
+  retire(place);
+  for (const auto [line, cell] : group.members) cells_of(line)[place] = cell;
+  make_room(group.table);
+  window_[place] = std::move(group);
+}
+
+void Pairing::finish() {
+  for (size_t i = 0; i < kWindow; ++i) retire((pushed_ + i) % kWindow);
+  sums_.settle();
+}
+
+void Pairing::make_room(const PatternTable& table) {
+  counts_.resize(std::max(counts_.size(), table.cell_limit() * kWindow));
+}
+
+// Sorts the group's remaining lines by their term, and pairs up the lines of each term.
+void Pairing::retire(size_t place) {
+  Group& group = window_[place];
+  std::vector<size_t> ends(group.table.cell_limit() / 2);
+  for (Member& member : group.members) {
+    member.cell = std::exchange(cells_of(member.line)[place], 0);
+    ++ends[member.cell / 2];
+  }
+  std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), size_t{0});
+  std::vector<Member> sorted(group.members.size());
+  for (const Member& member : group.members) sorted[ends[member.cell / 2]++] = member;
+
+  for (size_t term = 1; term < ends.size(); ++term) {
+    for (size_t begin = ends[term - 1]; begin < ends[term]; begin += kMostLines) {
+      pair_up(place, std::span(sorted).subspan(begin, std::min(kMostLines, ends[term] - begin)));
+    }
+  }
+  group = {};
+  if (sums_.waiting() >= kStageTerms) sums_.settle();
+}
+
+// All members have the same term, up to sign. The commonest partner goes first.
+void Pairing::pair_up(size_t place, std::span<Member> members) {
+  partners_.clear();
+  for (const Member& member : members) {
+    const Cell* cells = cells_of(member.line);
+    for (uint32_t other = 0; other < kWindow; ++other) {
+      const Cell cell = cells[other] ^ (member.cell & 1);
+      if ((++count_of(other, cell) == 2) & (cell > 1)) partners_.push_back({0, other, cell});
+    }
+  }
+  for (Partner& partner : partners_) partner.count = count_of(partner.place, partner.cell);
+  std::make_heap(partners_.begin(), partners_.end());
+  while (!partners_.empty() && members.size() > 1) {
+    std::pop_heap(partners_.begin(), partners_.end());
+    Partner partner = partners_.back();
+    partners_.pop_back();
+    const uint32_t count = count_of(partner.place, partner.cell);
+    if (count == partner.count) {
+      members = members.subspan(share(place, partner, members));
+    } else if (count > 1) {  // some of its lines have gone to other partners
+      partner.count = count;
+      partners_.push_back(partner);
+      std::push_heap(partners_.begin(), partners_.end());
+    }
+  }
+  for (const Member& member : members) {
+    forget(member);
+    sums_.add(member.line, window_[place].table.value_of(member.cell, graph_));
+  }
+}
+
+// Adds a term to its partner, for the members that have both. Moves those to the front, and
+// returns how many they are.
+size_t Pairing::share(size_t place, Partner partner, std::span<Member> members) {
+  PatternTable& other = window_[partner.place].table;
+  const Value own = window_[place].table.value_of(members[0].cell & ~Cell{1}, graph_);
+  const Value sum = graph_.add(own, other.value_of(partner.cell, graph_));
+  const Cell kept = partner.count >= kPromising ? other.adopt(sum) : 0;
+  make_room(other);
+  size_t taken = 0;
+  for (size_t i = 0; taken < partner.count; ++i) {
+    const Member member = members[i];
+    const Cell sign = member.cell & 1;
+    Cell& cell = cells_of(member.line)[partner.place];
+    if ((cell ^ sign) != partner.cell) continue;
+    forget(member);
+    cell = kept != 0 ? kept ^ sign : 0;
+    if (kept == 0) sums_.add(member.line, sum.negated_if(sign != 0));
+    std::swap(members[i], members[taken++]);
+  }
+  return taken;
+}
+
+void Pairing::forget(const Member& member) {
+  const Cell* cells = cells_of(member.line);
+  for (size_t other = 0; other < kWindow; ++other)
+    --count_of(other, cells[other] ^ (member.cell & 1));
+}
+
+}  // namespace pcmm
