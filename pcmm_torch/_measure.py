@@ -12,16 +12,21 @@ from pathlib import Path
 
 
 class Stopwatch:
-    """Adds up the time spent in named phases: `with watch("encrypt"): ...`."""
+    """Adds up the time spent in named phases: `with watch("encrypt"): ...`.
+
+    Time in a phase that lies within another counts for the inner one alone.
+    """
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        counted, start = sum(self.seconds.values()), time.perf_counter()
         yield
-        self.seconds[phase] += time.perf_counter() - start
+        elapsed = time.perf_counter() - start
+        within = sum(self.seconds.values()) - counted
+        self.seconds[phase] += elapsed - within
 
 
 def median_seconds(call: Callable[[], object], *, budget: float = 0.5) -> float:

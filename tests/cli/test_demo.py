@@ -1,0 +1,123 @@
+"""`pcmm demo`, and the metering and the picture behind it."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import pcmm_torch as pcmm
+from pcmm_torch._convert.surgery import client_layers
+from pcmm_torch._mnist import DATA
+from pcmm_torch._mnist.idx import load_digits
+from pcmm_torch._mnist.networks import as_input, trained
+from pcmm_torch._mnist.picture import side_by_side
+from pcmm_torch._mnist.trial import Trial
+from pcmm_torch.cli import main
+
+
+def demo(capsys, *arguments):
+    assert main(["demo", *map(str, arguments)]) == 0
+    out, err = capsys.readouterr()
+    assert err == ""
+    return out
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "outputs", "rounds"),
+    [("mlp", 784 + 128, 128 + 10, 2), ("cnn", 784 + 1152 + 256, 1152 + 256 + 10, 3)],
+)
+def test_json_is_one_object_with_the_costs(capsys, name, inputs, outputs, rounds):
+    result = json.loads(demo(capsys, "--model", name, "--count", 2, "--json"))
+    assert (result["images"], result["rounds"]) == (2, rounds)
+    assert result["backend"] == pcmm.backends()[0]
+    assert 0 < result["bytes_up_per_image"] - 66 * inputs < 500 * rounds
+    assert 0 < result["bytes_down_per_image"] - 66 * outputs < 500 * rounds
+    phases = [result[f"{p}_seconds_per_image"] for p in ("encrypt", "evaluate", "decrypt")]
+    assert min(phases) > 0
+    assert sum(phases) <= result["seconds_per_image"]
+
+
+def test_both_accuracies_are_those_of_the_models(capsys):
+    images, labels = (array[:25] for array in load_digits(DATA))
+    model = trained("cnn")
+    expected = [
+        np.mean(each(as_input(images)).argmax(1).numpy() == labels)
+        for each in (pcmm.convert(model, weight_bits=2, simulate=True), model)
+    ]
+    assert expected[0] < expected[1]  # so that one cannot pass for the other
+    result = json.loads(demo(capsys, "--bits", 2, "--count", 25, "--method", "cussen", "--json"))
+    assert [result["accuracy"], result["float_accuracy"]] == expected
+
+
+def test_the_report_fits_a_terminal_and_reads_mnists_first_digit(capsys, test_data):
+    out = demo(capsys, "--model", "mlp", "--count", 1, "--data", test_data / "mnist")
+    assert "the answer: 7. The label is 7." in out
+    assert "100.00% encrypted, 100.00% float" in out
+    assert re.search(r"encrypt .*s, evaluate .*s, decrypt .*s", out)
+    assert max(map(len, out.splitlines())) <= 80
+
+
+def test_the_meter_counts_what_a_server_really_gets():
+    images, labels = (array[:1] for array in load_digits(DATA))
+    model = trained("mlp")
+    private = pcmm.convert(model)
+    evaluator, traffic = client_layers(private)[0].link.evaluator, []
+
+    def server(name, request):
+        reply = evaluator(name, pcmm.EncryptedTensor.from_bytes(request)).to_bytes()
+        traffic.append((len(request), len(reply)))
+        return reply
+
+    result = Trial(private, server=server).run(images, labels, model)
+    assert [result["bytes_up_per_image"], result["bytes_down_per_image"]] == list(
+        np.sum(traffic, 0)
+    )
+
+
+@pytest.mark.parametrize(("encoding", "marks"), [("utf-8", "█▀▄"), ("ascii", '#".')])
+def test_the_picture_shows_the_pixels_and_the_requests_own_bytes(encoding, marks):
+    image = np.zeros((28, 28), np.uint8)
+    image[:2, :3] = [[255, 255, 0], [255, 0, 255]]
+    request = pcmm.SecretKey.generate().public_key.encrypt(torch.tensor(image)).to_bytes()
+    _, *lines = side_by_side(image, request, encoding=encoding).splitlines()
+    assert [line[:28].rstrip() for line in lines] == [marks] + [""] * 13
+    shown = {bytes.fromhex(line[28:].rstrip(".")) for line in lines}
+    assert len(shown) == 14
+    assert all(len(start) == 20 and start in request for start in shown)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--bits 1", "--bits: '1' is not a whole number from 2 to 16"),
+        ("--bits 17", "from 2 to 16"),
+        ("--count 0", "--count: '0' is not a whole number of 1 or more"),
+        ("--count ten", "'ten' is not a whole number"),
+        ("--model resnet", "invalid choice: 'resnet'"),
+        ("--method strassen", "invalid choice: 'strassen'"),
+    ],
+)
+def test_a_bad_option_is_one_line(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["demo", *arguments.split()])
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--count 201", "has only 200 digits"),
+        ("--data absent", "absent: No such file or directory"),
+        ("--data .", "has no MNIST files"),
+    ],
+)
+def test_missing_digits_are_one_line(capsys, monkeypatch, tmp_path, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(["demo", "--json", *arguments.split()]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
