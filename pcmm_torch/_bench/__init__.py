@@ -1,0 +1,1 @@
+"""What `pcmm bench` measures. The repository's benchmarks build on the same pieces."""

@@ -1,0 +1,114 @@
+"""What every command shares: discovery, help, and how a failure ends."""
+
+import os
+import pkgutil
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from pcmm_torch import __version__, cli
+from pcmm_torch.cli import commands
+
+COMMANDS = [m.name for m in pkgutil.iter_modules(commands.__path__) if not m.name.startswith("_")]
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts `pcmm extra` in a new process, where that command's `run` is the given body."""
+
+    def start(body, **options):
+        (tmp_path / "extra.py").write_text(
+            "SUMMARY = EXAMPLES = 'extra'\ndef add_arguments(parser): pass\ndef run(options):\n"
+            + textwrap.indent(body, "    ")
+        )
+        script = (
+            "import signal, sys; from pcmm_torch.cli import commands, main;"
+            "signal.signal(signal.SIGINT, signal.default_int_handler);"
+            "commands.__path__.append(sys.argv[1]); sys.exit(main(['extra']))"
+        )
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [sys.executable, "-c", script, tmp_path], text=True, **pipes | options
+        )
+
+    return start
+
+
+def finish(process):
+    out, err = process.communicate(timeout=120)
+    return process.returncode, out, err
+
+
+def test_help_lists_every_command_without_importing_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "pcmm_torch", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert "torch" not in imported
+    assert {"demo", "bench"} <= set(COMMANDS) <= set(done.stdout.split())
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_examples_that_parse(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    lines = capsys.readouterr().out.partition("examples:")[2].replace("\\\n", "").splitlines()
+    examples = [shlex.split(line, comments=True) for line in lines if f"pcmm {command}" in line]
+    assert examples
+    for words in examples:
+        assert cli._parser().parse_args(words[words.index("pcmm") + 1 :]).command in COMMANDS
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"pcmm {__version__}\n"
+
+
+def test_no_command_shows_the_help_and_fails(capsys):
+    assert cli.main([]) == 2
+    assert "demo" in capsys.readouterr().err
+
+
+def test_a_commands_status_is_the_exit_status(start):
+    assert finish(start("return 3")) == (3, "", "")
+
+
+@pytest.mark.parametrize(
+    ("body", "line"),
+    [
+        ("raise ValueError('two\\n  lines \\x1b[2J')", "pcmm: two lines \\x1b[2J"),
+        ("open('no such file')", "pcmm: no such file: No such file or directory"),
+        ("{}['a']", "pcmm: KeyError: 'a' (set PCMM_TRACEBACK=1 to see where)"),
+    ],
+)
+def test_a_failure_is_one_inert_line(start, body, line):
+    assert finish(start(body)) == (1, "", line + "\n")
+
+
+def test_a_traceback_can_be_asked_for(start):
+    assert "Traceback" in finish(start("{}['a']", env=os.environ | {"PCMM_TRACEBACK": "1"}))[2]
+
+
+def test_ctrl_c_ends_quietly(start):
+    process = start("import time\nprint('ready', flush=True)\ntime.sleep(120)")
+    assert process.stdout.readline() == "ready\n"
+    process.send_signal(signal.SIGINT)
+    assert finish(process) == (130, "", "pcmm: interrupted\n")
+
+
+def test_a_closed_pipe_ends_silently(start):
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = start("print('lost')", stdout=writer)
+    os.close(writer)
+    assert finish(process) == (141, None, "")
+
+
+def test_an_ascii_terminal_is_no_error(start):
+    process = start("print('2 \\xd7 2')", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert finish(process) == (0, "2 ? 2\n", "")
