@@ -184,7 +184,7 @@ class Container:
 
     def _split(self, data: memoryview) -> tuple[dict[str, Any], memoryview]:
         length = int.from_bytes(data[:8], "little")
-        if data[8:9] != b"{" or length > _MAX_HEADER:
+        if bytes(data[8:9]) != b"{" or length > _MAX_HEADER:
             raise FormatError(
                 f"{self._origin} ({len(data)} bytes, starting {bytes(data[:16])!r}) is not in the "
                 "safetensors format. Give what `save` or `to_bytes` wrote."

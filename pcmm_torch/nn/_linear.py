@@ -71,7 +71,7 @@ class EncryptedLinear(EncryptedLayer):
             if bias is not None:
                 raise TypeError("an nn.Linear brings its own bias; give bias= only with a matrix")
             require_standard(weight, nn.Linear)
-            weight, bias = weight.weight, weight.bias
+            bias, weight = weight.bias, weight.weight
         matrix = _float_tensor(weight, "the weight")
         vector = None if bias is None else _float_tensor(bias, "the bias").to(matrix)
         if matrix.ndim != 2:

@@ -17,7 +17,7 @@ def _sources(size: int, padding: tuple[int, int], mode: str) -> Indices:
     """For each place along a padded axis, the place that it copies; outside the axis for zeros."""
     places = np.arange(-padding[0], size + padding[1])
     if mode == "reflect":
-        return size - 1 - np.abs(size - 1 - np.abs(places))
+        return np.minimum(np.abs(places), 2 * (size - 1) - places)
     if mode == "replicate":
         return places.clip(0, size - 1)
     return places % size if mode == "circular" else places
@@ -25,7 +25,7 @@ def _sources(size: int, padding: tuple[int, int], mode: str) -> Indices:
 
 def _flat_places(places: list[Indices], sizes: Shape) -> Indices:
     """Coordinates, which broadcast together, as flat positions in `sizes`; -1 where outside."""
-    flat, inside = np.int64(0), np.True_
+    flat, inside = np.array(0), np.array(True)
     for place, size in zip(places, sizes, strict=True):
         flat, inside = flat * size + place, inside & (place >= 0) & (place < size)
     return np.where(inside, flat, -1).ravel()

@@ -1,4 +1,4 @@
-"""Paillier encryption, for results of any size: the same tensors, plans and layers under other keys.
+"""Paillier encryption, for results of any size: other keys for the same tensors and layers.
 
 Nothing here is constant-time, and re-randomising hides the weights only if the key's modulus was
 made honestly.

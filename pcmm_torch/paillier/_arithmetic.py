@@ -134,7 +134,7 @@ class Paillier(Scheme):
         return self.checked(int.from_bytes(row.tobytes()) for row in data)
 
     def checked(self, numbers: Iterable[int]) -> Cipher:
-        """Numbers from outside as ciphertexts. One that is no unit would poison a shared inversion."""
+        """Outside numbers as ciphertexts. One that is no unit would poison a shared inversion."""
         cipher = as_objects(map(gmpy2.mpz, numbers))
         for index, number in enumerate(cipher):
             if not 0 < number < self._square or gmpy2.gcd(number, self._n) != 1:
