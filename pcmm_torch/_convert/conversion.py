@@ -104,6 +104,7 @@ def _seal_all(
                     f"layer '{inert(site.name)}' is on the meta device and has no weights. Load "
                     "them, then convert the model."
                 )
+            site.check_no_copy(model)
             blocks = (weight.T if site.flipped else weight).chunk(len(site.layers))
             layers = []
             for index, ((name, *_), block) in enumerate(zip(site.layers, blocks, strict=True)):

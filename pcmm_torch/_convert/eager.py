@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import torch
+from torch._compile import _disable_dynamo
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -19,5 +19,5 @@ def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
         chosen = disabled if "torch._dynamo" in sys.modules else function
         return chosen(*args, **kwargs)
 
-    disabled: Callable[_P, _R] = torch._disable_dynamo(function)
+    disabled: Callable[_P, _R] = _disable_dynamo(function)
     return call

@@ -41,6 +41,11 @@ def _call(layer: ClientLayer, weight: SealedWeight, x: Tensor, bias: Tensor | No
             f"layer '{inert(layer.name)}' takes dense tensors, not nested or sparse ones. Make the "
             "input dense, or leave the layer out of only=."
         )
+    if torch.jit.is_tracing():
+        raise UnsupportedError(
+            f"a trace would record this one result of layer '{inert(layer.name)}' as a constant. "
+            "Call the converted model as it is, or deploy it with pcmm_torch.export."
+        )
     for_weight = torch.empty(0, requires_grad=weight.requires_grad)
     result: Tensor = _InferenceOnly.apply(layer.name, lambda: layer(x, bias), x, bias, for_weight)
     return result
@@ -67,7 +72,7 @@ def _matmul(input: Any, other: Any, **unsupported: object) -> Any:
     if unsupported:
         return NotImplemented
     if isinstance(other, SealedWeight):
-        return _linear(input, other.t())  # type: ignore[arg-type]
+        return _linear(input, other.t())
     if other.dim() == 1:
         return _linear(other, input)
     product = _linear(other.mT, input)
@@ -81,7 +86,7 @@ def _addmm(
     if unsupported or isinstance(input, SealedWeight):
         return NotImplemented
     if isinstance(mat2, SealedWeight) and beta == alpha == 1:
-        return _linear(mat1, mat2.t(), input)  # type: ignore[arg-type]
+        return _linear(mat1, mat2.t(), input)
     product = _matmul(mat1, mat2)
     if product is NotImplemented:
         return product
@@ -130,7 +135,7 @@ def _convolve(
         return _call(layer, weight, x, bias)
     lengths = dataclasses.replace(own, padding=tuple(padding)).output_shape(tuple(x.shape))
     zeros: list[int] = []
-    window = []
+    window: list[Any] = [...]
     for stride, (own_before, own_after), (before, after), length in zip(
         own.stride, own.padding, padding, lengths[-len(padding) :], strict=True
     ):
@@ -142,7 +147,7 @@ def _convolve(
         else:
             zeros[:0] = shift, max(after - own_after, 0)
             window.append(slice(strides, strides + length))
-    return _call(layer, weight, F.pad(x, zeros), bias)[(..., *window)].contiguous()
+    return _call(layer, weight, F.pad(x, zeros), bias)[tuple(window)].contiguous()
 
 
 def _conv(

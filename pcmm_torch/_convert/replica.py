@@ -2,7 +2,6 @@
 
 import copy
 import types
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -40,11 +39,18 @@ def replicate(model: nn.Module) -> nn.Module:
             "refuses, and set it again on the result."
         ) from error
     for module in replica.modules():
-        for name, value in list(vars(module).items()):
-            if isinstance(value, types.FunctionType):
-                vars(module)[name] = _rebound(value, memo)
+        _rebind_functions(vars(module), memo)
+        for value in vars(module).values():
+            if isinstance(value, dict | list):  # such as the hooks
+                _rebind_functions(value, memo)
     replica.eval()
     return replica
+
+
+def _rebind_functions(holder: dict[Any, Any] | list[Any], copies: dict[int, Any]) -> None:
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if isinstance(value, types.FunctionType):
+            holder[key] = _rebound(value, copies)
 
 
 def _rebound(value: Any, copies: dict[int, Any]) -> Any:
@@ -92,11 +98,12 @@ def fix_derived_weights(module: nn.Module) -> None:
         for key, hook in list(module._forward_pre_hooks.items()):
             for kind, suffixes in _DERIVING_HOOKS.items():
                 if isinstance(hook, kind):
-                    hook(module, ())  # type: ignore[operator]
+                    hook(module, ())
                     name = vars(hook).get("name") or vars(hook)["_tensor_name"]
                     values[name] = getattr(module, name)
                     del module._forward_pre_hooks[key]
-                    _delete(module, (name + suffix for suffix in ("", *suffixes)))
+                    for suffix in ("", *suffixes):
+                        delattr(module, name + suffix)
         if parametrize.is_parametrized(module):
             derived = module.get_submodule("parametrizations")
             values |= {name: getattr(module, name) for name, _ in derived.named_children()}
@@ -106,11 +113,6 @@ def fix_derived_weights(module: nn.Module) -> None:
         module.register_parameter(name, nn.Parameter(value.detach()))
     if values:
         _forget_checkpoint_hooks(module)
-
-
-def _delete(module: nn.Module, names: Iterable[str]) -> None:
-    for name in names:
-        delattr(module, name)
 
 
 def _forget_checkpoint_hooks(module: nn.Module) -> None:

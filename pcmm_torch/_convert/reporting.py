@@ -16,7 +16,7 @@ from .estimate import Request, estimate
 from .plain_work import PlainWork
 from .report import LayerReport, Report, Totals, describe, layer_report, planned
 from .rounding import float_product
-from .surgery import client_layers, plain_parts
+from .surgery import client_layers, plain_parts, uncompiled
 
 Shape = tuple[int, ...]
 
@@ -78,7 +78,7 @@ def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
     """
     if not isinstance(private, nn.Module):
         raise TypeError(f"summary takes a converted model, not a {type(private).__name__}.")
-    private = private._modules.get("_orig_mod") or private  # without torch.compile
+    private = uncompiled(private)
     if not (layers := client_layers(private)):
         raise ValueError(
             f"this {type(private).__name__} has no encrypted layer. Pass the model that convert "

@@ -104,7 +104,7 @@ class SealedWeight(Tensor):
         """Reached by what skips `__torch_function__`, such as TorchScript."""
         _first_sealed(args, kwargs)._refuse(f"be used in `{func}`")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         names = ", ".join(f"'{inert(layer.name)}'" for layer in self.layers)
         return f"<weight of the encrypted layer {names}: {tuple(self.shape)}, {self.dtype}>"
 

@@ -83,6 +83,18 @@ class Site:
             return LinearGeometry(inputs, outputs // len(self.layers))
         raise self._unsupported(f"has the shape {shape}, which does not fit the layer")
 
+    def check_no_copy(self, model: nn.Module) -> None:
+        """Refuse a subclass that keeps a copy of its weight, and so may multiply in the clear."""
+        module, weight = self.module(model), self.weight(model)
+        if type(module).forward.__module__.startswith("torch.nn.modules."):
+            return
+        forms = (weight, weight.transpose(0, 1))
+        for name, value in (vars(module) | module._buffers | module._parameters).items():
+            if name != self.attribute and isinstance(value, Tensor) and value.is_floating_point():
+                alike = (form.to(value) for form in forms if form.shape == value.shape)
+                if any(form.any() and torch.equal(form, value) for form in alike):
+                    raise self._unsupported(f"has a plain copy in `{inert(name)}`")
+
     def _unsupported(self, reason: str) -> UnsupportedError:
         return UnsupportedError(
             f"the weight of layer '{inert(self.name)}' {reason}, so it cannot be encrypted. "

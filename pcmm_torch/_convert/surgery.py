@@ -30,7 +30,12 @@ def float_model(model: object) -> nn.Module:
             f"the model's layer '{inert(layers[0].name)}' is converted already. Pass the original "
             "float model."
         )
-    return model._modules.get("_orig_mod") or model
+    return uncompiled(model)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that was given to torch.compile, if `model` is its wrapper."""
+    return dict(model.named_children()).get("_orig_mod", model)
 
 
 def prepare(model: nn.Module, sites: Sequence[Site]) -> nn.Module:
@@ -129,14 +134,14 @@ def plain_parts(model: nn.Module) -> dict[str, str]:
             continue
         parts |= vars(module).get("_plain", {})
         own = dict(module.named_parameters(recurse=False))
-        derived = module._modules.get("parametrizations")
+        derived = dict(module.named_children()).get("parametrizations")
         own_names = [*own, *(derived._modules if derived else ())]
         if any(isinstance(parameter, SealedWeight) for parameter in own.values()):
             others = (n for n in own_names if not isinstance(own.get(n), SealedWeight))
             parts |= {joined(path, n): "Parameter" for n in others if not _is_bias(n)}
         elif not path or client_layers(module):
             parts |= {joined(path, name): "Parameter" for name in own_names}
-        elif own_names:
+        elif own_names or getattr(module, "weight", None) is not None:  # a buffer, or packed
             parts[path] = type(module).__name__
     return parts
 

@@ -1,0 +1,108 @@
+"""What Python adds to a converted model, and what a convolution adds to a matrix product.
+
+One thread. The first table gives the share of a forward pass that is spent outside the native
+calls, and sets the measured time beside the estimate of `summary`. The second sets a 3 × 3
+convolution beside the product of the same weights with as many columns, so as many additions.
+"""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+
+import pcmm_torch as pcmm
+from pcmm_torch import _native
+from pcmm_torch._measure import Stopwatch
+from pcmm_torch._mnist.networks import trained
+
+from .harness import Row, parser, report
+
+REPEATS = 5
+NATIVE_CALLS = ((_native, "encrypt"), (_native, "decrypt"), (_native.Program, "run"))
+
+
+@contextlib.contextmanager
+def timing_native_calls() -> Iterator[Stopwatch]:
+    """Any native call that is not listed counts as time outside."""
+    watch = Stopwatch()
+    originals = [(owner, name, getattr(owner, name)) for owner, name in NATIVE_CALLS]
+    for owner, name, function in originals:
+        setattr(owner, name, watch("native")(function))
+    try:
+        yield watch
+    finally:
+        for owner, name, function in originals:
+            setattr(owner, name, function)
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def overhead(name: str, model: nn.Module, x: torch.Tensor) -> Row:
+    private = pcmm.convert(model)
+    for _ in range(2):  # builds the tables
+        private(x)
+    with timing_native_calls() as watch:
+        seconds = sum(seconds_of(lambda: private(x)) for _ in range(REPEATS))
+    return {
+        "model": name,
+        "pass_seconds": seconds / REPEATS,
+        "estimated_seconds": pcmm.summary(private, x).totals.estimated_seconds,
+        "percent_outside_native": 100 * (1 - watch.seconds["native"] / seconds),
+    }
+
+
+def convolution(channels: int, side: int, groups: int = 1) -> Row:
+    conv = nn.Conv2d(channels, channels, 3, padding=1, groups=groups, bias=False)
+    kernel = pcmm.EncryptedConv.from_float(conv)._rounded().kernel
+    public = pcmm.SecretKey.generate().public_key
+
+    def encrypted(*shape: int) -> pcmm.EncryptedTensor:
+        return public.encrypt(torch.randint(-2047, 2048, shape), max_abs=2047)
+
+    image, patches, plan = (
+        encrypted(channels, side, side),
+        encrypted(9 * channels, side**2),
+        kernel.plan,
+    )
+    assert kernel.additions(image.shape) == plan.additions * side**2
+    # In turns, so that a slow spell of the machine falls on both.
+    times = [
+        (seconds_of(lambda: kernel(image)), seconds_of(lambda: plan @ patches))
+        for _ in range(REPEATS)
+    ]
+    conv_seconds, product_seconds = map(statistics.median, zip(*times, strict=True))
+    return {
+        "input": f"{channels} x {side} x {side}" + (", depthwise" if groups > 1 else ""),
+        "additions": plan.additions * side**2,
+        "convolution_seconds": conv_seconds,
+        "product_seconds": product_seconds,
+        "ratio": conv_seconds / product_seconds,
+    }
+
+
+@torch.no_grad()
+def main() -> None:
+    options = parser(__doc__).parse_args()
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    digit = torch.rand(1, 1, 28, 28)
+    block = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    models = [
+        overhead("MNIST MLP, 1 digit", trained("mlp"), digit),
+        overhead("MNIST CNN, 1 digit", trained("cnn"), digit),
+        overhead("Transformer layer, 8 x 128", block, torch.randn(1, 8, 128)),
+    ]
+    shapes = [(8, 28), (32, 14), (64, 7), (32, 14, 32)]
+    convolutions = [convolution(*shape) for shape in shapes]
+    report(options, {"Converted models": models, "3 x 3 convolutions": convolutions})
+
+
+if __name__ == "__main__":
+    main()
