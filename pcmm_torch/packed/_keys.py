@@ -1,0 +1,189 @@
+"""The three keys: secret, public, and the evaluation key that a server needs for a job."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from tenseal import sealapi
+
+from .._container import Container
+from ._message import Content, Message
+from ._seal import SCHEMES, Scheme, SealMachine, galois_element, scheme_named, serialize
+from ._slots import SLOTS
+
+if TYPE_CHECKING:
+    from ._job import Job
+
+
+def read_scheme(container: Container) -> Scheme:
+    return scheme_named(container.choice("scheme", SCHEMES))
+
+
+def read_digest(container: Container, name: str) -> str:
+    if len(digest := container.hex(name)) != hashlib.sha256().digest_size:
+        raise container.error(name, "is not a SHA-256 digest")
+    return digest.hex()
+
+
+class PublicKey(Message):
+    """Encrypts operands. It cannot decrypt."""
+
+    _FORMAT = "pcmm.packed.public-key"
+
+    def __init__(self, scheme: Scheme, key: Any, data: NDArray[np.uint8]) -> None:
+        self._scheme = scheme
+        self._data = data
+        self._encryptor = sealapi.Encryptor(scheme.context, key)
+        self.fingerprint = hashlib.sha256(data.data).hexdigest()
+
+    @property
+    def scheme(self) -> str:
+        return self._scheme.name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PublicKey) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __repr__(self) -> str:
+        return f"PublicKey({self.scheme}, {self.fingerprint[:16]})"
+
+    def _store(self) -> Content:
+        return {"scheme": self.scheme}, {"public_key": self._data}
+
+    @classmethod
+    def _restore(cls, container: Container) -> Self:
+        scheme = read_scheme(container)
+        key = scheme.read("PublicKey", container, "public_key")
+        return cls(scheme, key, container.array("public_key").copy())
+
+
+class SecretKey(Message):
+    """Decrypts products, and makes evaluation keys. Get one from `generate` or `load`."""
+
+    _FORMAT = "pcmm.packed.secret-key"
+    _PRIVATE = True
+
+    def __init__(self, key: Any, public_key: PublicKey) -> None:
+        self._key = key
+        self._scheme = public_key._scheme
+        self._decryptor = sealapi.Decryptor(self._scheme.context, key)
+        self.public_key = public_key
+
+    @classmethod
+    def generate(cls, scheme: str = "bfv") -> Self:
+        """A new key: "bfv" for exact integers and fixed point, or "ckks" for reals."""
+        if scheme not in SCHEMES:
+            raise ValueError(f"scheme must be 'bfv' or 'ckks'; got {scheme!r}")
+        generator = sealapi.KeyGenerator(scheme_named(scheme).context)
+        public = sealapi.PublicKey()
+        generator.create_public_key(public)
+        public_key = PublicKey(scheme_named(scheme), public, serialize(public))
+        return cls(generator.secret_key(), public_key)
+
+    @property
+    def scheme(self) -> str:
+        return self._scheme.name
+
+    def evaluation_key(self, job: "Job", *more_jobs: "Job") -> "EvaluationKey":
+        """What a server needs to run these jobs, any number of times. It cannot decrypt."""
+        jobs = (job, *more_jobs)
+        if not all(hasattr(each, "_rotation_steps") for each in jobs):
+            raise TypeError("evaluation_key takes jobs: a Matmul, a SparseMatvec or a layer's .job")
+        steps = frozenset[int]().union(*(each._rotation_steps for each in jobs))
+        generator = sealapi.KeyGenerator(self._scheme.context, self._key)
+        # Made in this form, half of each key is saved as a seed.
+        data = {"relin_keys": serialize(generator.create_relin_keys())}
+        if steps:
+            elements = sorted(map(galois_element, steps))
+            data["galois_keys"] = serialize(generator.create_galois_keys(elements))
+        digests = frozenset(each._digest for each in jobs)
+        return EvaluationKey(self._scheme, self.public_key.fingerprint, digests, steps, data)
+
+    def __repr__(self) -> str:
+        return f"SecretKey({self.scheme}, {self.public_key.fingerprint[:16]})"
+
+    def _store(self) -> Content:
+        fields, arrays = self.public_key._store()
+        return fields, {**arrays, "secret_key": serialize(self._key)}
+
+    @classmethod
+    def _restore(cls, container: Container) -> Self:
+        public_key = PublicKey._restore(container)
+        return cls(public_key._scheme.read("SecretKey", container, "secret_key"), public_key)
+
+
+_KEY_KINDS = {"relin_keys": "RelinKeys", "galois_keys": "GaloisKeys"}
+
+
+class EvaluationKey(Message):
+    """Lets a server multiply and rotate for certain jobs. From `SecretKey.evaluation_key`."""
+
+    _FORMAT = "pcmm.packed.evaluation-key"
+
+    def __init__(
+        self,
+        scheme: Scheme,
+        fingerprint: str,
+        jobs: frozenset[str],
+        steps: frozenset[int],
+        data: dict[str, NDArray[np.uint8]],
+    ) -> None:
+        self._scheme = scheme
+        self._jobs = jobs
+        self._steps = steps
+        self._data = data
+        self.fingerprint = fingerprint
+
+    @property
+    def scheme(self) -> str:
+        return self._scheme.name
+
+    @functools.cached_property
+    def _keys(self) -> dict[str, Any]:
+        """Expanded on first use, as the key's owner only sends them on."""
+        return {
+            name: self._scheme.parse(_KEY_KINDS[name], data) for name, data in self._data.items()
+        }
+
+    def _machine(
+        self, mask_depth: int, on_multiply: Callable[[], None] | None = None
+    ) -> SealMachine:
+        relin, galois = self._keys["relin_keys"], self._keys.get("galois_keys")
+        return SealMachine(self._scheme, relin, galois, self._steps, mask_depth, on_multiply)
+
+    def __repr__(self) -> str:
+        return (
+            f"EvaluationKey({self.scheme}, {self.fingerprint[:16]}, rotations={len(self._steps)})"
+        )
+
+    def _store(self) -> Content:
+        fields = {
+            "scheme": self.scheme,
+            "key": self.fingerprint,
+            "jobs": json.dumps(sorted(self._jobs)),
+        }
+        return fields, {**self._data, "steps": np.array(sorted(self._steps), np.int64)}
+
+    @classmethod
+    def _restore(cls, container: Container) -> Self:
+        scheme, jobs = read_scheme(container), container.json("jobs")
+        if not isinstance(jobs, list) or not all(isinstance(job, str) for job in jobs):
+            raise container.error("jobs", "is not a list of digests")
+        steps = frozenset(container.array("steps", np.int64, (None,)).tolist())
+        names = list(_KEY_KINDS) if steps else ["relin_keys"]
+        keys = {name: scheme.read(_KEY_KINDS[name], container, name) for name in names}
+        if not keys["relin_keys"].has_key(2):
+            raise container.error("relin_keys", "is empty")
+        for step in steps:
+            if not 0 < step < SLOTS or not keys["galois_keys"].has_key(galois_element(step)):
+                raise container.error("galois_keys", f"has no key for a rotation by {step}")
+        data = {name: container.array(name).copy() for name in names}
+        key = cls(scheme, read_digest(container, "key"), frozenset(jobs), steps, data)
+        key._keys = keys
+        return key

@@ -1,0 +1,103 @@
+"""Keys, jobs and ciphertexts as bytes and files, whole and damaged; and the optional extra."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import pcmm_torch as pcmm
+from pcmm_torch import _container, packed
+from tests.packed.parties import key_for
+
+
+@pytest.fixture(scope="module")
+def messages():
+    key, job = key_for("bfv"), packed.Matmul(2, 3, 1, max_abs=(9, 9), method="bmm1")
+    left = job.encrypt_left([[1, 2, 3], [4, 5, 6]], key.public_key)
+    right = job.encrypt_right([[1], [1], [1]], key.public_key)
+    evaluation_key = key.evaluation_key(job)
+    return {
+        "secret": key,
+        "public": key.public_key,
+        "evaluation": evaluation_key,
+        "job": job,
+        "sparse": packed.SparseMatvec.from_matrix(np.tri(3), max_abs=(1, 1)),
+        "left": left,
+        "product": job.multiply(left, right, evaluation_key),
+    }
+
+
+def rewritten(message, changes):
+    """The message with other fields or arrays, under a checksum that fits them."""
+    fields, arrays = map(dict, message._store())
+    for name, value in changes.items():
+        (fields if isinstance(value, str) else arrays)[name] = value
+    return type(message).from_bytes(_container.pack(message._FORMAT, 1, fields, arrays))
+
+
+def test_a_saved_secret_key_is_private_and_still_decrypts(messages, tmp_path):
+    messages["secret"].save(tmp_path / "key")
+    assert (tmp_path / "key").stat().st_mode & 0o777 == 0o600
+    key = packed.SecretKey.load(tmp_path / "key")
+    assert key.public_key == messages["public"]
+    assert messages["job"].decrypt(messages["product"], key).tolist() == [[6], [15]]
+    with pytest.raises(TypeError, match="not pickled"):
+        pickle.dumps(key)
+
+
+def test_cut_altered_and_mistaken_bytes_are_refused(messages):
+    for message in messages.values():
+        data = message.to_bytes()
+        assert type(message).from_bytes(data).to_bytes() == data
+        flipped = data[:-20] + bytes([data[-20] ^ 1]) + data[-19:]
+        other = messages["public" if message is messages["secret"] else "secret"].to_bytes()
+        for damaged in (b"", data[:-9], flipped, other):
+            with pytest.raises(pcmm.FormatError):
+                type(message).from_bytes(damaged)
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("public", "scheme", "ckks"),
+        ("public", "public_key", np.zeros(100, np.uint8)),
+        ("evaluation", "steps", np.array([77])),
+        ("evaluation", "jobs", "3"),
+        ("job", "block", "[2, 2, 2]"),
+        ("job", "sizes", "[1, 2]"),
+        ("job", "max_abs", '["9", 9]'),
+        ("sparse", "chunks", np.array([[0, 4096, 2]], np.int32)),
+        ("sparse", "chunks", np.array([[1, 3, 3]], np.int32)),
+        ("sparse", "column_index", np.full(9, 3, np.int32)),
+        ("sparse", "row_map", np.zeros(3, np.int32)),
+        ("left", "ciphertext.0", np.zeros(0, np.uint8)),
+        ("left", "ciphertexts", "1000000000"),
+        ("left", "scale", "NaN"),
+        ("left", "encoding", "rows"),
+    ],
+)
+def test_well_formed_bytes_with_impossible_content_are_refused(messages, name, field, value):
+    with pytest.raises(pcmm.FormatError):
+        rewritten(messages[name], {field: value})
+
+
+@pytest.mark.parametrize("scheme", ["bfv", "ckks"])
+def test_a_product_under_the_wrong_label_gives_no_number(scheme):
+    key, other, job = key_for(scheme), key_for(scheme, 1), packed.Matmul(1, 1, 1, max_abs=(9, 9))
+    left, right = job.encrypt_left([[2]], key.public_key), job.encrypt_right([[3]], key.public_key)
+    product = job.multiply(left, right, key.evaluation_key(job))
+    with pytest.raises(pcmm.DecryptionError):
+        job.decrypt(rewritten(product, {"key": other.public_key.fingerprint}), other)
+
+
+def test_an_unknown_scheme_is_refused():
+    with pytest.raises(ValueError, match="'bfv' or 'ckks'"):
+        packed.SecretKey.generate("bgv")
+
+
+def test_importing_without_the_extra_names_it():
+    script = "import sys; sys.modules['tenseal'] = None; from pcmm_torch import packed"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "pip install 'pcmm-torch[packed]'" in result.stderr
