@@ -109,7 +109,7 @@ class Scheme(abc.ABC):
         target_layout: Layout,
         progress: Progress | None,
     ) -> None:
-        """Write the program's matrix times a matrix in `source` to a `target` of zeros."""
+        """Write the program's matrix times a matrix in `source` to zeros in `target`."""
 
     @abc.abstractmethod
     def encode(self, cipher: Cipher) -> NDArray[np.uint8]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -22,13 +22,18 @@ def strides_of(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def grid(sizes: Sequence[int], steps: Sequence[int]) -> Indices:
-    """The offsets of a grid's points, flat and in row-major order."""
+def outer_sum(axes: Iterable[Indices]) -> Indices:
+    """Every sum of one offset from each axis, flat and in row-major order."""
     offsets = np.zeros(1, np.int64)
-    for size, step in zip(sizes, steps, strict=True):
-        if size != 1:
-            offsets = (offsets[:, None] + np.arange(size) * step).ravel()
+    for axis in axes:
+        offsets = np.add.outer(offsets, axis).ravel()
     return offsets
+
+
+def grid(sizes: Sequence[int], steps: Sequence[int]) -> Indices:
+    """The offsets of an evenly spaced grid."""
+    pairs = zip(sizes, steps, strict=True)
+    return outer_sum(np.arange(size) * step for size, step in pairs if size != 1)
 
 
 def layout_along(shape: Sequence[int], axes: Sequence[int]) -> Layout:
@@ -147,7 +152,7 @@ for _name in (f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims i
 
 
 @functools.lru_cache(maxsize=32)
-def _ones(count: int) -> Matrix:
+def row_of_ones(count: int) -> Matrix:
     return Matrix.of(np.ones((1, count), np.int8), "schoolbook")
 
 
@@ -165,7 +170,7 @@ def _sum(
     stand_in = torch.zeros((), device="cpu").expand((2,) * input.ndim)
     kept = torch_rule("sum", stand_in.sum, dim, True).shape
     axes = tuple(index for index, size in enumerate(kept) if size == 1)
-    ones = _ones(math.prod(input.shape[index] for index in axes))
+    ones = row_of_ones(math.prod(input.shape[index] for index in axes))
     total = apply_along(ones, input, axes, (1,) * len(axes), "this sum")
     return total if keepdim or keepdims else total.squeeze(axes)
 

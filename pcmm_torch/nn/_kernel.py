@@ -20,7 +20,7 @@ from .._tensor import EncryptedTensor, require_encrypted
 from .._tensor.arithmetic import aligned
 from .._tensor.products import layout_along, run_matrix
 from ._geometry import ConvGeometry, Geometry
-from ._patches import convolve, convolve_transposed, overlap_sums
+from ._patches import convolve, convolve_transposed, overlap_additions
 
 _EXACT_IN_FLOAT64 = 2**53
 _SIMULATED_AT_ONCE = 2**23  # float64 values in torch's im2col copy
@@ -147,9 +147,7 @@ class Kernel:
         geometry = self.geometry
         total = self.plan.additions * geometry.columns(shape)
         if isinstance(geometry, ConvGeometry) and geometry.transposed:
-            program, _ = overlap_sums(geometry, tuple(shape[-geometry.dims :])).compiled()
-            planes = math.prod(geometry.output_shape(shape)[: -geometry.dims])
-            total += program.additions * planes
+            total += overlap_additions(geometry, shape)
         return total
 
     def align(self, x: EncryptedTensor) -> tuple[EncryptedTensor, Floats]:

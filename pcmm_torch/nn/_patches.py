@@ -1,15 +1,17 @@
 """A convolution as its kernel's plan run over patches, which offsets describe without a copy."""
 
-import functools
+import itertools
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from .._backend import Progress
-from .._matrix import Indices, Matrix, SparseMatrix
+from .._matrix import Indices, Matrix
 from .._scheme import Cipher
 from .._tensor import EncryptedTensor
-from .._tensor.products import grid, layout_along, run_matrix, strides_of
+from .._tensor.products import grid, layout_along, outer_sum, row_of_ones, run_matrix, strides_of
 from ._geometry import ConvGeometry, Shape
 
 
@@ -63,32 +65,69 @@ def convolve(
     )
 
 
-@functools.lru_cache(maxsize=16)
-def overlap_sums(geometry: ConvGeometry, sizes: Shape) -> Matrix:
-    """The 0/1 matrix that sends each (tap, input place) of one channel to its output place."""
-    dims = geometry.dims
-    outputs = geometry.output_shape((geometry.in_channels, *sizes))[1:]
-    axes = np.indices((*geometry.kernel_size, *sizes), sparse=True)
-    places = [
-        axes[i] * geometry.dilation[i]
-        + axes[dims + i] * geometry.stride[i]
-        - geometry.padding[i][0]
-        for i in range(dims)
-    ]
-    targets = _flat_places(places, outputs)
-    (kept,) = np.nonzero(targets >= 0)
-    shape = (math.prod(outputs), len(targets))
-    return SparseMatrix.of_entries(shape, targets[kept], kept, np.ones_like(kept), "schoolbook")
+class _Overlap(NamedTuple):
+    """The output places along one axis of a transposed convolution that the same taps reach."""
+
+    outputs: Indices
+    taps: Indices  # rising
+    inputs: Indices  # for each output, the input place that reaches it through the first tap
+    shifts: Indices  # for each tap, how far before that its own input lies
+
+
+def _overlaps(geometry: ConvGeometry, axis: int, size: int, outputs: int) -> list[_Overlap]:
+    stride, dilation = geometry.stride[axis], geometry.dilation[axis]
+    tap, place = np.indices((geometry.kernel_size[axis], size))
+    target = tap * dilation + place * stride - geometry.padding[axis][0]
+    inside = (target >= 0) & (target < outputs)
+    # Taps come in rising order, so each output's first appearance is through its first tap.
+    reached, first, counts = np.unique(target[inside], return_index=True, return_counts=True)
+    first_taps, first_places = tap[inside][first], place[inside][first]
+    period = stride // math.gcd(stride, dilation)  # between two taps that meet in an output
+    kinds = first_taps * (geometry.kernel_size[axis] + 1) + counts
+    order = np.argsort(kinds, kind="stable")
+    overlaps = []
+    for alike in filter(len, np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1)):
+        offsets = np.arange(counts[alike[0]]) * period
+        taps, shifts = first_taps[alike[0]] + offsets, offsets * dilation // stride
+        overlaps.append(_Overlap(reached[alike], taps, first_places[alike], shifts))
+    return overlaps
+
+
+def _overlaps_by_axis(geometry: ConvGeometry, shape: Sequence[int]) -> list[list[_Overlap]]:
+    outputs = geometry.output_shape(shape)[-geometry.dims :]
+    sizes = zip(shape[-geometry.dims :], outputs, strict=True)
+    return [_overlaps(geometry, axis, *pair) for axis, pair in enumerate(sizes)]
+
+
+def overlap_additions(geometry: ConvGeometry, shape: Sequence[int]) -> int:
+    """The additions with which `convolve_transposed` sums the values that overlap."""
+    axes = _overlaps_by_axis(geometry, shape)
+    terms = math.prod(sum(len(o.outputs) * len(o.taps) for o in axis) for axis in axes)
+    sums = math.prod(sum(len(o.outputs) for o in axis) for axis in axes)
+    return (terms - sums) * math.prod(geometry.output_shape(shape)[: -geometry.dims])
 
 
 def convolve_transposed(
     geometry: ConvGeometry, matrix: Matrix, x: EncryptedTensor, progress: Progress | None
 ) -> Cipher:
     """Each input place gives a value for every tap, and the values that overlap are summed."""
-    batch, sizes = math.prod(x.shape[: -geometry.sample_dims]), tuple(x.shape[-geometry.dims :])
+    if not x.numel():
+        return x._cipher
+    dims, scheme = geometry.dims, x._scheme
+    batch, sizes = math.prod(x.shape[: -dims - 1]), x.shape[-dims:]
     layout = layout_along((batch, geometry.in_channels, math.prod(sizes)), (1,))
     shape = (batch, matrix.shape[0], math.prod(sizes))
-    taps = run_matrix(x._scheme, matrix, x._cipher, layout, shape, (1,), progress)
-    sums, planes = overlap_sums(geometry, sizes), batch * geometry.out_channels
-    layout = layout_along((planes, sums.shape[1]), (1,))
-    return run_matrix(x._scheme, sums, taps, layout, (planes, sums.shape[0]), (1,))
+    terms = run_matrix(scheme, matrix, x._cipher, layout, shape, (1,), progress)
+
+    planes = np.arange(batch * geometry.out_channels)
+    outputs = (len(planes), *geometry.output_shape(x.shape)[-dims:])
+    plane_step, *steps = strides_of((len(planes), *geometry.kernel_size, *sizes))
+    result = scheme.zeros(math.prod(outputs))
+    for region in itertools.product(*_overlaps_by_axis(geometry, x.shape)):
+        axes = list(zip(region, steps[:dims], steps[dims:], strict=True))
+        rows = outer_sum(o.taps * tap_step - o.shifts * step for o, tap_step, step in axes)
+        columns = outer_sum([planes * plane_step, *(o.inputs * step for o, _, step in axes)])
+        targets = _flat_places(list(np.ix_(planes, *(o.outputs for o in region))), outputs)
+        program, _ = row_of_ones(len(rows)).compiled()
+        scheme.run(program, terms, (rows, columns), result, (np.zeros(1, np.int64), targets), None)
+    return result

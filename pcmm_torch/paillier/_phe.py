@@ -48,7 +48,7 @@ def from_phe(numbers: Any, *, max_abs: object) -> EncryptedTensor:
             "share one scale. Encrypt them with phe's precision= option."
         )
     stated = stated_range(max_abs, array.shape)
-    largest = Fraction(np.asarray(stated.max(), dtype=object).item()) / _BASE**least
+    largest = Fraction(max(stated.ravel().tolist())) / _BASE**least
     # phe rounds to the nearest step of each number's own exponent, which may be away from zero.
     slack = 16 ** (min(max(exponents), 0) - least) // 2
     bound = math.ceil(largest) + slack if least else math.floor(largest)

@@ -108,6 +108,26 @@ def test_a_transposed_convolution_pays_nothing_for_its_stride():
     assert {geometry.work(shape) for geometry in geometries} == {w.numel() * 36}
 
 
+@settings(max_examples=100)
+@given(
+    st.integers(1, 7), st.integers(1, 6), st.integers(1, 6), st.tuples(*[st.integers(-3, 6)] * 2)
+)
+def test_a_transposed_convolution_adds_only_what_overlaps(taps, stride, dilation, padding):
+    assume(4 * stride + dilation * (taps - 1) + 1 > sum(padding))
+    geometry = ConvGeometry(1, 1, (taps,), (stride,), (padding,), (dilation,), transposed=True)
+    w, x = torch.randint(-7, 8, (1, 1, taps)), torch.randint(-7, 8, (1, 5))
+    kernel, crop = Kernel(geometry, w), (-padding[0], -padding[1])
+
+    def reference(x, w):
+        full = F.conv_transpose1d(x.double(), w.double(), stride=stride, dilation=dilation)
+        return F.pad(F.pad(full, (9, 9)), (crop[0] - 9, crop[1] - 9)).long()
+
+    assert torch.equal(KEY.decrypt(kernel(KEY.public_key.encrypt(x, max_abs=7))), reference(x, w))
+    assert torch.equal(kernel.simulate(x, 7), reference(x, w))
+    terms = reference(torch.ones_like(x), torch.ones_like(w))
+    assert kernel.additions(x.shape) == 5 * kernel.plan.additions + (terms - 1).clamp(min=0).sum()
+
+
 def test_a_simulation_is_exact_past_float64_and_checks_its_range():
     w, x = torch.randint(-(2**31), 2**31, (3, 8)), torch.randint(-(2**28), 2**28, (5, 8))
     kernel = Kernel(LinearGeometry(8, 3), w)

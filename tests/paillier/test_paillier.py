@@ -1,9 +1,12 @@
 """Paillier under the shared tensor, plans and layers, with `phe` as the oracle."""
 
+import importlib
 import pickle
+import runpy
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,6 +118,12 @@ def test_python_integers_appear_only_past_int64():
     assert (type(value), value) == (int, -(2**100) - 3**70)
 
 
+def test_a_bound_from_phe_grows_past_int64():
+    enc = paillier.from_phe([PHE_PUBLIC.encrypt(2**62)], max_abs=np.int64(2**62)) * 2**30
+    assert enc.bound == 2**92
+    assert KEY.decrypt(pcmm.EncryptedTensor.from_bytes(enc.to_bytes())).tolist() == [2**92]
+
+
 def test_results_leave_with_fresh_randomness():
     zeros = encrypt([1, 2], max_abs=2) * 0
     numbers = [*paillier.to_phe(zeros), *paillier.to_phe(zeros)]
@@ -178,3 +187,13 @@ def test_the_core_runs_without_gmpy2_and_names_the_extra():
     run = subprocess.run([sys.executable, "-c", script], input=data, capture_output=True)
     assert run.stdout == b"3\n"
     assert b"pip install 'pcmm-torch[paillier]'" in run.stderr
+
+
+def test_the_ledger_example_prints_exact_totals(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "paillier_ledger.py"))
+    assert "scenario 1: 5,242,678,303,000,000,003,813 (73 bits" in capsys.readouterr().out
+
+
+def test_the_benchmark_checks_and_times_every_phase():
+    rows = importlib.import_module("benchmarks.paillier").compare(2048, 2, 3)
+    assert [row["phase"] for row in rows] == ["encrypt", "evaluate", "re-randomise", "decrypt"]
