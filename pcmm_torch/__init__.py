@@ -4,7 +4,7 @@ Names are imported on first use, so that the command line starts without loading
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._errors import (
     DecryptionError,
@@ -15,6 +15,16 @@ from ._errors import (
     ServerError,
     UnsupportedError,
 )
+
+if TYPE_CHECKING:
+    from ._backend import backends, use_backend
+    from ._convert import convert, summary
+    from ._deploy import export, load
+    from ._keys import PublicKey, SecretKey
+    from ._plan import Plan
+    from ._tensor import EncryptedTensor
+    from .bundle import Evaluator
+    from .nn import EncryptedConv, EncryptedLinear
 
 __version__ = "0.1.0"
 
@@ -36,12 +46,25 @@ _HOMES = {
 
 __all__ = [
     "DecryptionError",
+    "EncryptedConv",
+    "EncryptedLinear",
+    "EncryptedTensor",
+    "Evaluator",
     "FormatError",
     "KeyMismatchError",
     "PcmmError",
+    "Plan",
+    "PublicKey",
     "RangeError",
+    "SecretKey",
     "ServerError",
     "UnsupportedError",
+    "backends",
+    "convert",
+    "export",
+    "load",
+    "summary",
+    "use_backend",
 ]
 
 
