@@ -1,0 +1,269 @@
+"""The project's speed and memory targets, each beside what this machine measures.
+
+One thread, unless a row says two. A time target is set for `ifma`, and a few for other backends
+too; the rest are shown with no target. Comparisons with peers are in `benchmarks.peers`.
+"""
+
+import functools
+import multiprocessing
+import re
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from threading import Barrier
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.asymmetric import ec
+
+import pcmm_torch as pcmm
+from pcmm_torch import _native
+from pcmm_torch._bench.product import Product
+from pcmm_torch._bench.workloads import WORKLOADS, signed_weights
+
+from . import harness
+
+# (rows, columns, bits): the additions per weight that a prototype of the best planner counted.
+PROTOTYPE_ADDITIONS = {
+    (128, 784, 4): 0.66,
+    (128, 784, 8): 1.16,
+    (128, 128, 8): 1.21,
+    (512, 512, 4): 0.52,
+    (512, 512, 8): 0.94,
+    (512, 512, 16): 1.69,
+    (10, 128, 8): 2.12,
+    (8, 25, 8): 2.33,
+    (10000, 384, 4): 0.35,
+}
+OVER_MIRACL = {"ifma": 30, "avx2": 7, "portable": 4}
+CUSSEN_OVER_MIRACL = {"ifma": 20, "portable": 3}
+FRESH_PROCESS = multiprocessing.get_context("spawn")
+
+Rows = Iterator[harness.Row]
+
+
+def row(
+    what: str,
+    backend: str,
+    measured: float,
+    *,
+    least: float | None = None,
+    most: float | None = None,
+) -> harness.Row:
+    target, met = None, None
+    if least is not None:
+        target, met = f">= {least:.3g}", measured >= least
+    if most is not None:
+        target, met = f"<= {most:.3g}", measured <= most
+    return {"what": what, "backend": backend, "measured": measured, "target": target, "met": met}
+
+
+def on_ifma(backend: str, target: float) -> float | None:
+    return target if backend == "ifma" else None
+
+
+def product(workload: str, method: str = "auto") -> Product:
+    rows, inner, columns = WORKLOADS[workload]
+    return Product(signed_weights(rows, inner), columns, method=method)
+
+
+@functools.cache
+def addition_seconds(backend: str, workload: str, method: str) -> float:
+    timed = product(workload, method)
+    with pcmm.use_backend(backend):
+        return timed.seconds(budget=2) / timed.point_additions
+
+
+def plans(_: list[str]) -> Rows:
+    """additions per weight, which are the same on every machine"""
+    for (rows, columns, bits), prototype in PROTOTYPE_ADDITIONS.items():
+        weights = signed_weights(rows, columns, bits)
+        auto, cussen = (
+            pcmm.Plan.compile(weights, method=method).additions / weights.size
+            for method in ("auto", "cussen")
+        )
+        what = f"additions per weight, {rows} × {columns}, t = {bits} (cussen: {cussen:.3g})"
+        yield row(what, "any", auto, most=min(1.05 * prototype, cussen))
+
+
+def sparse(_: list[str]) -> Rows:
+    """what zero weights save"""
+    dense = signed_weights(512, 512)
+    thinned = dense * (np.random.default_rng(2).random(dense.shape) < 0.1)
+    share = pcmm.Plan.compile(thinned).additions / pcmm.Plan.compile(dense).additions
+    yield row("90% zeros over dense additions, 512 × 512", "any", share, most=0.22)
+
+
+def over_miracl(backends: list[str], workload: str, method: str, least: dict[str, float]) -> Rows:
+    has_miracl = "miracl" in pcmm.backends()
+    costs = {b: addition_seconds(b, workload, method) for b in backends + ["miracl"] * has_miracl}
+    for backend, seconds in costs.items():
+        yield row("ns per point addition", backend, 1e9 * seconds)
+    for backend in backends * has_miracl:
+        speed = costs["miracl"] / costs[backend]
+        yield row("speed over miracl", backend, speed, least=least.get(backend))
+
+
+def square(backends: list[str]) -> Rows:
+    """an addition against miracl's, at 128 × 128 × 128"""
+    return over_miracl(backends, "square", "auto", OVER_MIRACL)
+
+
+def cussen(backends: list[str]) -> Rows:
+    """the same for one Cussen plan"""
+    return over_miracl(backends, "square", "cussen", CUSSEN_OVER_MIRACL)
+
+
+def layer(backends: list[str]) -> Rows:
+    """the same with one column, at 128 × 784"""
+    return over_miracl(backends, "layer", "auto", {"ifma": 18})
+
+
+def floor(backends: list[str]) -> Rows:
+    """an addition against the six field multiplications that it needs"""
+    timed = product("square")
+    for backend in backends:
+        with pcmm.use_backend(backend):
+            turns = [  # so that a slow spell of the machine falls on both
+                (timed.seconds(0.3) / timed.point_additions, _native.time_multiplication(backend))
+                for _ in range(5)
+            ]
+        addition, multiplication = map(statistics.median, zip(*turns, strict=True))
+        yield row("ns per point addition", backend, 1e9 * addition)
+        yield row("ns per field multiplication", backend, 1e9 * multiplication)
+        ratio = addition / (6 * multiplication)
+        yield row("addition over six multiplications", backend, ratio, most=on_ifma(backend, 1.8))
+
+
+def ecdh_seconds() -> float:
+    """One ECDH on P-256 by the faster of two OpenSSLs: `cryptography`'s, and the system's."""
+    ours, theirs = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    seconds = harness.median_seconds(
+        functools.partial(ours.exchange, ec.ECDH(), theirs.public_key())
+    )
+    if shutil.which("openssl"):
+        command = ["openssl", "speed", "-mr", "-seconds", "1", "ecdhp256"]
+        output = subprocess.run(command, capture_output=True, text=True).stdout
+        if rate := re.search(r"^\+F5:\d+:256:([\d.]+):", output, re.MULTILINE):
+            seconds = min(seconds, 1 / float(rate[1]))
+    return seconds
+
+
+def cipher(backends: list[str]) -> Rows:
+    """encrypting and decrypting 4096 values, against OpenSSL's ECDH"""
+    ecdh, key, bound = ecdh_seconds(), pcmm.SecretKey.generate(), 2**24
+    values = torch.randint(-bound, bound + 1, (4096,), generator=torch.Generator().manual_seed(0))
+    encrypt = functools.partial(key.public_key.encrypt, values, max_abs=bound)
+    yield row("us per ECDH", "OpenSSL", 1e6 * ecdh)
+    for backend in backends:
+        with pcmm.use_backend(backend):
+            decrypt = functools.partial(key.decrypt, encrypt())
+            if not torch.equal(decrypt(), values):
+                raise ArithmeticError(f"decryption is wrong on {backend}")
+            for name, call, most in (("encrypt", encrypt, 0.1), ("decrypt", decrypt, 0.25)):
+                seconds = harness.median_seconds(call, budget=3) / len(values)
+                yield row(f"us to {name} a value up to 2**24", backend, 1e6 * seconds)
+                yield row(f"{name} over ECDH", backend, seconds / ecdh, most=on_ifma(backend, most))
+
+
+def products_per_second(backend: str, workload: str, threads: int, start: Barrier | None) -> float:
+    torch.set_num_threads(threads)
+    timed = product(workload)
+    with pcmm.use_backend(backend):
+        if start:
+            start.wait()
+        return 1 / timed.seconds(budget=3)
+
+
+def threads(backends: list[str]) -> Rows:
+    """two threads against two separate processes"""
+    with FRESH_PROCESS.Manager() as shared, ProcessPoolExecutor(2, FRESH_PROCESS) as pool:
+        start = shared.Barrier(2)
+        for backend in backends:
+            for workload, least in (("square", 0.9), ("layer", 0.75)):
+                rate = functools.partial(pool.submit, products_per_second, backend, workload)
+                apart = sum(each.result() for each in [rate(1, start), rate(1, start)])
+                share = rate(2, None).result() / apart
+                what = f"two threads over two processes, {workload}"
+                yield row(what, backend, share, least=on_ifma(backend, least))
+
+
+def compiling(backends: list[str]) -> Rows:
+    """the time and memory of a 768 × 3072 plan"""
+    weights = signed_weights(768, 3072)
+    seconds = harness.median_seconds(lambda: pcmm.Plan.compile(weights), budget=3)
+    timed = Product(weights, 1)
+    kept = timed.plan.weights.nbytes + sum(array.nbytes for array in timed.plan._program.arrays())
+    yield row("seconds to compile 768 × 3072", "any", seconds)
+    yield row("bytes kept per weight, 768 × 3072", "any", kept / weights.size, most=10)
+    for backend in backends:
+        with pcmm.use_backend(backend):
+            products = seconds / timed.seconds(budget=2)
+        yield row(
+            "compiling over one column's product", backend, products, most=on_ifma(backend, 10)
+        )
+
+
+def resident_bytes(field: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", status)[0])
+
+
+def large_product(backend: str) -> tuple[float, float | None]:
+    """Seconds per point addition at 512³, and on Linux the most memory above input and output."""
+    torch.set_num_threads(1)
+    timed, extra = Product(signed_weights(512, 512), 512), None
+    peak = Path("/proc/self/clear_refs")
+    if peak.exists():
+        peak.write_text("5")  # starts the high-water mark afresh
+        before = resident_bytes("VmRSS")
+    start = time.perf_counter()
+    with pcmm.use_backend(backend):
+        timed.run()
+    seconds = time.perf_counter() - start
+    if peak.exists():
+        extra = resident_bytes("VmHWM") - before - 512 * 512 * 128  # 128 bytes to a ciphertext
+    timed.check()
+    return seconds / timed.point_additions, extra
+
+
+def large(backends: list[str]) -> Rows:
+    """time and memory at 512 × 512 × 512"""
+    for backend in backends:
+        with ProcessPoolExecutor(1, FRESH_PROCESS) as pool:
+            seconds, extra = pool.submit(large_product, backend).result()
+        slowdown = seconds / addition_seconds(backend, "square", "auto")
+        yield row("time per addition over square's", backend, slowdown, most=on_ifma(backend, 1.25))
+        if extra is not None:
+            yield row("MB above input and output", backend, extra / 1e6, most=200)
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (plans, sparse, square, cussen, layer, floor, cipher, threads, compiling, large)
+}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    fast = [backend for backend in pcmm.backends() if backend != "miracl"]
+    parser.add_argument(
+        "--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), metavar="SECTION"
+    )
+    parser.epilog = "sections:\n" + "\n".join(f"  {n:11}{f.__doc__}" for n, f in SECTIONS.items())
+    parser.add_argument("--backends", nargs="+", choices=fast, default=fast)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    tables = {name: list(SECTIONS[name](options.backends)) for name in options.only}
+    absent = [backend for backend in ("ifma", "miracl") if backend not in pcmm.backends()]
+    if absent:
+        tables["not measured"] = [{"backend": b, "why": "it does not run here"} for b in absent]
+    harness.report(options, tables)
+
+
+if __name__ == "__main__":
+    main()
