@@ -39,7 +39,7 @@ def multiply_integers(x: EncryptedTensor, factors: Integers) -> EncryptedTensor:
     x._checked(max(x.bound, 1) * peak(factors), f"multiplying by {describe_integer(peak(factors))}")
     x = _broadcast(x, factors.shape)
     if np.all(factors == 1):
-        return x
+        return x._with(x._cipher)  # no longer fresh, or its bytes would show the factor to be 1
     if np.all(factors == -1):
         return _negate(x)
     cipher = x._scheme.multiply(x._cipher, _spread(factors, x))

@@ -61,6 +61,14 @@ def test_whatever_was_computed_leaves_with_fresh_points():
     assert seen.any(axis=1).all()
 
 
+@pytest.mark.parametrize(
+    "identity", [lambda x: x * 1, lambda x: x + 0, lambda x: x[:], lambda x: [[1]] @ x]
+)
+def test_a_computation_that_changes_nothing_does_not_show_it(identity):
+    enc = encrypt([3], max_abs=5)
+    assert not np.array_equal(points(identity(enc)), points(enc))
+
+
 def test_a_computed_bound_is_written_as_a_power_of_two():
     result = torch.tensor([[3, -8]]) @ encrypt([1, 1], max_abs=5)
     back = pcmm.EncryptedTensor.from_bytes(result.to_bytes())
