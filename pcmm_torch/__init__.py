@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ._convert import convert, summary
     from ._deploy import export, load
     from ._keys import PublicKey, SecretKey
+    from ._limits import get_limits, set_limits
     from ._plan import Plan
     from ._tensor import EncryptedTensor
     from .bundle import Evaluator
@@ -39,7 +40,9 @@ _HOMES = {
     "backends": "._backend",
     "convert": "._convert",
     "export": "._deploy",
+    "get_limits": "._limits",
     "load": "._deploy",
+    "set_limits": "._limits",
     "summary": "._convert",
     "use_backend": "._backend",
 }
@@ -62,7 +65,9 @@ __all__ = [
     "backends",
     "convert",
     "export",
+    "get_limits",
     "load",
+    "set_limits",
     "summary",
     "use_backend",
 ]
