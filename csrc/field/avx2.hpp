@@ -41,6 +41,12 @@ struct Avx2Isa {
     __asm__ volatile("" : "+x"(a));
     return a;
   }
+
+  // Has limbs read from memory again, rather than held in registers that the columns need.
+  static const Vector* reloaded(const Vector* limbs) {
+    __asm__ volatile("" : "+r"(limbs));
+    return limbs;
+  }
 };
 
 using Avx2 = Radix29<Avx2Isa>;

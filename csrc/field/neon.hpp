@@ -29,7 +29,13 @@ struct NeonIsa {
   static Wide product(Half a, Half b) { return vmull_u32(a, b); }
   static Half narrow(Wide a) { return vmovn_u64(a); }
   static Vector combine(Half low, Half high) { return vcombine_u32(low, high); }
+
+  // With 32 registers, the compiler needs no hints.
   static Wide pinned(Wide a) { return a; }
+  template <class Limb>
+  static const Limb* reloaded(const Limb* limbs) {
+    return limbs;
+  }
 };
 
 using Neon = Radix29<NeonIsa>;

@@ -28,60 +28,58 @@ struct Radix29 : Limbs<Isa, 29> {
   [[gnu::noinline]] static Element mul(const Element& a, const Loose& b) {
     Base::check(a);
     Base::check(b);
-    return combine(half_product<0, false>(a, b), half_product<1, false>(a, b));
+    const Halves first = half_product<0, false>(a, b);
+    return combine(first, half_product<1, false>(a, b));
   }
 
   [[gnu::noinline]] static Element sqr(const Element& a) {
     Base::check(a);
     const Loose twice = Base::add(a, a);
-    return combine(half_product<0, true>(a, twice), half_product<1, true>(a, twice));
+    const Halves first = half_product<0, true>(a, twice);
+    return combine(first, half_product<1, true>(a, twice));
   }
 
  private:
   using Half = typename Isa::Half;
   using Wide = typename Isa::Wide;
 
+  static constexpr auto kPrimeLimb7 = static_cast<uint32_t>(bits_at(kPrime, 7 * 29, 29));
+  static constexpr auto kPrimeLimb8 = static_cast<uint32_t>(bits_at(kPrime, 8 * 29, 29));
+
   struct Halves {
     Half limb[kLimbs];
   };
 
-  // Column by column. As p = -1 mod 2^29, the multiple q of p that clears a column is its own low
-  // bits, and p + 1 has only four limbs that are not zero. For a square, b is 2a.
+  // Row by row, so that the nine open columns stay in registers. As p = -1 mod 2^29, the multiple q
+  // of p that clears a column is its own low bits, and p + 1 has only four limbs that are not zero.
+  // For a square, b is 2a.
   template <int half, bool square>
   [[gnu::always_inline]] static Halves half_product(const Element& a, const Loose& b) {
-    Halves x;
-    Halves y;
+    Halves row;
+    for (size_t j = 0; j < kLimbs; ++j) row.limb[j] = Isa::template half<half>(b.limb[j]);
+    Wide column[2 * kLimbs] = {};
+    const auto accumulate = [&](size_t k, Wide term) { column[k] = Isa::pinned(column[k] + term); };
+#pragma GCC unroll 9
     for (size_t i = 0; i < kLimbs; ++i) {
-      x.limb[i] = Isa::template half<half>(a.limb[i]);
-      y.limb[i] = Isa::template half<half>(b.limb[i]);
+      const Half* factors = Isa::reloaded(row.limb);
+      const Half x = Isa::template half<half>(Isa::reloaded(a.limb)[i]);
+#pragma GCC unroll 9
+      for (size_t j = square ? i : 0; j < kLimbs; ++j) {
+        accumulate(i + j, Isa::product(x, square && i == j ? x : factors[j]));
+      }
+      const Wide q = column[i] & uint64_t{kMask};
+      accumulate(i + 1, column[i] >> 29);
+      accumulate(i + 3, q << 96 % 29);
+      accumulate(i + 6, q << 192 % 29);
+      accumulate(i + 7, Isa::product(Isa::narrow(q), Half{} + kPrimeLimb7));
+      accumulate(i + 8, Isa::product(Isa::narrow(q), Half{} + kPrimeLimb8));
     }
-    Halves q;
     Halves result;
-    Wide column{};
-#pragma GCC unroll 17
-    for (size_t k = 0; k < 2 * kLimbs - 1; ++k) {
-      Wide sum{};
-      const auto accumulate = [&](Half u, Half v) { sum = Isa::pinned(sum + Isa::product(u, v)); };
 #pragma GCC unroll 9
-      for (size_t i = 0; i < kLimbs; ++i) {
-        const size_t j = k - i;
-        if (j >= kLimbs || (square && i > j)) continue;
-        accumulate(x.limb[i], square && i == j ? x.limb[j] : y.limb[j]);
-      }
-#pragma GCC unroll 9
-      for (size_t i = 3; i < kLimbs; ++i) {
-        const auto factor = static_cast<uint32_t>(bits_at(kPrimePlusOne, 29 * i, 29));
-        if (factor != 0 && k - i < kLimbs) accumulate(q.limb[k - i], Half{} + factor);
-      }
-      column += sum;
-      if (k < kLimbs) {
-        q.limb[k] = Isa::narrow(column) & kMask;
-      } else {
-        result.limb[k - kLimbs] = Isa::narrow(column);
-      }
-      column >>= 29;
+    for (size_t i = 0; i < kLimbs; ++i) {
+      result.limb[i] = Isa::narrow(column[kLimbs + i]);
+      if (i + 1 < kLimbs) accumulate(kLimbs + i + 1, column[kLimbs + i] >> 29);
     }
-    result.limb[kLimbs - 1] = Isa::narrow(column);
     return result;
   }
 

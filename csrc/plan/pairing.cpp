@@ -1,7 +1,7 @@
 #include "plan/pairing.hpp"
 
 #include <algorithm>
-#include <cstdlib>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -15,7 +15,7 @@ constexpr size_t kStageTerms = 6144;
 // The lines of one term are searched in runs of this many, which bounds the time for each.
 constexpr size_t kMostLines = 512;
 // A sum shared this widely may well be shared again, so it stays in the window as a term.
-const size_t kPromising = getenv("PROM") ? atoi(getenv("PROM")) : 4;
+constexpr size_t kPromising = 4;
 
 }  // namespace
 
@@ -33,6 +33,19 @@ void Pairing::push(Group group) {
 void Pairing::finish() {
   for (size_t i = 0; i < kWindow; ++i) retire((pushed_ + i) % kWindow);
   sums_.settle();
+}
+
+double Pairing::estimate(const Group& group, size_t groups, size_t lines) {
+  std::vector<uint32_t> seen(group.table.cell_limit());
+  double twins = 0;  // ordered pairs of lines with the same cell
+  for (const Member& member : group.members) twins += 2.0 * seen[member.cell]++;
+  const auto terms = static_cast<double>(group.members.size());
+  const auto reach = static_cast<double>(std::min(groups, kWindow));
+  const double partners = reach * (1 - reach / (2.0 * static_cast<double>(groups)));
+  // How often a term's line has a twin both here and in a partner group, and the share of
+  // additions that this saves: a curve fitted to uniform matrices of 512 to 10000 rows.
+  const double matches = twins / terms * partners * twins / static_cast<double>(lines * lines);
+  return terms * (1 - std::min(0.035 * std::log2(1 + 11 * matches), 0.45));
 }
 
 void Pairing::make_room(const PatternTable& table) {

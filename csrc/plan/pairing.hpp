@@ -21,6 +21,7 @@ struct Group {
 
   PatternTable table;
   std::vector<Member> members;
+  size_t weights = 0;  // that it covers
 };
 
 class Pairing {
@@ -32,6 +33,9 @@ class Pairing {
   // Takes the next group. Once the window is full, the oldest leaves it for the sums.
   void push(Group group);
   void finish();
+
+  // The additions that a group's terms will take, if all the groups are like it.
+  static double estimate(const Group& group, size_t groups, size_t lines);
 
  private:
   // A cell of another group, as it would be if the line's own term were positive.
