@@ -71,6 +71,8 @@ class Report:
     Attributes:
         layers: The encrypted layers. With an input, those that ran, in the order of running.
         plain: The names of the modules and parameters that have weights and are not encrypted.
+        exposed: For each encrypted layer of a bundle whose weights the client needs for another
+            purpose, such as a tied embedding, the client's tensor that holds them.
         unused: The names of converted layers that the input did not reach.
         totals: The cost of the forward pass, or None if there was no input.
     """
@@ -80,11 +82,13 @@ class Report:
         layers: Sequence[LayerReport],
         plain: Mapping[str, str],
         *,
+        exposed: Mapping[str, str] | None = None,
         unused: Sequence[str] = (),
         totals: Totals | None = None,
     ) -> None:
         self.layers = list(layers)
         self.plain = list(plain)
+        self.exposed = dict(exposed or {})
         self.unused = list(unused)
         self.totals = totals
         self._kinds = dict(plain)
@@ -102,6 +106,7 @@ class Report:
         return {
             "layers": [as_json(layer) for layer in self.layers],
             "plain": list(self.plain),
+            "exposed": dict(self.exposed),
             "unused": list(self.unused),
             "totals": totals,
         }
@@ -113,6 +118,9 @@ class Report:
             lines = [self._table(self.totals), "", *_cost_lines(self.totals)]
         if self.unused:
             lines += _paragraph("Not run", _some(self.unused))
+        for index, (layer, tensor) in enumerate(self.exposed.items()):
+            text = f"{_some([layer])}: the client needs its weights too, as {_some([tensor])}"
+            lines += _paragraph("" if index else "Tied", text)
         by_kind = defaultdict(list)
         for name in self.plain:
             by_kind[self._kinds.get(name, "Module")].append(name)

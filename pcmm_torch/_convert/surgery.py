@@ -1,6 +1,6 @@
 """Puts sealed weights into a copy of a model, and finds them there again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -79,18 +79,24 @@ def install(
     layers: Sequence[ClientLayer],
     *,
     dtypes: Mapping[str, torch.dtype] | None = None,
+    check: Callable[[nn.Module], None] | None = None,
 ) -> nn.Module:
-    """A copy of `skeleton` with `layers` in place of the layers of the same names."""
+    """A copy of `skeleton` with `layers` in place of the layers of the same names.
+
+    `check` may refuse the copy before any of its weights is sealed.
+    """
     skeleton = float_model(skeleton)
     by_name = {layer.name: layer for layer in layers}
     sites = [s for s in find_sites(skeleton) if all(names[0] in by_name for names in s.layers)]
+    model = prepare(skeleton, sites)
+    if check is not None:
+        check(model)
     found = {names[0] for site in sites for names in site.layers}
     remedy = "Pass a model of the architecture that was converted."
     if missing := [name for name in by_name if name not in found]:
         raise ValueError(
             f"the model has no linear or convolution layer '{inert(missing[0])}'. {remedy}"
         )
-    model = prepare(skeleton, sites)
     for site in sites:
         own = [by_name[names[0]] for names in site.layers]
         geometry = site.geometry(model)

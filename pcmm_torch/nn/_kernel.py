@@ -88,11 +88,11 @@ class Kernel:
         self._matrix = _matrix_of(geometry, array, method)
 
     @classmethod
-    def from_plan(cls, geometry: Geometry, plan: Plan) -> Self:
-        """The kernel whose `plan` this is."""
-        _weights_of(geometry, plan._matrix)
+    def from_matrix(cls, geometry: Geometry, matrix: Matrix) -> Self:
+        """The kernel whose plan has this matrix, which need not be compiled."""
+        _weights_of(geometry, matrix)
         kernel = cls.__new__(cls)
-        kernel.geometry, kernel._matrix = geometry, plan._matrix
+        kernel.geometry, kernel._matrix = geometry, matrix
         return kernel
 
     def with_geometry(self, geometry: Geometry) -> Self:

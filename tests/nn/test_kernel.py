@@ -77,7 +77,7 @@ def test_a_simulation_equals_torch_and_compiles_nothing(case):
     kernel = Kernel(geometry, conv.weight.long())
     assert torch.equal(kernel.simulate(x, 7).double(), conv(x.double()))
     assert not kernel.compiled
-    assert torch.equal(Kernel.from_plan(geometry, kernel.plan).weights.double(), conv.weight)
+    assert torch.equal(Kernel.from_matrix(geometry, kernel._matrix).weights.double(), conv.weight)
     assert torch.equal(geometry.from_output(geometry.by_output(conv.weight)), conv.weight)
 
 
@@ -139,9 +139,9 @@ def test_a_simulation_is_exact_past_float64_and_checks_its_range():
 def test_a_plan_must_fit_the_geometry():
     grouped = ConvGeometry.of(nn.Conv1d(2, 2, 1, groups=2))
     with pytest.raises(ValueError, match="does not fit"):
-        Kernel.from_plan(grouped, pcmm.Plan.compile([[1, 2]]))
+        Kernel.from_matrix(grouped, pcmm.Plan.compile([[1, 2]])._matrix)
     with pytest.raises(ValueError, match="join the layer's 2 groups"):
-        Kernel.from_plan(grouped, pcmm.Plan.compile([[1, 2], [0, 1]]))
+        Kernel.from_matrix(grouped, pcmm.Plan.compile([[1, 2], [0, 1]])._matrix)
 
 
 @pytest.mark.parametrize(
