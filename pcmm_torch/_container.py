@@ -10,7 +10,7 @@ import math
 import os
 import reprlib
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from ._errors import FormatError, UnsupportedError
+from ._limits import check_limit, known_size, read_rest
+from ._plain import torch_memory
 
 StrPath = str | os.PathLike[str]
 Buffer = bytes | bytearray | memoryview
@@ -157,14 +159,33 @@ def _are_sizes(values: object) -> bool:
     return isinstance(values, list) and all(type(v) is int and v >= 0 for v in values)
 
 
-class Container:
-    """Bytes whose layout has been checked, with typed access that names whatever is wrong."""
+def _header_length(start: bytes, origin: str) -> int:
+    """From the first 9 bytes or more."""
+    length = int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{" or length > _MAX_HEADER:
+        raise FormatError(
+            f"{origin} ({f'starting {start[:9]!r}' if start else 'empty'}) is not in the "
+            "safetensors format. Give what `save` or `to_bytes` wrote."
+        )
+    check_limit("max_header_bytes", length, f"{origin} has a header of {length} bytes")
+    return length
 
-    def __init__(self, data: Buffer, origin: str) -> None:
+
+class Container:
+    """Bytes whose layout has been checked, with typed access that names whatever is wrong.
+
+    Given `size`, `data` is only the header of that many bytes, and the arrays cannot be read.
+    """
+
+    def __init__(self, data: Buffer, origin: str, size: int | None = None) -> None:
         if not isinstance(data, Buffer):
             raise TypeError(f"expected bytes, not {type(data).__name__}; `load` reads a path")
-        self._origin = origin
-        header, body = self._split(memoryview(data).cast("B"))
+        self.origin = origin
+        data = memoryview(data).cast("B")
+        size = size or len(data)
+        check_limit("max_file_bytes", size, f"{origin} has {size} bytes")
+        header, body = self._split(data)
+        room = size - (len(data) - len(body))
         self.fields: dict[str, str] = header.pop("__metadata__", {})
         if not isinstance(self.fields, dict) or not all(
             isinstance(value, str) for value in self.fields.values()
@@ -175,20 +196,15 @@ class Container:
         for start, stop, name in sorted(self._span(name, item) for name, item in header.items()):
             if start != end:
                 raise self.error(name, f"starts at byte {start} of the data, not at {end}")
-            if stop > len(body):
-                raise self.error(name, f"is cut short by {stop - len(body)} bytes")
+            if stop > room:
+                raise self.error(name, f"is cut short by {stop - room} bytes")
             item, end = header[name], stop
             self._entries[name] = _Entry(item["dtype"], tuple(item["shape"]), body[start:stop])
-        if end != len(body):
-            raise FormatError(f"{origin} has {len(body) - end} bytes past its end. {_REMEDY}")
+        if end != room:
+            raise FormatError(f"{origin} has {room - end} bytes past its end. {_REMEDY}")
 
     def _split(self, data: memoryview) -> tuple[dict[str, Any], memoryview]:
-        length = int.from_bytes(data[:8], "little")
-        if bytes(data[8:9]) != b"{" or length > _MAX_HEADER:
-            raise FormatError(
-                f"{self._origin} ({len(data)} bytes, starting {bytes(data[:16])!r}) is not in the "
-                "safetensors format. Give what `save` or `to_bytes` wrote."
-            )
+        length = _header_length(bytes(data[:9]), self.origin)
         if 8 + length > len(data):
             raise self.error("header", f"is cut short by {8 + length - len(data)} bytes")
         try:
@@ -215,10 +231,10 @@ class Container:
         found = self.fields.get("format")
         if found != format:
             kind = "no 'format' field" if found is None else f"the format {reprlib.repr(found)}"
-            raise FormatError(f"{self._origin} has {kind}, where {format!r} is needed.")
+            raise FormatError(f"{self.origin} has {kind}, where {format!r} is needed.")
         if (found_version := self.integer("version", 1, 2**31)) > version:
             raise FormatError(
-                f"{self._origin} has version {found_version} of {format!r}, and this release reads "
+                f"{self.origin} has version {found_version} of {format!r}, and this release reads "
                 f"up to version {version}. Upgrade pcmm-torch."
             )
 
@@ -229,7 +245,7 @@ class Container:
 
     def error(self, name: str, problem: str) -> FormatError:
         """The error for a field or an array that is wrong."""
-        return FormatError(f"in {self._origin}, {name[:200]!r} {problem}. {_REMEDY}")
+        return FormatError(f"in {self.origin}, {name[:200]!r} {problem}. {_REMEDY}")
 
     @property
     def names(self) -> Collection[str]:
@@ -308,9 +324,14 @@ class Container:
     def tensor(self, name: str) -> torch.Tensor:
         """A copy of an array of any dtype, those that numpy lacks included."""
         code, shape, data = self._find(name)
-        tensor = torch.empty(math.prod(shape), dtype=_TORCH_DTYPES[code], device="cpu")
+        with torch_memory():
+            tensor = torch.empty(math.prod(shape), dtype=_TORCH_DTYPES[code], device="cpu")
         tensor.view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
         return tensor.reshape(shape)
+
+
+Screen = Callable[[Container], object]
+"""Refuses a container by its header alone, before its arrays are read or hashed."""
 
 
 def peek(data: Buffer) -> Container:
@@ -318,14 +339,33 @@ def peek(data: Buffer) -> Container:
     return Container(data, "the data")
 
 
-def unpack(data: Buffer, format: str, version: int, *, origin: str = "the data") -> Container:
+def unpack(
+    data: Buffer,
+    format: str,
+    version: int,
+    *,
+    origin: str = "the data",
+    screen: Screen | None = None,
+) -> Container:
     """Check the layout, the format, the version and the checksum."""
     container = Container(data, origin)
     container.expect(format, version)
+    if screen:
+        screen(container)
     container.verify()
     return container
 
 
-def read(path: StrPath, format: str, version: int) -> Container:
-    """`unpack` for a file."""
-    return unpack(Path(path).read_bytes(), format, version, origin=repr(os.fspath(path)))
+def read(path: StrPath, format: str, version: int, *, screen: Screen | None = None) -> Container:
+    """`unpack` for a file, which is read whole only if its header gives no cause to refuse it."""
+    origin = repr(os.fspath(path))
+    with Path(path).open("rb") as file:
+        start = file.read(9)
+        start += file.read(max(_header_length(start, origin) - 1, 0))
+        if size := known_size(file):
+            outline = Container(start, origin, size)
+            outline.expect(format, version)
+            if screen:
+                screen(outline)
+        data = read_rest(file, "max_file_bytes", origin, start)
+    return unpack(data, format, version, origin=origin, screen=screen)

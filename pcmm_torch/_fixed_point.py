@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ._errors import RangeError
+from ._limits import check_shape
 from ._plain import (
     Floats,
     Integers,
@@ -19,6 +20,7 @@ from ._plain import (
     peak,
     to_numpy,
     to_plain,
+    torch_memory,
     widen,
 )
 from ._tensor.scales import UNIT, broadcasts_to, checked_scale
@@ -35,6 +37,7 @@ class FixedPoint(NamedTuple):
 
 def to_fixed_point(x: object, max_abs: object, bits: int, clip: bool, max_bound: int) -> FixedPoint:
     """What `encrypt` encrypts. The scale and the bound come from the arguments, never from `x`."""
+    check_shape(getattr(x, "shape", ()), "x")
     values, dtype = to_plain(x, "x")
     bits = check_integer("bits", bits, 2, _FLOAT64_BITS)
     stated = stated_range(_range_of_dtype(x) if max_abs is None else max_abs, values.shape)
@@ -101,7 +104,8 @@ def from_fixed_point(integers: Integers, scale: Floats, dtype: torch.dtype) -> A
     else:
         with np.errstate(over="ignore"):
             values = np.asarray(integers * scale)
-    return torch.from_numpy(values).to(dtype)
+    with torch_memory():
+        return torch.from_numpy(values).to(dtype)
 
 
 def _real(integer: int, scale: float) -> float:

@@ -4,7 +4,6 @@ import abc
 import functools
 import hashlib
 import os
-from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -16,11 +15,15 @@ from ._container import Buffer, StrPath, write_atomically
 from ._elgamal import ElGamal
 from ._errors import FormatError, KeyMismatchError
 from ._fixed_point import from_fixed_point, to_fixed_point
-from ._plain import Integers
+from ._limits import check_limit, read_file
+from ._plain import Integers, describe_integer
 from ._scheme import Cipher, Scheme
 from ._tensor import EncryptedTensor, require_encrypted
+from ._text import encoding_of
 
 Password = str | bytes | None
+
+_GIANT_STRIDE = 2**23  # how much of a bound one giant step covers, with the largest table
 
 
 class BasePublicKey(abc.ABC):
@@ -64,7 +67,7 @@ class BasePublicKey(abc.ABC):
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        return cls._parse(Path(path).read_bytes(), repr(os.fspath(path)))
+        return cls._parse(_read_key(path), repr(os.fspath(path)))
 
     @classmethod
     @abc.abstractmethod
@@ -129,7 +132,7 @@ class BaseSecretKey(abc.ABC):
 
     @classmethod
     def load(cls, path: StrPath, *, password: Password = None) -> Self:
-        return cls._parse(Path(path).read_bytes(), _password_bytes(password), repr(os.fspath(path)))
+        return cls._parse(_read_key(path), _password_bytes(password), repr(os.fspath(path)))
 
     def __copy__(self) -> Self:
         return self
@@ -147,6 +150,13 @@ class BaseSecretKey(abc.ABC):
         return f"SecretKey(for {self.public_key})"
 
 
+def _read_key(path: StrPath) -> bytes:
+    """A key given in place of its path is caught here, or the system's error would quote it."""
+    if isinstance(path, str) and ("KEY-----" in path or "__metadata__" in path):
+        raise ValueError("this is a key's content, not its path; use from_bytes(text.encode())")
+    return read_file(path, "max_header_bytes")
+
+
 def _password_bytes(password: Password) -> bytes | None:
     if not isinstance(password, Password):
         raise TypeError(f"password must be str or bytes, not {type(password).__name__}")
@@ -162,6 +172,30 @@ def password_error(origin: str, *, protected: bool, given: bool) -> FormatError:
     if not given:
         return FormatError(f"{origin} is protected by a password; give it as password=")
     return FormatError(f"the password does not open {origin}: it is wrong, or the key is damaged")
+
+
+def giant_steps(count: int, bound: int) -> int:
+    """The work of finding `count` logarithms within ±`bound`."""
+    return count * (bound // _GIANT_STRIDE + 1)
+
+
+def check_search(count: int, bound: int) -> None:
+    """Refuse a decryption that is past the limit on work."""
+    steps = giant_steps(count, bound)
+    check_limit(
+        "max_giant_steps",
+        steps,
+        f"decrypting {count} values with a bound of {describe_integer(bound)} takes {steps} giant "
+        "steps",
+        "Use fewer bits, decrypt a slice at a time",
+    )
+
+
+def _pem_text(data: Buffer) -> bytes:
+    """PEM as `cryptography` reads it, after an editor, an e-mail or PowerShell has had it."""
+    raw = bytes(memoryview(data))
+    lines = raw.decode(encoding_of(raw), errors="replace").splitlines()
+    return "".join(f"{line.strip()}\n" for line in lines).encode()
 
 
 def _require_p256(key: object, origin: str) -> None:
@@ -188,7 +222,7 @@ class PublicKey(BasePublicKey):
 
     @classmethod
     def _parse(cls, data: Buffer, origin: str) -> Self:
-        text = bytes(memoryview(data))
+        text = _pem_text(data)
         if b"PRIVATE KEY-----" in text:
             raise FormatError(
                 f"{origin} holds a secret key, where a public key is needed. Share only what "
@@ -230,6 +264,7 @@ class SecretKey(BaseSecretKey):
         return self._public_key
 
     def _decrypt(self, cipher: Cipher, bound: int) -> Integers:
+        check_search(len(cipher), bound)
         return _p256.decrypt(self._scalar, cipher, bound)
 
     def _serialize(self, password: bytes | None) -> bytes:
@@ -238,7 +273,7 @@ class SecretKey(BaseSecretKey):
 
     @classmethod
     def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:
-        text = bytes(memoryview(data))
+        text = _pem_text(data)
         protected = b"BEGIN ENCRYPTED" in text or b",ENCRYPTED" in text
         try:
             key: Any = pem.load_pem_private_key(text, password)

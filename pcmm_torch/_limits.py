@@ -1,9 +1,11 @@
 """Limits on the memory and the work that a file, a message or one call may ask for."""
 
+import math
 import operator
 import os
 import re
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, Literal, SupportsIndex, cast
 
@@ -28,6 +30,7 @@ _DEFAULTS: dict[Name, int] = {
     "max_header_bytes": 2**24,
     "max_giant_steps": 2**32,
 }
+_MOST_DIMENSIONS = 30  # numpy broadcasts up to 32 axes, and the stored points take two
 _READ_BYTES = 2**20
 
 _chosen: dict[Name, int] = {}
@@ -91,14 +94,30 @@ def check_limit(name: Name, amount: int, claim: str, remedy: str = "") -> None:
         )
 
 
+def check_shape(shape: Sequence[int], what: str) -> None:
+    """Refuse a tensor that is too large. An empty axis counts as 1, as the rest are indexed."""
+    check_limit("max_dimensions", len(shape), f"{what} has {len(shape)} axes", "Reshape it")
+    if len(shape) > _MOST_DIMENSIONS:
+        raise LimitError(
+            f"{what} has {len(shape)} axes. Reshape it to {_MOST_DIMENSIONS} or fewer."
+        )
+    claim = f"{what} has the shape {tuple(shape)}"
+    check_limit("max_elements", math.prod(filter(None, shape)), claim, "Work in smaller batches")
+
+
+def known_size(file: BinaryIO) -> int | None:
+    """The bytes in a file. A pipe or a device does not tell."""
+    status = os.fstat(file.fileno())
+    return status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
+
+
 def read_rest(file: BinaryIO, name: Name, origin: str, start: bytes = b"") -> bytes:
     """All of `file`, of which `start` has been read, within a limit on bytes."""
-    status = os.fstat(file.fileno())
-    if stat.S_ISREG(status.st_mode) and status.st_size:
-        check_limit(name, status.st_size, f"{origin} has {status.st_size} bytes")
+    if size := known_size(file):
+        check_limit(name, size, f"{origin} has {size} bytes")
         file.seek(0)
-        return file.read(status.st_size)
-    chunks, size = [start], len(start)  # a pipe or a device does not tell its size
+        return file.read(size)
+    chunks, size = [start], len(start)
     while chunk := file.read(_READ_BYTES):
         size += len(chunk)
         check_limit(name, size, f"{origin} has at least {size} bytes")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ._container import Container
 from ._errors import RangeError
+from ._limits import check_limit
 from ._native import Program
 from ._plain import DtypeError, describe_integer, peak, to_numpy
 
@@ -28,6 +29,11 @@ def check_method(method: str) -> str:
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
     return method
+
+
+def check_sides(shape: tuple[int, ...], what: str) -> None:
+    """A sparse matrix takes memory for its sides, however few its entries."""
+    check_limit("max_plan_side", max(shape, default=0), f"{what} has the shape {shape}", "Split it")
 
 
 def row_blocks(rows: int, columns: int) -> Iterator[slice]:
@@ -78,6 +84,7 @@ class Matrix(abc.ABC):
     def of(weights: object, method: str) -> "Matrix":
         """From a numpy array, a torch tensor or a scipy matrix. Sparse stays sparse."""
         if isinstance(weights, torch.Tensor) and weights.layout != torch.strided:
+            check_sides(tuple(weights.shape), "the weight matrix")
             coo = weights.detach().cpu().to_sparse_coo()
             if coo.sparse_dim() != 2 or coo.dense_dim():
                 raise ValueError(
@@ -87,6 +94,7 @@ class Matrix(abc.ABC):
             return SparseMatrix.of_entries(tuple(coo.shape), rows, columns, coo._values(), method)
         if hasattr(weights, "tocoo"):
             entries = weights.tocoo()
+            check_sides(entries.shape, "the weight matrix")
             return SparseMatrix.of_entries(
                 entries.shape, entries.row, entries.col, entries.data, method
             )
@@ -99,12 +107,14 @@ class Matrix(abc.ABC):
             weights = _stored_weights(container, f"{prefix}weights", (None, None))
             if not weights.size:
                 raise container.error(f"{prefix}weights", "is empty")
+            check_sides(weights.shape, f"the plan in {container.origin}")
             return DenseMatrix(weights, method)
         rows = container.integer(f"{prefix}rows", 1, MAX_SIDE)
         values = _stored_weights(container, f"{prefix}values", (None,))
         indices = container.array(f"{prefix}indices", _WIDTHS, values.shape)
         starts = container.array(f"{prefix}starts", _WIDTHS, (None,)).astype(np.int64)
         counts = np.diff(starts)
+        check_sides((rows, len(counts)), f"the plan in {container.origin}")
         if (
             not len(counts)
             or starts[0]
@@ -138,14 +148,17 @@ class Matrix(abc.ABC):
         """The largest row L1 norm: the most by which a product can raise a bound."""
         return int(self._row_norms().max(initial=0))
 
-    def times_modulo(self, column: NDArray[np.uint64], modulus: int) -> list[int]:
+    def times_modulo(self, column: NDArray[np.uint64], modulus: int) -> NDArray[np.uint64]:
         """The product with a column of residues, in limbs so narrow that no sum overflows."""
         width = 63 - max(self.gain, 1).bit_length()
         residues = column.astype(np.int64)
-        total = np.zeros(self.shape[0], object)
+        rows = np.flatnonzero(self._row_norms())
+        total = np.zeros(len(rows), object)
         for shift in range(0, modulus.bit_length(), width):
-            total += self._times((residues >> shift) & (2**width - 1)).astype(object) << shift
-        return list(total % modulus)
+            total += self._times((residues >> shift) & (2**width - 1))[rows].astype(object) << shift
+        product = np.zeros(self.shape[0], np.uint64)
+        product[rows] = total % modulus
+        return product
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

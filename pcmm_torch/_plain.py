@@ -1,6 +1,8 @@
 """Plain numbers as callers give them, brought to numpy with no loss."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,14 +34,26 @@ class Plain(NamedTuple):
         return self.dtype == torch.int64
 
 
+@contextlib.contextmanager
+def torch_memory() -> Iterator[None]:
+    """Raise `MemoryError` where torch runs out of memory, which it calls a `RuntimeError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error):
+            raise MemoryError(str(error)) from None
+        raise
+
+
 def to_numpy(value: object, what: str) -> NDArray[Any]:
     """Real numbers of any origin as an array, without a copy where possible."""
     if isinstance(value, torch.Tensor):
         if value.is_meta or value.is_quantized or value.is_nested:
             raise DtypeError(f"{what} must be an ordinary tensor, not meta, quantized or nested")
-        tensor = value.detach().cpu().to_dense()
-        if tensor.is_floating_point() and tensor.itemsize < 4:
-            tensor = tensor.float()
+        with torch_memory():
+            tensor = value.detach().cpu().to_dense()
+            if tensor.is_floating_point() and tensor.itemsize < 4:
+                tensor = tensor.float()
         array = tensor.numpy(force=True)
     elif np.ma.is_masked(value):
         raise DtypeError(f"{what} has masked entries; fill them first")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from . import _container
 from ._backend import Progress
 from ._container import Container, StrPath
-from ._matrix import METHODS, Matrix
+from ._matrix import METHODS, Matrix, check_sides
 from ._native import Program
 from ._tensor import EncryptedTensor, require_encrypted
 from ._tensor.products import matrix_times
@@ -35,6 +35,7 @@ class Plan:
             raise TypeError("make a plan with Plan.compile(weights) or Plan.load(path)")
         if 0 in matrix.shape:
             raise ValueError(f"a plan needs a row and a column, but the shape is {matrix.shape}")
+        check_sides(matrix.shape, "the weight matrix")
         matrix.compiled()
         self._matrix = matrix
 
@@ -142,7 +143,7 @@ def _computes(program: Program, matrix: Matrix) -> bool:
     while not _is_prime(prime := secrets.randbits(60) | 2**60 | 1):
         pass
     column = np.frombuffer(secrets.token_bytes(8 * matrix.shape[1]), np.uint64) % np.uint64(prime)
-    return bool(program.run_modulo(column, prime).tolist() == matrix.times_modulo(column, prime))
+    return np.array_equal(program.run_modulo(column, prime), matrix.times_modulo(column, prime))
 
 
 def _is_prime(odd: int) -> bool:

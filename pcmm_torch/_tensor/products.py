@@ -10,6 +10,7 @@ import torch
 
 from .._backend import Progress
 from .._errors import UnsupportedError
+from .._limits import check_shape
 from .._matrix import Indices, Matrix, integer_weights
 from .._p256 import Layout
 from .._scheme import Cipher, Scheme
@@ -57,6 +58,7 @@ def run_matrix(
     progress: Progress | None = None,
 ) -> Cipher:
     """The product with the matrix at `layout`, as a tensor of `shape` with its rows on `axes`."""
+    check_shape(shape, "the product")
     target = scheme.zeros(math.prod(shape))
     if len(target) and len(source):
         program, _ = matrix.compiled()

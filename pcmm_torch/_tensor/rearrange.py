@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from .._plain import Floats, to_plain
+from .._limits import check_shape
+from .._plain import Floats, to_plain, torch_memory
 from .arithmetic import add_plain
 from .scales import compact
 from .tensor import EncryptedTensor, implements, require_encrypted, unsupported
@@ -38,7 +39,8 @@ _MOVES = (
 def torch_rule(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call torch on a stand-in, turning its complaint about a shape into a `ValueError`."""
     try:
-        return function(*args, **kwargs)
+        with torch_memory():
+            return function(*args, **kwargs)
     except RuntimeError as error:
         raise ValueError(f"{name}: {error}") from None
 
@@ -49,6 +51,7 @@ def _flat_scale(x: EncryptedTensor) -> Floats:
 
 def _picked(x: EncryptedTensor, positions: torch.Tensor) -> EncryptedTensor:
     """The values at `positions`, and zero wherever that is -1."""
+    check_shape(positions.shape, "the result")
     index = positions.numpy()
     in_place = positions.data_ptr() == x._positions.data_ptr() and positions.is_contiguous()
     cipher = x._cipher[: index.size] if in_place else x._scheme.gather(x._cipher, index)
@@ -95,6 +98,7 @@ def _join(
     axis: int | None = None,
 ) -> EncryptedTensor:
     parts = [require_encrypted(part, f"{join.__name__}, like all its parts,") for part in tensors]
+    check_shape((sum(part.numel() for part in parts),), f"the result of {join.__name__}, flat,")
     positions, count = [], 0
     for part in parts:
         parts[0]._require_same_key(part)
@@ -122,6 +126,9 @@ implements("stack")(functools.partial(_join, torch.stack))
 def _pad(
     input: EncryptedTensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> EncryptedTensor:
+    growth = dict(enumerate(map(sum, zip(pad[::2], pad[1::2], strict=False))))
+    sizes = [size + growth.get(axis, 0) for axis, size in enumerate(input.shape[::-1])]
+    check_shape(sizes[::-1], "the padded tensor")
     fill = -1 if mode == "constant" else value
     positions = torch_rule("pad", F.pad, input._positions.double(), pad, mode, fill).long()
     padded = _picked(input, positions)

@@ -11,7 +11,8 @@ import torch
 from .. import _container
 from .._container import Buffer, StrPath
 from .._errors import KeyMismatchError, UnsupportedError
-from .._plain import Floats, describe_integer
+from .._limits import check_shape
+from .._plain import Floats, describe_integer, torch_memory
 from .._scheme import Cipher, Scheme, check_bound
 from . import wire
 from .scales import describe_scale
@@ -47,7 +48,8 @@ def _dispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
         raise unsupported(f"{name}(out=...)")
     if name not in _OPERATIONS:
         raise unsupported(name)
-    return _OPERATIONS[name](*args, **kwargs)
+    with torch_memory():
+        return _OPERATIONS[name](*args, **kwargs)
 
 
 def _method(name: str, *, reflected: bool = False) -> Callable[..., "EncryptedTensor"]:
@@ -79,6 +81,7 @@ class EncryptedTensor:
         *,
         fresh: bool = False,
     ) -> None:
+        check_shape(shape, "the tensor")
         self._public_key = public_key
         self._cipher = cipher  # flat, in row-major order, and shared between tensors
         self._shape = torch.Size(shape)
@@ -184,7 +187,8 @@ class EncryptedTensor:
     @classmethod
     def from_bytes(cls, data: Buffer) -> Self:
         """The inverse of `to_bytes`. Every field and every ciphertext is checked."""
-        return cls(*wire.restore(_container.unpack(data, wire.FORMAT, wire.VERSION)), fresh=True)
+        container = _container.unpack(data, wire.FORMAT, wire.VERSION, screen=wire.screen)
+        return cls(*wire.restore(container), fresh=True)
 
     def save(self, path: StrPath) -> None:
         """`to_bytes` into a file."""
@@ -192,7 +196,8 @@ class EncryptedTensor:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        return cls(*wire.restore(_container.read(path, wire.FORMAT, wire.VERSION)), fresh=True)
+        container = _container.read(path, wire.FORMAT, wire.VERSION, screen=wire.screen)
+        return cls(*wire.restore(container), fresh=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_bytes, (self.to_bytes(),)

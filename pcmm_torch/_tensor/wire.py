@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from .._container import Buffer, Container, peek
 from .._errors import UnsupportedError
+from .._limits import check_shape
 from .._plain import Floats
 from .._scheme import EC_ELGAMAL, SCHEMES, Cipher
 from .scales import broadcasts_to, compact, is_valid
@@ -48,6 +49,13 @@ def store(x: "EncryptedTensor") -> tuple[dict[str, str], dict[str, NDArray[Any]]
     return fields, {SCHEMES[scheme.name].array: data, "scale": x._scale}
 
 
+def screen(container: Container) -> None:
+    """Refuse a tensor past the limits. It trusts no field, as the checksum is still unchecked."""
+    for entry in SCHEMES.values():
+        if entry.array in container.names:
+            check_shape(container.shape(entry.array)[: -entry.wire_dims], container.origin)
+
+
 def _header(container: Container) -> Header:
     scheme = container.text("scheme")
     if scheme not in SCHEMES:
@@ -66,6 +74,7 @@ def read_header(data: Buffer) -> Header:
     """Size up a stored tensor before paying to check and decode it."""
     container = peek(data)
     container.expect(FORMAT, VERSION)
+    screen(container)
     return _header(container)
 
 
