@@ -1,0 +1,26 @@
+"""The coefficient-packed SEAL baseline is exact, whatever the shape of its blocks."""
+
+import numpy as np
+import pytest
+
+from pcmm_torch._bench.workloads import inputs, signed_weights
+
+pytest.importorskip("tenseal")
+
+from benchmarks.peers import packed_seal
+
+
+@pytest.mark.parametrize("block", [(1, 1, 1), (2, 3, 2), (5, 7, 3), (8, 32, 8), (1, 2048, 1)])
+def test_blocks_need_not_divide_the_matrices(monkeypatch, block):
+    monkeypatch.setattr(packed_seal, "fastest_block", lambda *_: block)
+    weights, values = signed_weights(5, 7), inputs(7, 3)
+    scheme = packed_seal.PackedSeal(weights, 3)
+    reply = scheme.multiply(scheme.receive(scheme.encrypt(values)))
+    assert np.array_equal(scheme.decrypt(reply), weights @ values)
+
+
+def test_the_largest_results_do_not_wrap():
+    weights, values = np.full((2, 784), 127) * [[1], [-1]], np.full((784, 1), 127)
+    scheme = packed_seal.PackedSeal(weights, 1)
+    reply = scheme.multiply(scheme.receive(scheme.encrypt(values)))
+    assert np.array_equal(scheme.decrypt(reply), weights @ values)
