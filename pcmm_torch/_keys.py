@@ -4,7 +4,7 @@ import abc
 import functools
 import hashlib
 import os
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization as pem
@@ -15,13 +15,12 @@ from ._container import Buffer, StrPath, write_atomically
 from ._elgamal import ElGamal
 from ._errors import FormatError, KeyMismatchError
 from ._fixed_point import from_fixed_point, to_fixed_point
-from ._limits import check_limit, read_file
+from ._limits import check_limit
 from ._plain import Integers, describe_integer
 from ._scheme import Cipher, Scheme
+from ._secret import Secret, password_error, read_key_file
 from ._tensor import EncryptedTensor, require_encrypted
 from ._text import encoding_of
-
-Password = str | bytes | None
 
 _GIANT_STRIDE = 2**23  # how much of a bound one giant step covers, with the largest table
 
@@ -67,7 +66,7 @@ class BasePublicKey(abc.ABC):
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        return cls._parse(_read_key(path), repr(os.fspath(path)))
+        return cls._parse(read_key_file(path), repr(os.fspath(path)))
 
     @classmethod
     @abc.abstractmethod
@@ -86,8 +85,8 @@ class BasePublicKey(abc.ABC):
         return f"PublicKey({self._scheme.name}, {self.fingerprint})"
 
 
-class BaseSecretKey(abc.ABC):
-    """Decrypts. It is written out only by `save` and `to_bytes`, never by pickling."""
+class BaseSecretKey(Secret):
+    """Decrypts the tensors that were encrypted for its public key."""
 
     @property
     @abc.abstractmethod
@@ -111,67 +110,8 @@ class BaseSecretKey(abc.ABC):
     def _decrypt(self, cipher: Cipher, bound: int) -> Integers:
         """int64 exactly when the bound fits it."""
 
-    @abc.abstractmethod
-    def _serialize(self, password: bytes | None) -> bytes: ...
-
-    @classmethod
-    @abc.abstractmethod
-    def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self: ...
-
-    def to_bytes(self, *, password: Password = None) -> bytes:
-        """The content of the file that `save` writes."""
-        return self._serialize(_password_bytes(password))
-
-    @classmethod
-    def from_bytes(cls, data: Buffer, *, password: Password = None) -> Self:
-        return cls._parse(data, _password_bytes(password), "the data")
-
-    def save(self, path: StrPath, *, password: Password = None) -> None:
-        """Write the key to a file that only its owner can read, encrypted if given a password."""
-        write_atomically(path, [self.to_bytes(password=password)], private=True)
-
-    @classmethod
-    def load(cls, path: StrPath, *, password: Password = None) -> Self:
-        return cls._parse(_read_key(path), _password_bytes(password), repr(os.fspath(path)))
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a secret key is not pickled, so that it cannot end up in a checkpoint or on a worker "
-            "by accident. Use key.save(path) or key.to_bytes(), or pass key.public_key."
-        )
-
     def __repr__(self) -> str:
         return f"SecretKey(for {self.public_key})"
-
-
-def _read_key(path: StrPath) -> bytes:
-    """A key given in place of its path is caught here, or the system's error would quote it."""
-    if isinstance(path, str) and ("KEY-----" in path or "__metadata__" in path):
-        raise ValueError("this is a key's content, not its path; use from_bytes(text.encode())")
-    return read_file(path, "max_header_bytes")
-
-
-def _password_bytes(password: Password) -> bytes | None:
-    if not isinstance(password, Password):
-        raise TypeError(f"password must be str or bytes, not {type(password).__name__}")
-    if password is not None and not password:
-        raise ValueError("the password is empty; give password=None for a key without one")
-    return password.encode() if isinstance(password, str) else password
-
-
-def password_error(origin: str, *, protected: bool, given: bool) -> FormatError:
-    """Why a secret key did not open."""
-    if not protected:
-        return FormatError(f"{origin} has no password; load it without password=")
-    if not given:
-        return FormatError(f"{origin} is protected by a password; give it as password=")
-    return FormatError(f"the password does not open {origin}: it is wrong, or the key is damaged")
 
 
 def giant_steps(count: int, bound: int) -> int:

@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from .._container import Container
 from .._errors import FormatError, KeyMismatchError
+from .._message import Message
+from ._checks import check_ciphertexts, require
 from ._keys import EvaluationKey, PublicKey, SecretKey
 from ._matrix import EncryptedMatrix
-from ._message import Message, require
 from ._numbers import Ranges, parse_max_abs, product_dtype
 from ._seal import ALL_PRIMES, PRODUCT_PRIMES
-from ._slots import Circuit, Cost, Index, Packed, Role, rehearse
+from ._slots import ROLES, Circuit, Cost, Index, Packed, Role, rehearse
 
 
 class Job(Message):
@@ -117,6 +118,11 @@ class Job(Message):
     @property
     def _rotation_steps(self) -> frozenset[int]:
         return self._rehearsal[1]
+
+    def _check_size(self, remedy: str) -> None:
+        """A job's bytes are few whatever its size, so this comes before anything is laid out."""
+        most = max(map(self._circuit.ciphertexts, ROLES))
+        check_ciphertexts(most, "one matrix of this job", remedy)
 
     def _primes(self, role: Role) -> int:
         return ALL_PRIMES if self._circuit.spare_prime(role) else PRODUCT_PRIMES

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tenseal import sealapi
 
-from .._container import Container
-from ._message import Content, Message
+from .. import _container
+from .._container import Buffer, Container
+from .._message import Content, Message, read_fingerprint
+from .._secret import Secret, restore_secret, store_secret
 from ._seal import SCHEMES, Scheme, SealMachine, galois_element, scheme_named, serialize
 from ._slots import SLOTS
 
@@ -23,35 +25,29 @@ def read_scheme(container: Container) -> Scheme:
     return scheme_named(container.choice("scheme", SCHEMES))
 
 
-def read_digest(container: Container, name: str) -> str:
-    if len(digest := container.hex(name)) != hashlib.sha256().digest_size:
-        raise container.error(name, "is not a SHA-256 digest")
-    return digest.hex()
-
-
 class PublicKey(Message):
     """Encrypts operands. It cannot decrypt."""
 
-    _FORMAT = "pcmm.packed.public-key"
+    _FORMAT = "pcmm.packed.public"
 
     def __init__(self, scheme: Scheme, key: Any, data: NDArray[np.uint8]) -> None:
         self._scheme = scheme
         self._data = data
         self._encryptor = sealapi.Encryptor(scheme.context, key)
-        self.fingerprint = hashlib.sha256(data.data).hexdigest()
+        self.fingerprint = hashlib.sha256(data.data).hexdigest()[:16]
 
     @property
     def scheme(self) -> str:
         return self._scheme.name
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PublicKey) and self.fingerprint == other.fingerprint
+        return isinstance(other, PublicKey) and np.array_equal(self._data, other._data)
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
 
     def __repr__(self) -> str:
-        return f"PublicKey({self.scheme}, {self.fingerprint[:16]})"
+        return f"PublicKey({self.scheme}, {self.fingerprint})"
 
     def _store(self) -> Content:
         return {"scheme": self.scheme}, {"public_key": self._data}
@@ -63,11 +59,11 @@ class PublicKey(Message):
         return cls(scheme, key, container.array("public_key").copy())
 
 
-class SecretKey(Message):
+class SecretKey(Secret):
     """Decrypts products, and makes evaluation keys. Get one from `generate` or `load`."""
 
-    _FORMAT = "pcmm.packed.secret-key"
-    _PRIVATE = True
+    _FORMAT = "pcmm.packed.secret"
+    _VERSION = 1
 
     def __init__(self, key: Any, public_key: PublicKey) -> None:
         self._key = key
@@ -106,16 +102,21 @@ class SecretKey(Message):
         return EvaluationKey(self._scheme, self.public_key.fingerprint, digests, steps, data)
 
     def __repr__(self) -> str:
-        return f"SecretKey({self.scheme}, {self.public_key.fingerprint[:16]})"
+        return f"SecretKey({self.scheme}, {self.public_key.fingerprint})"
 
-    def _store(self) -> Content:
+    def _serialize(self, password: bytes | None) -> bytes:
         fields, arrays = self.public_key._store()
-        return fields, {**arrays, "secret_key": serialize(self._key)}
+        salt, secret = store_secret(
+            serialize(self._key).tobytes(), password, self.public_key._data.tobytes()
+        )
+        return _container.pack(self._FORMAT, self._VERSION, fields | salt, {**arrays, **secret})
 
     @classmethod
-    def _restore(cls, container: Container) -> Self:
+    def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:
+        container = _container.unpack(data, cls._FORMAT, cls._VERSION, origin=origin)
         public_key = PublicKey._restore(container)
-        return cls(public_key._scheme.read("SecretKey", container, "secret_key"), public_key)
+        secret = restore_secret(container, password, public_key._data.tobytes(), origin)
+        return cls(public_key._scheme.read("SecretKey", container, "secret", secret), public_key)
 
 
 _KEY_KINDS = {"relin_keys": "RelinKeys", "galois_keys": "GaloisKeys"}
@@ -124,7 +125,7 @@ _KEY_KINDS = {"relin_keys": "RelinKeys", "galois_keys": "GaloisKeys"}
 class EvaluationKey(Message):
     """Lets a server multiply and rotate for certain jobs. From `SecretKey.evaluation_key`."""
 
-    _FORMAT = "pcmm.packed.evaluation-key"
+    _FORMAT = "pcmm.packed.evaluation"
 
     def __init__(
         self,
@@ -148,7 +149,8 @@ class EvaluationKey(Message):
     def _keys(self) -> dict[str, Any]:
         """Expanded on first use, as the key's owner only sends them on."""
         return {
-            name: self._scheme.parse(_KEY_KINDS[name], data) for name, data in self._data.items()
+            name: self._scheme.parse(_KEY_KINDS[name], data.data)
+            for name, data in self._data.items()
         }
 
     def _machine(
@@ -158,14 +160,12 @@ class EvaluationKey(Message):
         return SealMachine(self._scheme, relin, galois, self._steps, mask_depth, on_multiply)
 
     def __repr__(self) -> str:
-        return (
-            f"EvaluationKey({self.scheme}, {self.fingerprint[:16]}, rotations={len(self._steps)})"
-        )
+        return f"EvaluationKey({self.scheme}, {self.fingerprint}, rotations={len(self._steps)})"
 
     def _store(self) -> Content:
         fields = {
             "scheme": self.scheme,
-            "key": self.fingerprint,
+            "fingerprint": self.fingerprint,
             "jobs": json.dumps(sorted(self._jobs)),
         }
         return fields, {**self._data, "steps": np.array(sorted(self._steps), np.int64)}
@@ -175,7 +175,9 @@ class EvaluationKey(Message):
         scheme, jobs = read_scheme(container), container.json("jobs")
         if not isinstance(jobs, list) or not all(isinstance(job, str) for job in jobs):
             raise container.error("jobs", "is not a list of digests")
-        steps = frozenset(container.array("steps", np.int64, (None,)).tolist())
+        if len(listed := container.array("steps", np.int64, (None,))) >= SLOTS:
+            raise container.error("steps", f"lists {len(listed)} rotations of {SLOTS} slots")
+        steps = frozenset(listed.tolist())
         names = list(_KEY_KINDS) if steps else ["relin_keys"]
         keys = {name: scheme.read(_KEY_KINDS[name], container, name) for name in names}
         if not keys["relin_keys"].has_key(2):
@@ -184,6 +186,6 @@ class EvaluationKey(Message):
             if not 0 < step < SLOTS or not keys["galois_keys"].has_key(galois_element(step)):
                 raise container.error("galois_keys", f"has no key for a rotation by {step}")
         data = {name: container.array(name).copy() for name in names}
-        key = cls(scheme, read_digest(container, "key"), frozenset(jobs), steps, data)
+        key = cls(scheme, read_fingerprint(container), frozenset(jobs), steps, data)
         key._keys = keys
         return key

@@ -9,10 +9,10 @@ import torch
 
 from .._container import Container
 from .._errors import FormatError, RangeError
+from .._message import Content, Message
 from ._keys import EvaluationKey, PublicKey, SecretKey
 from ._matmul import Matmul
 from ._matrix import EncryptedMatrix
-from ._message import Content, Message
 from ._numbers import as_array, parse_max_abs
 
 

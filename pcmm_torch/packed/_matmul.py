@@ -11,11 +11,13 @@ import torch
 
 from .._container import Container
 from .._errors import KeyMismatchError, RangeError
+from .._limits import LimitError, check_shape
+from .._message import Content
 from ._bicyclic import Shape, Sizes, face
+from ._checks import read_sizes
 from ._job import Job, read_max_abs
 from ._keys import PublicKey, SecretKey
 from ._matrix import MOST_DEPTH, EncryptedMatrix, check_switchable, open_layout
-from ._message import Content, read_sizes
 from ._methods import METHODS, DenseCircuit, choose
 from ._numbers import Ranges, as_array, parse_max_abs
 from ._slots import ROLES, SLOTS, Index, Packed, Role
@@ -64,10 +66,13 @@ class Matmul(Job):
         tiled: bool = True,
     ) -> None:
         sizes = _parse_sizes((n, m, p), "n, m and p")
+        for role in ROLES:
+            check_shape(face(sizes, role), f"the {role} matrix")
         block = None if block is None else _parse_sizes(block, "block")
         self._ranges = Ranges(parse_max_abs(max_abs), sizes[1])
         self._tiled = bool(tiled)
         self._method, self._circuit = choose(sizes, method, block, self._tiled, SLOTS)
+        self._check_size("Use method='bmm3' without block, which takes the fewest")
 
     @property
     def sizes(self) -> Sizes:
@@ -202,6 +207,8 @@ class Matmul(Job):
         job = cls.__new__(cls)
         try:
             Matmul.__init__(job, *_parse_sizes(sizes, "sizes"), **options)
+        except LimitError:
+            raise
         except (TypeError, ValueError) as error:
             raise container.error("sizes", f"and its options make no job: {error}") from None
         return job

@@ -11,9 +11,11 @@ import torch
 
 from .._container import Container
 from .._errors import DecryptionError, KeyMismatchError, RangeError, UnsupportedError
+from .._limits import check_shape
+from .._message import Content, Message, read_fingerprint
 from ._bicyclic import Shape, bicyclic
-from ._keys import EvaluationKey, SecretKey, read_digest, read_scheme
-from ._message import Content, Message, read_sizes, require
+from ._checks import check_ciphertexts, read_digest, read_sizes, require
+from ._keys import EvaluationKey, SecretKey, read_scheme
 from ._numbers import LARGEST_RESULT
 from ._seal import ALL_PRIMES, CKKS_SCALE, Scheme, serialize
 from ._slots import ROLES, SLOTS, Index, Packed, Role, ceil_div, segments
@@ -99,8 +101,8 @@ class EncryptedMatrix(Message):
         if fingerprint != self.fingerprint:
             what = "product" if self._role == "product" else f"{self._role} operand"
             raise KeyMismatchError(
-                f"the {what} is encrypted for key {self.fingerprint[:16]} ({self.scheme}), but "
-                f"{holder} is {fingerprint[:16]}. Use one key for every step"
+                f"the {what} is encrypted for key {self.fingerprint} ({self.scheme}), but "
+                f"{holder} is {fingerprint}. Use one key for every step"
             )
 
     def _open_layout(self, encoding: Encoding) -> Iterator[Index]:
@@ -152,7 +154,7 @@ class EncryptedMatrix(Message):
     def _store(self) -> Content:
         fields = {
             "scheme": self.scheme,
-            "key": self.fingerprint,
+            "fingerprint": self.fingerprint,
             "job": self._job,
             "role": self._role,
             "encoding": self.encoding,
@@ -172,6 +174,10 @@ class EncryptedMatrix(Message):
         encoding = cast(Encoding, container.choice("encoding", get_args(Encoding)))
         shape, padded = read_sizes(container, "shape", least=0), read_sizes(container, "padded")
         count = container.integer("ciphertexts", 0, len(container.names))
+        check_ciphertexts(count, "the encrypted matrix")
+        role = cast(Role, container.choice("role", ROLES))
+        if role == "product":  # a left operand may be sparse, and far larger than its slots
+            check_shape(shape, "the encrypted product")
         if len(padded) != 2 or math.gcd(*padded) != 1:
             raise container.error("padded", "is not a pair of coprime sizes")
         if encoding != "job":
@@ -186,10 +192,10 @@ class EncryptedMatrix(Message):
         return cls(
             shape=shape,
             encoding=encoding,
-            fingerprint=read_digest(container, "key"),
+            fingerprint=read_fingerprint(container),
             _scheme=scheme,
             _job=read_digest(container, "job"),
-            _role=cast(Role, container.choice("role", ROLES)),
+            _role=role,
             _dtype=container.choice("dtype", _DTYPES),
             _scale=scale,
             _bound=container.integer("bound", 0, LARGEST_RESULT),

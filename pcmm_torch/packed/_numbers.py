@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._errors import RangeError
+from .._limits import check_shape
 from ._seal import PLAIN_MODULUS
 
 LARGEST_RESULT = (PLAIN_MODULUS - 1) // 2
@@ -33,6 +34,7 @@ class Encoded(NamedTuple):
 
 def as_array(values: Any, name: str) -> NDArray[Any]:
     """Any dense, real input as int64, float32 or float64."""
+    check_shape(getattr(values, "shape", ()), name)  # before a sparse matrix is filled in
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu().to_dense()
         if values.is_floating_point() and values.dtype != torch.float64:

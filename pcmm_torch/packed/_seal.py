@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tenseal import sealapi
 
-from .._container import Container
+from .._container import Buffer, Container
 from .._errors import DecryptionError
 from ._slots import SLOTS, Packed, route
 
@@ -96,16 +96,18 @@ class Scheme:
         noise[: len(keep)][keep] = 0
         return _apply(self.evaluator.add_plain, x, self.encode(noise))
 
-    def parse(self, kind: str, data: NDArray[np.uint8]) -> Any:
+    def parse(self, kind: str, data: Buffer) -> Any:
         """One of SEAL's objects, by the name of its class. SEAL checks it against the context."""
         thing = getattr(sealapi, kind)()
         with _scratch_file() as path:
-            path.write_bytes(data.data)
+            path.write_bytes(data)
             thing.load(self.context, str(path))
         return thing
 
-    def read(self, kind: str, container: Container, name: str) -> Any:
-        data = container.array(name, np.uint8, (None,))
+    def read(self, kind: str, container: Container, name: str, data: Buffer | None = None) -> Any:
+        """`parse` for an array of a container, or for the `data` that was unlocked from it."""
+        if data is None:
+            data = container.array(name, np.uint8, (None,)).data
         try:
             return self.parse(kind, data)
         except (RuntimeError, ValueError, IndexError, OverflowError, MemoryError) as error:

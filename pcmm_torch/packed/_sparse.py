@@ -13,14 +13,21 @@ import torch
 
 from .._container import Container
 from .._errors import UnsupportedError
+from .._limits import check_shape
 from .._matrix_market import read_matrix_market
+from .._message import Content
+from ._checks import check_ciphertexts, read_digest, read_sizes
 from ._cssc import Aggregation, Chunk, Cssc
 from ._job import Job, read_max_abs
-from ._keys import PublicKey, read_digest
+from ._keys import PublicKey
 from ._matrix import EncryptedMatrix
-from ._message import Content, read_sizes
 from ._numbers import Ranges, as_array, is_whole, parse_max_abs
 from ._slots import SLOTS, Index, Role, segments
+
+
+def _check_sides(shape: tuple[int, ...]) -> None:
+    check_shape(shape[:1], "the product")
+    check_shape(shape[1:], "the vector")
 
 
 def _as_csr(matrix: Any) -> Any:
@@ -33,6 +40,7 @@ def _as_csr(matrix: Any) -> Any:
     shape = tuple(matrix.shape)
     if len(shape) != 2 or not all(0 < size < 2**31 for size in shape):
         raise ValueError(f"the matrix must have two sizes from 1 to 2**31 - 1; got {shape}")
+    _check_sides(shape)
     if is_sparse_tensor and matrix.dense_dim() == 0:
         # Not coalesced by torch, which would sum narrow integers in their own type.
         coo = matrix.detach().cpu().to_sparse_coo()
@@ -70,6 +78,7 @@ class SparseMatvec(Job):
         self._name = name
         self._column_index = column_index
         self._row_map = row_map
+        self._check_size("Split the matrix")
 
     @classmethod
     def from_matrix(cls, matrix: Any, *, max_abs: tuple[float, float]) -> Self:
@@ -193,6 +202,7 @@ class SparseMatvec(Job):
         shape = read_sizes(container, "shape")
         if len(shape) != 2 or max(shape) >= 2**31:
             raise container.error("shape", "is not the shape of a matrix")
+        _check_sides(shape)
         chunks, rows = _read_chunks(container)
         column_index = row_map = None
         if "column_index" in container.names:
@@ -208,7 +218,9 @@ class SparseMatvec(Job):
 
 def _read_chunks(container: Container) -> tuple[tuple[Chunk, ...], int]:
     """The chunks, and the number of rows that they cover."""
-    chunks = tuple(map(Chunk._make, container.array("chunks", np.int32, (None, 3)).tolist()))
+    table = container.array("chunks", np.int32, (None, 3))
+    check_ciphertexts(len(table), "the sparse matrix")
+    chunks = tuple(map(Chunk._make, table.tolist()))
     rows = 0
     for band, members in groupby(chunks, lambda chunk: chunk.band):
         _, heights, widths = zip(*members, strict=True)

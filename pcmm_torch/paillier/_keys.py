@@ -8,16 +8,14 @@ from typing import Any, Self
 
 import gmpy2
 import numpy as np
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from .. import _container
-from .._container import Buffer
+from .._container import Buffer, Container
 from .._errors import DecryptionError
-from .._keys import BasePublicKey, BaseSecretKey, password_error
+from .._keys import BasePublicKey, BaseSecretKey
 from .._plain import INT64_MAX, Integers, check_integer, describe_integer
 from .._scheme import Cipher
+from .._secret import restore_secret, store_secret
 from ._arithmetic import Paillier, as_objects, powers
 
 _PUBLIC_FORMAT = "pcmm.paillier.public"
@@ -27,7 +25,6 @@ _VERSION = 1
 _MIN_BITS = 512
 _SAFE_BITS = 2048
 _MAX_BITS = 8192
-_NONCE = bytes(12)  # each salt gives a key that seals one message
 
 
 class PublicKey(BasePublicKey):
@@ -68,7 +65,10 @@ class PublicKey(BasePublicKey):
 
     @classmethod
     def _parse(cls, data: Buffer, origin: str) -> Self:
-        container = _container.unpack(data, _PUBLIC_FORMAT, _VERSION, origin=origin)
+        return cls._restore(_container.unpack(data, _PUBLIC_FORMAT, _VERSION, origin=origin))
+
+    @classmethod
+    def _restore(cls, container: Container) -> Self:
         n = int.from_bytes(container.hex("n"))
         try:
             return cls(n)
@@ -134,31 +134,20 @@ class SecretKey(BaseSecretKey):
 
     def _serialize(self, password: bytes | None) -> bytes:
         modulus = self._public_key._scheme.key_bytes
-        fields, factor = {"n": modulus.hex()}, self._p.to_bytes(len(modulus))
-        if password:
-            salt = secrets.token_bytes(16)
-            fields["salt"] = salt.hex()
-            factor = _lock(password, salt).encrypt(_NONCE, factor, modulus)
-        return _container.pack(_SECRET_FORMAT, _VERSION, fields | {"p": factor.hex()}, {})
+        fields, arrays = store_secret(self._p.to_bytes(len(modulus)), password, modulus)
+        return _container.pack(_SECRET_FORMAT, _VERSION, fields | {"n": modulus.hex()}, arrays)
 
     @classmethod
     def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:
         container = _container.unpack(data, _SECRET_FORMAT, _VERSION, origin=origin)
-        modulus, factor = container.hex("n"), container.hex("p")
-        if (protected := "salt" in container.fields) != bool(password):
-            raise password_error(origin, protected=protected, given=bool(password))
-        if password:
-            try:
-                factor = _lock(password, container.hex("salt")).decrypt(_NONCE, factor, modulus)
-            except InvalidTag:
-                raise password_error(origin, protected=True, given=True) from None
-        n, p = int.from_bytes(modulus), int.from_bytes(factor)
+        n = PublicKey._restore(container).n
+        p = int.from_bytes(restore_secret(container, password, container.hex("n"), origin))
         if not p or n % p:
-            raise container.error("p", "does not divide n")
+            raise container.error("secret", "does not divide n")
         try:
             return cls(p, n // p)
         except ValueError as error:
-            raise container.error("p", f"is not a key ({error})") from None
+            raise container.error("secret", f"is not a key ({error})") from None
 
 
 def _residues(cipher: Cipher, prime: int, other: int) -> list[Any]:
@@ -173,10 +162,6 @@ def _random_prime(bits: int) -> int:
     while not gmpy2.is_prime(candidate := secrets.randbits(bits) | 3 << (bits - 2) | 1, 40):
         pass
     return candidate
-
-
-def _lock(password: bytes, salt: bytes) -> AESGCM:
-    return AESGCM(Scrypt(salt, length=32, n=2**17, r=8, p=1).derive(password))
 
 
 def import_phe() -> Any:

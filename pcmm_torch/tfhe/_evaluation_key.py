@@ -3,38 +3,43 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._container import Buffer
+from .._container import Container
+from .._limits import check_shape
+from .._message import Content, Message
+from .._plain import INT64_MAX, check_integer
 from .._plan import Plan
 from .._runner import run_program
 from . import _addition, _comparison, _products
 from ._circuit import Circuit, Job
-from ._formats import Numbers, pack_key, unpack_key
+from ._formats import Numbers, labelled, read_label
 from ._number import Number
-from ._plain import Plain, plain_integers, whole_number
+from ._plain import Plain, plain_integers
 from ._primitives import native
 from ._tensor import EncryptedIntegers, numbers_under
 
 Operand = EncryptedIntegers | Plain
 
 
-class EvaluationKey:
+class EvaluationKey(Message):
     """Computes on `EncryptedIntegers`, and cannot decrypt them.
 
     Operands broadcast as in torch, and one of two may be plain integers. Results are exact, with
     as many digits as they need. `torch.set_num_threads` sets the threads.
     """
 
+    _FORMAT = "pcmm.tfhe.evaluation"
+
     bootstraps: int
     """How many bootstraps this object has run. Nearly all of its time goes to them."""
 
-    def __init__(self, key_id: str, key: bytes) -> None:
-        self._key_id = key_id
+    def __init__(self, fingerprint: str, key: bytes) -> None:
+        self.fingerprint = fingerprint
         self._key = key
         self.bootstraps = 0
 
@@ -75,7 +80,7 @@ class EvaluationKey:
 
         The result is not divided. Its low digits are known zeros, which cost nothing afterwards.
         """
-        count = whole_number("digits", digits, 0)
+        count = check_integer("digits", digits, 0, INT64_MAX)
         operation = functools.partial(_comparison.round_off, count=count)
         return self._elementwise(operation, self._numbers(x))
 
@@ -95,6 +100,7 @@ class EvaluationKey:
             )
         columns = np.moveaxis(numbers, axis, -1)
         batch = columns.shape[:-1]
+        check_shape((*batch, rows), "the product")
         circuit = Circuit()
         group = _addition.NumberGroup(circuit)
         results = [
@@ -103,10 +109,10 @@ class EvaluationKey:
             for output in run_program(plan._program, [_enter(circuit, n) for n in column], group)
         ]
         product = self._evaluate(circuit, results, (*batch, rows))
-        return EncryptedIntegers(self._key_id, np.moveaxis(product, -1, axis))
+        return EncryptedIntegers(self.fingerprint, np.moveaxis(product, -1, axis))
 
     def _numbers(self, x: object) -> Numbers:
-        return numbers_under(self._key_id, x)
+        return numbers_under(self.fingerprint, x)
 
     def _binary(
         self, operation: Callable[[Circuit, Number, Number], Number], x: Operand, y: Operand
@@ -131,12 +137,13 @@ class EvaluationKey:
         except ValueError:
             shapes = " and ".join(str(operand.shape) for operand in operands)
             raise ValueError(f"the shapes {shapes} do not broadcast together") from None
+        check_shape(elements.shape, "the result")
         circuit = Circuit()
         results = [
             operation(circuit, *(_enter(circuit, v) if isinstance(v, Number) else v for v in row))
             for row in elements
         ]
-        return EncryptedIntegers(self._key_id, self._evaluate(circuit, results, elements.shape))
+        return EncryptedIntegers(self.fingerprint, self._evaluate(circuit, results, elements.shape))
 
     def _evaluate(self, circuit: Circuit, results: list[Number], shape: tuple[int, ...]) -> Numbers:
         circuit.evaluate((digit for number in results for digit in number.digits), self._bootstrap)
@@ -152,18 +159,17 @@ class EvaluationKey:
         self.bootstraps += len(jobs)
         return ciphertexts
 
-    def to_bytes(self) -> bytes:
-        return pack_key("evaluation-key", self._key_id, self._key)
+    def _store(self) -> Content:
+        return labelled(self.fingerprint, {"key": np.frombuffer(self._key, np.uint8)})
 
     @classmethod
-    def from_bytes(cls, data: Buffer) -> "EvaluationKey":
-        return cls(*unpack_key("evaluation-key", data, native.EVALUATION_KEY_BYTES))
-
-    def __reduce__(self) -> tuple[Any, tuple[bytes]]:
-        return EvaluationKey.from_bytes, (self.to_bytes(),)
+    def _restore(cls, container: Container) -> Self:
+        fingerprint = read_label(container)
+        key = container.array("key", np.uint8, (native.EVALUATION_KEY_BYTES,))
+        return cls(fingerprint, key.tobytes())
 
     def __repr__(self) -> str:
-        return f"EvaluationKey(key={self._key_id[:8]}, bootstraps={self.bootstraps})"
+        return f"EvaluationKey(key={self.fingerprint}, bootstraps={self.bootstraps})"
 
 
 def _enter(circuit: Circuit, number: Number) -> Number:

@@ -1,53 +1,37 @@
 """Keys and tensors as bytes. Each size is checked here, before the native package sees the data."""
 
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _container
-from .._container import Buffer, Container
+from .._container import Arrays, Container
 from .._errors import FormatError, UnsupportedError
+from .._limits import check_shape
+from .._message import Content, read_fingerprint
 from ._circuit import Digit, Wire
 from ._number import Number
 from ._primitives import native
 
 _SCHEME = "parmesan-tfhe-1.3-gaussian-2m128"
-_VERSION = 1
 _SEED_BYTES = 16
 _FIRST = 2  # the code of the first ciphertext, after the known digits 0 and 1
 
 Numbers = NDArray[Any]  # of `Number` objects
 
 
-def _pack(kind: str, key_id: str, arrays: _container.Arrays) -> bytes:
-    fields = {"scheme": _SCHEME, "key_id": key_id}
-    return _container.pack(f"pcmm.tfhe.{kind}", _VERSION, fields, arrays)
+def labelled(fingerprint: str, arrays: Arrays) -> Content:
+    """Arrays, with the fields that name their parameter set and their key."""
+    return {"scheme": _SCHEME, "fingerprint": fingerprint}, arrays
 
 
-def _unpack(kind: str, data: Buffer) -> tuple[Container, str]:
-    container = _container.unpack(data, f"pcmm.tfhe.{kind}", _VERSION)
+def read_label(container: Container) -> str:
+    """The key's fingerprint."""
     if (scheme := container.text("scheme")) != _SCHEME:
         raise UnsupportedError(
             f"the data is of the scheme {scheme[:80]!r}, and this release has only {_SCHEME!r}"
         )
-    if not re.fullmatch("[0-9a-f]{32}", key_id := container.text("key_id")):
-        raise container.error("key_id", "is not 32 hexadecimal digits")
-    return container, key_id
-
-
-def pack_key(kind: str, key_id: str, key: bytes) -> bytes:
-    return _pack(kind, key_id, {"key": np.frombuffer(key, np.uint8)})
-
-
-def unpack_key(kind: str, data: Buffer, size: int, largest: int = 255) -> tuple[str, bytes]:
-    """The identifier and the key, which must be `size` bytes, none of them over `largest`."""
-    container, key_id = _unpack(kind, data)
-    key = container.array("key", np.uint8, (size,))
-    if key.max() > largest:
-        raise container.error("key", f"holds a byte over {largest}")
-    return key_id, key.tobytes()
+    return read_fingerprint(container)
 
 
 class Stored(NamedTuple):
@@ -93,16 +77,17 @@ def _seeded_count(size: int) -> int:
     return (size - _SEED_BYTES) // 8
 
 
-def pack_tensor(key_id: str, stored: Stored) -> bytes:
+def store_digits(stored: Stored) -> Arrays:
     name = "seeded" if stored.payload.ndim == 1 else "ciphertexts"
-    return _pack("tensor", key_id, {"digits": stored.codes, name: stored.payload})
+    return {"digits": stored.codes, name: stored.payload}
 
 
-def unpack_tensor(data: Buffer, max_digits: int) -> tuple[str, Stored]:
-    container, key_id = _unpack("tensor", data)
+def restore_digits(container: Container, max_digits: int) -> Stored:
     codes = container.array("digits", np.int32)
     if codes.ndim == 0 or codes.shape[-1] == 0:
         raise container.error("digits", f"has shape {codes.shape}, with no digit on its last axis")
+    check_shape(codes.shape[:-1], "the encrypted tensor")
+    check_shape(codes.shape[-1:], "one encrypted integer")
     if codes.size > max_digits:
         raise FormatError(
             f"the data holds {codes.size:,} digits, over the limit of {max_digits:,}. Each takes "
@@ -122,4 +107,4 @@ def unpack_tensor(data: Buffer, max_digits: int) -> tuple[str, Stored]:
     if np.abs(codes.astype(np.int64)).max(initial=0) >= count + _FIRST:
         raise container.error("digits", f"names a ciphertext past the {count} that there are")
     # Copies, because the caller may reuse its buffer.
-    return key_id, Stored(codes.copy(), payload.copy())
+    return Stored(codes.copy(), payload.copy())

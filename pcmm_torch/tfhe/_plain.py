@@ -1,6 +1,5 @@
 """Checks the plain integers that callers give, as values, operands and options."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._errors import RangeError
+from .._limits import check_shape
 
 MAX_BITS = 64
 
@@ -17,6 +17,7 @@ Plain = int | torch.Tensor | NDArray[Any] | Sequence[Any]
 
 def plain_integers(values: object, bits: int = MAX_BITS) -> NDArray[Any]:
     """An array of Python integers, each of them below 2**bits in magnitude."""
+    check_shape(getattr(values, "shape", ()), "the plain tensor")
     if isinstance(values, torch.Tensor):
         if values.is_floating_point() or values.is_complex():
             raise _not_integers(str(values.dtype))
@@ -41,14 +42,3 @@ def _not_integers(found: str) -> TypeError:
         f"expected integers in a tensor, an array or lists of one shape, not {found}. Reals must "
         "be scaled and rounded first, as in `(x * 15).round().long()`."
     )
-
-
-def whole_number(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """An option that counts something."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    number = operator.index(value)
-    if number < low or (high is not None and number > high):
-        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {allowed}, not {number}")
-    return number

@@ -1,19 +1,21 @@
 """The key holder's side: encrypting, decrypting, and making the evaluation key."""
 
 import secrets
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._container import Buffer, StrPath, write_atomically
+from .. import _container
+from .._container import Buffer
 from .._errors import DecryptionError, RangeError
+from .._plain import check_integer
+from .._secret import Secret, restore_secret, store_secret
 from ._evaluation_key import EvaluationKey
-from ._formats import Stored, pack_key, unpack_key
+from ._formats import Stored, labelled, read_label
 from ._number import Number
-from ._plain import MAX_BITS, Plain, plain_integers, whole_number
+from ._plain import MAX_BITS, Plain, plain_integers
 from ._primitives import native
 from ._tensor import EncryptedIntegers, numbers_under
 
@@ -21,27 +23,30 @@ from ._tensor import EncryptedIntegers, numbers_under
 _TOLERANCE = 1 / 32
 
 
-class SecretKey:
+class SecretKey(Secret):
     """Encrypts and decrypts. The scheme is symmetric: there is no public key."""
 
-    def __init__(self, key_id: str, secret: bytes) -> None:
-        self._key_id = key_id
+    _FORMAT = "pcmm.tfhe.secret"
+    _VERSION = 1
+
+    def __init__(self, fingerprint: str, secret: bytes) -> None:
+        self.fingerprint = fingerprint
         self._secret = secret
         self._evaluation_key: bytes | None = None
 
     @classmethod
-    def generate(cls) -> "SecretKey":
-        return cls(secrets.token_hex(16), native.generate_secret())
+    def generate(cls) -> Self:
+        return cls(secrets.token_hex(8), native.generate_secret())
 
     def evaluation_key(self) -> EvaluationKey:
         """What a server needs to compute, with its own count of bootstraps. It cannot decrypt."""
         if self._evaluation_key is None:
             self._evaluation_key = native.evaluation_key(self._secret, torch.get_num_threads())
-        return EvaluationKey(self._key_id, self._evaluation_key)
+        return EvaluationKey(self.fingerprint, self._evaluation_key)
 
     def encrypt(self, values: Plain, *, bits: int = 16) -> EncryptedIntegers:
         """Encrypt integers below `2**bits` in magnitude, as `bits` digits each."""
-        bits = whole_number("bits", bits, 1, MAX_BITS)
+        bits = check_integer("bits", bits, 1, MAX_BITS)
         integers = plain_integers(values, bits)
         digits = [
             (1 - 2 * (value < 0)) * (abs(value) >> place & 1)
@@ -49,7 +54,7 @@ class SecretKey:
             for place in range(bits)
         ]
         seeded = native.encrypt(self._secret, digits)
-        return EncryptedIntegers(self._key_id, Stored.fresh(integers.shape, bits, seeded))
+        return EncryptedIntegers(self.fingerprint, Stored.fresh(integers.shape, bits, seeded))
 
     def decrypt(self, x: EncryptedIntegers) -> torch.Tensor:
         """The values as int64. One that does not fit is a `RangeError`: see `decrypt_to_list`."""
@@ -67,7 +72,7 @@ class SecretKey:
         return self._decrypt(x).tolist()
 
     def _decrypt(self, x: EncryptedIntegers) -> NDArray[Any]:
-        numbers = numbers_under(self._key_id, x)
+        numbers = numbers_under(self.fingerprint, x)
         values = [self._value(number) for number in numbers.flat]
         return np.array(values, dtype=object).reshape(numbers.shape)
 
@@ -87,24 +92,19 @@ class SecretKey:
             value += sign * digit << place
         return value
 
-    def to_bytes(self) -> bytes:
-        """The secret itself, not encrypted."""
-        return pack_key("secret-key", self._key_id, self._secret)
+    def _serialize(self, password: bytes | None) -> bytes:
+        salt, secret = store_secret(self._secret, password, self.fingerprint.encode())
+        fields, arrays = labelled(self.fingerprint, secret)
+        return _container.pack(self._FORMAT, self._VERSION, fields | salt, arrays)
 
     @classmethod
-    def from_bytes(cls, data: Buffer) -> "SecretKey":
-        return cls(*unpack_key("secret-key", data, native.SECRET_KEY_BYTES, largest=1))
-
-    def save(self, path: StrPath) -> None:
-        """Write `to_bytes()` to a file that only its owner can read."""
-        write_atomically(path, [self.to_bytes()], private=True)
-
-    @classmethod
-    def load(cls, path: StrPath) -> "SecretKey":
-        return cls.from_bytes(Path(path).read_bytes())
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a secret key is not pickled, lest it travel by accident; use `save`")
+    def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:
+        container = _container.unpack(data, cls._FORMAT, cls._VERSION, origin=origin)
+        fingerprint = read_label(container)
+        secret = restore_secret(container, password, fingerprint.encode(), origin)
+        if len(secret) != native.SECRET_KEY_BYTES or max(secret) > 1:
+            raise container.error("secret", f"is not {native.SECRET_KEY_BYTES} bytes of 0 or 1")
+        return cls(fingerprint, secret)
 
     def __repr__(self) -> str:
-        return f"SecretKey(key={self._key_id[:8]})"
+        return f"SecretKey(key={self.fingerprint})"

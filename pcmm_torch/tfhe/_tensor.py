@@ -1,29 +1,32 @@
 """A tensor of integers whose signed-binary digits are TFHE ciphertexts."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
 
-from .._container import Buffer
+from .. import _container
+from .._container import Buffer, Container, StrPath
 from .._errors import KeyMismatchError, UnsupportedError
-from ._formats import Numbers, Stored, pack_tensor, unpack_tensor
-from ._plain import whole_number
+from .._message import Content, Message
+from .._plain import INT64_MAX, check_integer
+from ._formats import Numbers, Stored, labelled, read_label, restore_digits, store_digits
 
 _MAX_DIGITS = 1 << 16  # a gigabyte once expanded
 
 
-class EncryptedIntegers:
+class EncryptedIntegers(Message):
     """What `SecretKey.encrypt` and the methods of `EvaluationKey` return. Immutable.
 
     Indexing, `reshape` and `T` are free. All arithmetic goes through an `EvaluationKey`.
     """
 
+    _FORMAT = "pcmm.tfhe.tensor"
     __array_ufunc__ = None  # or numpy would apply its operators element by element
 
-    def __init__(self, key_id: str, content: Numbers | Stored) -> None:
-        self._key_id = key_id
+    def __init__(self, fingerprint: str, content: Numbers | Stored) -> None:
+        self.fingerprint = fingerprint
         self._stored: Stored | None = None
         self._expanded: Numbers | None = None
         if isinstance(content, Stored):
@@ -52,7 +55,7 @@ class EncryptedIntegers:
         return self._expanded
 
     def _arranged(self, numbers: object) -> "EncryptedIntegers":
-        return EncryptedIntegers(self._key_id, np.asarray(numbers, dtype=object))
+        return EncryptedIntegers(self.fingerprint, np.asarray(numbers, dtype=object))
 
     def __getitem__(self, index: Any) -> "EncryptedIntegers":
         parts = index if isinstance(index, tuple) else (index,)
@@ -75,19 +78,30 @@ class EncryptedIntegers:
     def __iter__(self) -> Iterator["EncryptedIntegers"]:
         return (self[index] for index in range(len(self)))
 
-    def to_bytes(self) -> bytes:
-        return pack_tensor(self._key_id, self._stored or Stored.of(self._numbers, self._bits))
+    @classmethod
+    def from_bytes(cls, data: Buffer, *, max_digits: int = _MAX_DIGITS) -> Self:
+        """Read what `to_bytes` wrote, unless it has over `max_digits` digits, of 16 kB each."""
+        return cls._restore(_container.unpack(data, cls._FORMAT, cls._VERSION), max_digits)
 
     @classmethod
-    def from_bytes(cls, data: Buffer, *, max_digits: int = _MAX_DIGITS) -> "EncryptedIntegers":
-        """Read what `to_bytes` wrote, unless it has over `max_digits` digits, of 16 kB each."""
-        return cls(*unpack_tensor(data, whole_number("max_digits", max_digits, 0)))
+    def load(cls, path: StrPath, *, max_digits: int = _MAX_DIGITS) -> Self:
+        """`from_bytes` for a file."""
+        return cls._restore(_container.read(path, cls._FORMAT, cls._VERSION), max_digits)
+
+    def _store(self) -> Content:
+        stored = self._stored or Stored.of(self._numbers, self._bits)
+        return labelled(self.fingerprint, store_digits(stored))
+
+    @classmethod
+    def _restore(cls, container: Container, max_digits: int = _MAX_DIGITS) -> Self:
+        most = check_integer("max_digits", max_digits, 0, INT64_MAX)
+        return cls(read_label(container), restore_digits(container, most))
 
     def __reduce__(self) -> tuple[Callable[[bytes], "EncryptedIntegers"], tuple[bytes]]:
         return _unpickle, (self.to_bytes(),)
 
     def __repr__(self) -> str:
-        return f"EncryptedIntegers(shape={self._shape}, bits={self.bits}, key={self._key_id[:8]})"
+        return f"EncryptedIntegers(shape={self._shape}, bits={self.bits}, key={self.fingerprint})"
 
     def _refuse(self, *_: object) -> NoReturn:
         raise UnsupportedError(
@@ -103,16 +117,16 @@ def _unpickle(data: bytes) -> EncryptedIntegers:
     return EncryptedIntegers.from_bytes(data, max_digits=len(data))
 
 
-def numbers_under(key_id: str, x: object) -> Numbers:
+def numbers_under(fingerprint: str, x: object) -> Numbers:
     """The elements of `x`, which must be encrypted under that key."""
     if not isinstance(x, EncryptedIntegers):
         raise TypeError(
             f"expected tfhe.EncryptedIntegers, not {type(x).__name__}. Make them with "
             "`tfhe.SecretKey.encrypt`."
         )
-    if x._key_id != key_id:
+    if x.fingerprint != fingerprint:
         raise KeyMismatchError(
-            f"the tensor is encrypted under key {x._key_id[:8]}, and this is key {key_id[:8]}. "
+            f"the tensor is encrypted under key {x.fingerprint}, and this is key {fingerprint}. "
             "Use the secret key that encrypted it, or an evaluation key made from that."
         )
     return x._numbers

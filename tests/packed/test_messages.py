@@ -1,11 +1,11 @@
 """Keys, jobs and ciphertexts as bytes and files, whole and damaged; and the optional extra."""
 
-import pickle
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import pcmm_torch as pcmm
 from pcmm_torch import _container, packed
@@ -43,8 +43,6 @@ def test_a_saved_secret_key_is_private_and_still_decrypts(messages, tmp_path):
     key = packed.SecretKey.load(tmp_path / "key")
     assert key.public_key == messages["public"]
     assert messages["job"].decrypt(messages["product"], key).tolist() == [[6], [15]]
-    with pytest.raises(TypeError, match="not pickled"):
-        pickle.dumps(key)
 
 
 def test_cut_altered_and_mistaken_bytes_are_refused(messages):
@@ -64,7 +62,9 @@ def test_cut_altered_and_mistaken_bytes_are_refused(messages):
         ("public", "scheme", "ckks"),
         ("public", "public_key", np.zeros(100, np.uint8)),
         ("evaluation", "steps", np.array([77])),
+        ("evaluation", "steps", np.ones(5000, np.int64)),
         ("evaluation", "jobs", "3"),
+        ("evaluation", "fingerprint", "\x1b[2J"),
         ("job", "block", "[2, 2, 2]"),
         ("job", "sizes", "[1, 2]"),
         ("job", "max_abs", '["9", 9]'),
@@ -83,13 +83,42 @@ def test_well_formed_bytes_with_impossible_content_are_refused(messages, name, f
         rewritten(messages[name], {field: value})
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("job", {"sizes": "[100000, 100000, 100000]", "method": "block-bmm1"}),
+        ("job", {"sizes": "[999, 999, 999]", "block": "[1, 1, 1]", "method": "block-bmm1"}),
+        ("job", {"block": "[4000000, 4000001, 1]", "method": "bmm3"}),
+        ("sparse", {"shape": "[2000000000, 3]"}),
+        ("sparse", {"chunks": np.tile(np.int32([0, 1, 1]), (40_000, 1))}),
+        ("product", {"shape": "[0, 2000000000, 2000000000, 1]"}),
+    ],
+)
+def test_a_few_bytes_cannot_ask_for_more_than_the_limit(messages, name, changes):
+    with pytest.raises(pcmm.FormatError, match="max_elements"):
+        rewritten(messages[name], changes)
+
+
+def test_the_limit_counts_every_slot_and_comes_before_a_sparse_matrix_is_filled_in(
+    messages, monkeypatch
+):
+    vast = scipy.sparse.coo_array((2**30, 2**30))
+    with pytest.raises(pcmm.RangeError, match="max_elements"):
+        messages["job"].encrypt_left(vast, messages["public"])
+    with pytest.raises(pcmm.RangeError, match="max_elements"):
+        packed.SparseMatvec.from_matrix(vast, max_abs=(1, 1))
+    monkeypatch.setenv("PCMM_MAX_ELEMENTS", "4095")
+    with pytest.raises(pcmm.FormatError, match="1 ciphertexts of 4096 values"):
+        rewritten(messages["left"], {})
+
+
 @pytest.mark.parametrize("scheme", ["bfv", "ckks"])
 def test_a_product_under_the_wrong_label_gives_no_number(scheme):
     key, other, job = key_for(scheme), key_for(scheme, 1), packed.Matmul(1, 1, 1, max_abs=(9, 9))
     left, right = job.encrypt_left([[2]], key.public_key), job.encrypt_right([[3]], key.public_key)
     product = job.multiply(left, right, key.evaluation_key(job))
     with pytest.raises(pcmm.DecryptionError):
-        job.decrypt(rewritten(product, {"key": other.public_key.fingerprint}), other)
+        job.decrypt(rewritten(product, {"fingerprint": other.public_key.fingerprint}), other)
 
 
 def test_an_unknown_scheme_is_refused():

@@ -2,8 +2,8 @@
 
 import importlib
 import pickle
+import re
 import runpy
-import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -161,18 +161,40 @@ def test_keys_and_ranges_that_do_not_fit_are_refused():
 
 
 def test_keys_come_back_from_their_files(tmp_path):
-    KEY.save(tmp_path / "key", password="open")
+    KEY.save(tmp_path / "key")
     KEY.public_key.save(tmp_path / "key.pub")
-    assert stat.S_IMODE((tmp_path / "key").stat().st_mode) == 0o600
-    assert f"{PHE_SECRET.p:x}".encode() not in (tmp_path / "key").read_bytes()
     enc = paillier.PublicKey.load(tmp_path / "key.pub").encrypt([4], max_abs=4)
-    assert paillier.SecretKey.load(tmp_path / "key", password="open").decrypt(enc).item() == 4
-    assert paillier.SecretKey.from_bytes(KEY.to_bytes()).public_key == KEY.public_key
-    for password, message in ((None, "protected"), ("shut", "does not open")):
-        with pytest.raises(pcmm.FormatError, match=message):
-            paillier.SecretKey.load(tmp_path / "key", password=password)
+    assert paillier.SecretKey.load(tmp_path / "key").decrypt(enc).item() == 4
     with pytest.raises(pcmm.FormatError, match=r"pcmm\.paillier\.secret"):
         paillier.PublicKey.load(tmp_path / "key")
+
+
+@pytest.mark.parametrize(
+    ("n", "p", "problem"),
+    [
+        (PHE_PUBLIC.n, PHE_SECRET.p + 2, "does not divide n"),
+        (PHE_PUBLIC.n, 0, "does not divide n"),
+        (3 * PHE_PUBLIC.n, PHE_SECRET.p, "two different primes"),
+        (2**9000 + 1, 3, "512 to 8192 bits"),
+    ],
+    ids=["no factor", "zero", "three primes", "too long"],
+)
+def test_a_file_that_holds_no_key_is_refused_without_showing_its_prime(n, p, problem):
+    fields, secret = {"n": n.to_bytes(1200).hex()}, np.frombuffer(p.to_bytes(64), np.uint8)
+    with pytest.raises(pcmm.FormatError, match=problem) as caught:
+        paillier.SecretKey.from_bytes(
+            _container.pack("pcmm.paillier.secret", 1, fields, {"secret": secret})
+        )
+    assert not re.search("[0-9a-f]{8}", str(caught.value))
+
+
+def test_a_converted_model_keeps_its_key_out_of_what_it_prints_and_saves():
+    private = pcmm.convert(nn.Sequential(nn.Linear(2, 2)), key=KEY)
+    private(torch.ones(2))
+    state = pickle.dumps([private, private.state_dict()]) + repr(private).encode()
+    p = PHE_SECRET.p
+    for form in (p.to_bytes(32), p.to_bytes(32, "little"), b"%d" % p, b"%x" % p):
+        assert form not in state
 
 
 def test_the_core_runs_without_gmpy2_and_names_the_extra():
