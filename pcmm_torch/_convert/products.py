@@ -46,6 +46,11 @@ def _call(layer: ClientLayer, weight: SealedWeight, x: Tensor, bias: Tensor | No
             f"a trace would record this one result of layer '{inert(layer.name)}' as a constant. "
             "Call the converted model as it is, or deploy it with pcmm_torch.export."
         )
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError(
+            f"the encrypted layer '{inert(layer.name)}' cannot run under vmap or another "
+            "torch.func transform. Give it the whole batch, or leave the layer out of only=."
+        )
     for_weight = torch.empty(0, requires_grad=weight.requires_grad)
     result: Tensor = _InferenceOnly.apply(layer.name, lambda: layer(x, bias), x, bias, for_weight)
     return result

@@ -93,6 +93,11 @@ def test_any_other_use_names_the_layer_and_the_remedy(use, simulate):
         private(torch.randn(4, 4))
 
 
+def test_a_function_transform_is_refused():
+    with pytest.raises(pcmm.UnsupportedError, match=r"layer 'model'.*vmap.*only="):
+        torch.vmap(pcmm.convert(nn.Linear(4, 2)))(torch.randn(3, 4))
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
     ("conv", "shape"),
