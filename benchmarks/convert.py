@@ -21,7 +21,12 @@ from pcmm_torch._mnist.networks import trained
 from .harness import Row, parser, report
 
 REPEATS = 5
-NATIVE_CALLS = ((_native, "encrypt"), (_native, "decrypt"), (_native.Program, "run"))
+NATIVE_CALLS = (
+    (_native, "encrypt"),
+    (_native, "decrypt"),
+    (_native, "LogTable"),
+    (_native.Program, "run"),
+)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Four models from the Hugging Face hub, converted and run encrypted beside float.
 
 One thread, and one process for each model, so that the peak memory is its own. Times are CPU
-seconds. All four take about a quarter of an hour. Needs transformers, timm and scikit-learn.
+seconds. All four take about ten minutes. Needs transformers, timm and scikit-learn.
 """
 
 import json
@@ -30,6 +30,7 @@ REVIEWS = [
     "Not bad at all",
     "I fell asleep.",
 ]
+SWEPT_BITS = [(4, 12), (6, 12), (8, 8), (8, 12), (12, 14)]
 NO_DOWNLOAD = 3
 """The exit status when a model cannot be fetched."""
 
@@ -89,6 +90,25 @@ def peak_bytes() -> int:
     return peak if sys.platform == "darwin" else 1024 * peak
 
 
+def closeness(result: Tensor, expected: Tensor) -> Row:
+    if not result.is_floating_point():
+        return {"same_tokens": torch.equal(result, expected)}
+    return {
+        "error": float((result - expected).norm() / expected.norm()),
+        "cosine": float(torch.cosine_similarity(result.flatten(), expected.flatten(), dim=0)),
+    }
+
+
+@torch.no_grad()
+def sweep(name: str, task: Task) -> list[Row]:
+    expected, rows = task.run(task.model), []
+    for weights, activations in SWEPT_BITS:
+        bits = {"weight_bits": weights, "activation_bits": activations}
+        result = task.run(pcmm.convert(task.model, simulate=True, **bits))
+        rows.append({"model": name, **bits, **closeness(result, expected)})
+    return rows
+
+
 @torch.no_grad()
 def measure(name: str, task: Task) -> Row:
     torch.set_num_threads(1)
@@ -112,14 +132,6 @@ def measure(name: str, task: Task) -> Row:
 
     totals = pcmm.summary(private, **task.inputs).totals
     simulated = task.run(pcmm.convert(task.model, simulate=True, **bits))
-    expected = task.run(task.model)
-    if result.is_floating_point():
-        closeness = {
-            "error": float((result - expected).norm() / expected.norm()),
-            "cosine": float(torch.cosine_similarity(result.flatten(), expected.flatten(), dim=0)),
-        }
-    else:
-        closeness = {"same_tokens": torch.equal(result, expected)}
     return {
         "model": name,
         "input": list(next(iter(task.inputs.values())).shape),
@@ -132,28 +144,33 @@ def measure(name: str, task: Task) -> Row:
         "converting_peak_bytes": peak_converting,
         "peak_bytes": peak,
         "as_simulated": torch.equal(result, simulated),
-        **closeness,
+        **closeness(result, task.run(task.model)),
     }
 
 
-def in_own_process(name: str) -> Row:
-    command = [sys.executable, "-m", __spec__.name, "--json", "--model", name]
-    finished = subprocess.run(command, stdout=subprocess.PIPE, check=True)
-    return json.loads(finished.stdout)["Pretrained models"][0]
+def in_own_process(name: str) -> list[Row]:
+    command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--json", "--model", name]
+    finished = subprocess.run(command, stdout=subprocess.PIPE)
+    if finished.returncode:
+        sys.exit(finished.returncode)
+    return json.loads(finished.stdout)["Pretrained models"]
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--model", choices=TASKS, help="run this one only")
+    arguments.add_argument(
+        "--sweep", action="store_true", help="only simulate, for the error at several bits"
+    )
     options = arguments.parse_args()
     if options.model is None:
-        rows = [in_own_process(name) for name in TASKS]
+        rows = [row for name in TASKS for row in in_own_process(name)]
     else:
         try:
             task = TASKS[options.model]()
         except OSError as error:
             arguments.exit(NO_DOWNLOAD, f"{options.model} cannot be downloaded: {error}\n")
-        rows = [measure(options.model, task)]
+        rows = sweep(options.model, task) if options.sweep else [measure(options.model, task)]
     report(options, {"Pretrained models": rows})
 
 
