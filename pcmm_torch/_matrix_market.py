@@ -1,22 +1,23 @@
 """Reads Matrix Market files through scipy, refusing the lines that scipy would misread."""
 
 import bz2
-import codecs
 import gzip
 import io
 import os
 import re
 import zlib
-from pathlib import Path
 from typing import Any
 
 from ._errors import FormatError, UnsupportedError
+from ._limits import check_limit, limit, read_file
+from ._text import encoding_of
 
 _BANNER = re.compile(
     r"%%?MatrixMarket +matrix +(coordinate|array) +(real|double|integer|pattern|complex)"
     r" +(general|symmetric|skew-symmetric|hermitian) *$",
     re.IGNORECASE | re.MULTILINE,
 )
+_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}
 _INDEX = "[0-9]+"
 _REAL = r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eEdD][-+]?[0-9]+)?|(?i:nan|inf|infinity))"
 _VALUES = {"integer": [r"[-+]?[0-9]+"], "real": [_REAL], "double": [_REAL], "pattern": []}
@@ -25,16 +26,24 @@ _ENTRY = re.compile(r"^ *([^ %\n].*)$", re.MULTILINE)
 
 def read_matrix_market(path: str | os.PathLike[str]) -> Any:
     """The matrix as a `scipy.sparse.csr_array` of int64 or float64. The file may be compressed."""
+    return parse_matrix_market(read_file(path), repr(os.fspath(path)))
+
+
+def is_matrix_market(data: bytes) -> bool:
+    """Whether the data has the banner, or is compressed, as such files often are."""
+    head = data[:400].decode(encoding_of(data), errors="replace")
+    return data.startswith(tuple(_OPENERS)) or bool(re.match(r"(?i)\s*%+MatrixMarket", head))
+
+
+def parse_matrix_market(data: bytes, name: str) -> Any:
+    """`read_matrix_market` for a file's content. `name` is quoted for messages."""
     try:
         import scipy.io
         import scipy.sparse
     except ImportError as error:
-        raise ImportError(
-            "reading Matrix Market needs scipy: pip install 'pcmm-torch[packed]'"
-        ) from error
+        raise ImportError("reading Matrix Market needs scipy: pip install scipy") from error
 
-    name = repr(os.fspath(path))
-    text = _read_text(Path(path), name)
+    text = _read_text(_unpacked(data, name), name)
     banner = _BANNER.match(text, len(text) - len(text.lstrip()))
     if banner is None:
         first_line = text.lstrip()[:60].partition("\n")[0]
@@ -57,18 +66,25 @@ def read_matrix_market(path: str | os.PathLike[str]) -> Any:
         raise FormatError(f"{name} is not a valid Matrix Market file: {cause}") from None
 
 
-def _read_text(path: Path, name: str) -> str:
-    data = path.read_bytes()
+def _unpacked(data: bytes, name: str) -> bytes:
+    opener = next((o for magic, o in _OPENERS.items() if data.startswith(magic)), None)
+    if opener is None:
+        return data
+    chunks, size = [], 0
     try:
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-        elif data.startswith(b"BZh"):
-            data = bz2.decompress(data)
+        with opener(io.BytesIO(data)) as file:
+            while size <= limit("max_file_bytes") and (chunk := file.read(2**20)):
+                chunks.append(chunk)
+                size += len(chunk)
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise FormatError(f"{name} cannot be decompressed ({error}); get it again") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    check_limit("max_file_bytes", size, f"{name} unpacks to at least {size} bytes")
+    return b"".join(chunks)
+
+
+def _read_text(data: bytes, name: str) -> str:
     # Only comments may hold anything but ASCII, so their encoding does not matter.
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = data.decode(encoding_of(data), errors="replace")
     if not text.strip():
         raise FormatError(f"{name} is empty; get it again")
     lines = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -98,6 +114,9 @@ def _checked_body(text: str, start: int, layout: str, field: str, symmetry: str,
     rows, columns, *declared = map(int, first[1].split())
     if max(rows, columns) >= 2**31 or (symmetry != "general" and rows != columns):
         raise refuse(first.start(), f"which are not the sizes of a {symmetry} matrix")
+    check_limit("max_plan_side", max(rows, columns), f"{name} has the shape {rows, columns}")
+    count = declared[0] if sparse else rows * columns
+    check_limit("max_elements", min(count, len(text)), f"{name} declares {count} entries")
 
     words = [_INDEX] * (2 * sparse) + _VALUES[field]
     wrong = re.compile(f"^(?! *(?:%|$)|{pattern(words)})", re.MULTILINE).search(text, first.end())
