@@ -1,7 +1,9 @@
 """Argument types that several commands share."""
 
 import argparse
+import math
 from collections.abc import Callable
+from pathlib import Path
 
 
 def whole_number(lowest: int, highest: int | None = None) -> Callable[[str], int]:
@@ -22,6 +24,43 @@ def whole_number(lowest: int, highest: int | None = None) -> Callable[[str], int
 
 
 bits = whole_number(2, 16)
+
+
+def numbers(text: str) -> list[float]:
+    """An argparse type for finite numbers between commas. Integers stay exact."""
+    parts = [part.strip() for part in text.split(",")]
+    try:
+        if all(math.isfinite(float(part)) for part in parts):
+            return [int(part) if part.isdecimal() else float(part) for part in parts]
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number, or numbers between commas")
+
+
+def positive_numbers(text: str) -> list[float]:
+    if min(values := numbers(text)) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} has a number that is not above 0")
+    return values
+
+
+def positive_number(text: str) -> float:
+    if len(values := positive_numbers(text)) > 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one number; a decimal mark is a point")
+    return values[0]
+
+
+def add_output(parser: argparse.ArgumentParser, metavar: str, what: str) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar=metavar, help=what)
+
+
+def add_results_file(parser: argparse.ArgumentParser, metavar: str) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=lambda text: None if text == "-" else Path(text),
+        metavar=metavar,
+        help="write .npy, .npz or .json, by this name, or else CSV (default: print CSV)",
+    )
 
 
 def add_method(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,50 @@
+"""The options that settle what a CSV file leaves open."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from . import _arguments
+
+if TYPE_CHECKING:
+    from .._data.table import CsvOptions
+
+_DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
+_MARKS = {"point": ".", "comma": ","}
+
+
+def _delimiter(text: str) -> str:
+    delimiter = _DELIMITERS.get(text, text)
+    if len(delimiter) != 1 or delimiter.isalnum() or delimiter in '"+-.\r\n':
+        raise argparse.ArgumentTypeError(
+            f"{text!r} cannot part numbers; give one character such as ';', or tab or space"
+        )
+    return delimiter
+
+
+def add_csv_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("CSV files (by default, worked out from the file)")
+    group.add_argument(
+        "--columns",
+        type=lambda text: tuple(name.strip() for name in text.split(",")),
+        metavar="C[,C...]",
+        help="the columns to read, in this order: names, or numbers from 1",
+    )
+    group.add_argument(
+        "--delimiter", type=_delimiter, metavar="D", help="what parts the cells, such as ';' or tab"
+    )
+    group.add_argument("--decimal", choices=list(_MARKS), help="the decimal mark")
+    group.add_argument(
+        "--skip-lines",
+        type=_arguments.whole_number(0),
+        metavar="N",
+        help="leave out the first N lines",
+    )
+
+
+def csv_options(options: argparse.Namespace) -> CsvOptions:
+    from .._data.table import CsvOptions
+
+    mark = _MARKS.get(options.decimal)
+    return CsvOptions(options.delimiter, mark, options.skip_lines, options.columns)

@@ -1,0 +1,167 @@
+"""Applies weights to encrypted samples, with each column's step folded into its weights.
+
+The weights become integers, with one unit for each output. They are kept exactly where the results
+then fit, and are otherwise rounded.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .._backend import Progress
+from .._errors import RangeError
+from .._keys import giant_steps
+from .._limits import check_shape, limit
+from .._matrix import MAX_WEIGHT, Matrix, SparseMatrix
+from .._plain import Floats
+from .._scheme import EC_ELGAMAL
+from .._tensor import EncryptedTensor
+from .._tensor.products import layout_along, run_matrix
+from .._tensor.scales import checked_scale
+from ._samples import Samples, require_room
+from ._weights import Weights
+
+_USUAL_BITS = 12
+_FEWEST_BITS = 8
+_TOLERANCE = 1e-14  # a few roundings of float64
+
+
+class Scores(NamedTuple):
+    tensor: EncryptedTensor
+    method: str
+    additions: int  # for each sample
+    bits: int | None  # None if no weight was rounded
+    error: float  # the most that rounding can add to an output, as a share of its range
+
+
+class _Terms:
+    """What each non-zero weight adds to its output for one step of its column."""
+
+    def __init__(self, weights: Weights, steps: Floats, limits: Floats) -> None:
+        self.rows, self.outputs = weights.rows, weights.shape[0]
+        self.steps, self.limits = steps[weights.columns], limits[weights.columns]
+        self.values = weights.values * self.steps
+
+    def largest(self, values: Floats) -> Floats:
+        """The largest magnitude for each output, or 1 if it has only zeros."""
+        peaks = np.zeros(self.outputs)
+        np.maximum.at(peaks, self.rows, np.abs(values))
+        return np.where(peaks > 0, peaks, 1.0)
+
+    def reach(self, values: Floats) -> Floats:
+        """How large each output can be, with `values` for weights."""
+        return np.bincount(self.rows, np.abs(values) * self.limits, self.outputs).astype(np.float64)
+
+    def counted_in(self, units: Floats) -> Floats:
+        return np.rint(self.values / units[self.rows])
+
+    def error(self, units: Floats) -> float:
+        """The most that counting in `units` can move any output, as a share of its reach."""
+        errors = self.reach(self.counted_in(units) * units[self.rows] - self.values)
+        ranges = self.reach(self.values)
+        return float((errors / np.where(ranges > 0, ranges, 1)).max())
+
+    def exact_units(self) -> Floats:
+        """The largest unit of which an output's terms are all multiples; NaN if there is none.
+
+        It is looked for among the decimal fractions of the finest step.
+        """
+        finest = 1 / self.largest(1 / self.steps)
+        units = finest * 10 ** np.ceil(np.log10(self.largest(self.values) / finest / MAX_WEIGHT))
+        counts = self.counted_in(units)
+        misses = np.abs(counts * units[self.rows] - self.values) > _TOLERANCE * np.abs(self.values)
+        exact = np.bincount(self.rows, misses, self.outputs) == 0
+        divisors = np.zeros(self.outputs, np.int64)
+        kept = exact[self.rows]
+        np.gcd.at(divisors, self.rows[kept], counts[kept].astype(np.int64))
+        tidy = [float(f"{unit:.14g}") for unit in (units * np.maximum(divisors, 1)).tolist()]
+        return np.where(exact, tidy, np.nan)
+
+    def rounded_units(self, bits: int) -> Floats:
+        """Units that give `bits` to the weight that can add most to each output."""
+        shares = self.limits / max(self.limits.max(initial=0), 1)
+        units: Floats = self.largest(self.values * shares) / (2 ** (bits - 1) - 1)
+        return np.maximum(units, self.largest(self.values) / MAX_WEIGHT)
+
+
+def _comfortable_bound(x: EncryptedTensor, count: int) -> float:
+    """The largest bound at which `count` results can be decrypted within the limit on work."""
+    bound = min(x._scheme.max_bound, 2**1000)
+    if x._scheme.name == EC_ELGAMAL:
+        while bound > 2**24 and giant_steps(count, bound) > limit("max_giant_steps"):
+            bound //= 2
+    return float(bound)
+
+
+def _choose_units(terms: _Terms, room: float, bits: int | None) -> tuple[Floats, int | None]:
+    """A unit for each output, and the bits of those that are rounded."""
+    if bits is not None:
+        return terms.rounded_units(bits), bits
+    exact = terms.exact_units()
+    kept = ~np.isnan(exact) & (terms.reach(terms.counted_in(exact)) <= room)
+    if kept.all():
+        return exact, None
+    for bits in range(_USUAL_BITS, _FEWEST_BITS - 1, -1):
+        units = np.where(kept, exact, terms.rounded_units(bits))
+        if terms.reach(terms.counted_in(units)).max() <= room:
+            break
+    return units, bits
+
+
+def _matrix(weights: Weights, integers: Floats, method: str) -> Matrix:
+    saved = weights.compiled
+    if saved and method in ("auto", saved.method) and np.array_equal(integers, weights.values):
+        return saved
+    values = integers.astype(np.int64)
+    if 4 * len(values) < math.prod(weights.shape):
+        return SparseMatrix.of_entries(weights.shape, weights.rows, weights.columns, values, method)
+    dense = np.zeros(weights.shape, np.int64)
+    dense[weights.rows, weights.columns] = values
+    return Matrix.of(dense, method)
+
+
+def score(
+    weights: Weights, samples: Samples, bits: int | None, method: str, progress: Progress
+) -> Scores:
+    """`samples @ weights.T`. Given `bits`, the weights are rounded even if they need not be."""
+    shape = (*samples.tensor.shape[:-1], weights.shape[0])
+    check_shape(shape, "the result")
+    x, steps = samples.in_steps(), samples.steps
+    limits = samples.limits if x.bound == samples.tensor.bound else Samples.of(x).limits
+    terms = _Terms(weights, steps, limits)
+    room = _comfortable_bound(x, math.prod(shape))
+
+    whole = bits is None and np.array_equal(weights.values, np.rint(weights.values))
+    integer = whole and x.dtype == torch.int64
+    largest = np.abs(weights.values).max(initial=0)
+    if integer and largest > MAX_WEIGHT:
+        raise RangeError(
+            f"{weights.name} holds a weight of {largest:.15g}, and integers stay exact only up to "
+            "2**31. Divide the weights by a common factor, or give --bits to round them."
+        )
+    as_saved = whole and weights.compiled and steps.min() == steps.max()
+    if integer or (as_saved and terms.reach(weights.values).max() <= room):
+        units, integers = np.full(shape[-1], steps[0]), weights.values
+    else:
+        with np.errstate(all="ignore"):  # the check below catches what leaves float64
+            units, bits = _choose_units(terms, room, bits)
+        checked_scale(units)
+        integers = terms.counted_in(units)
+
+    reach = terms.reach(integers).max()
+    bound = math.ceil(reach if reach < 2**53 else reach * (1 + 1e-9))
+    remedy = "Lower --max-abs" if integer else "Encrypt with a coarser --step, lower --bits"
+    require_room(bound, x.public_key, "a result", remedy)
+
+    matrix, axes = _matrix(weights, integers, method), (x.ndim - 1,)
+    program, method = matrix.compiled()
+    layout = layout_along(x.shape, axes)
+    cipher = run_matrix(x._scheme, matrix, x._cipher, layout, shape, axes, progress)
+    dtype = torch.int64 if integer else torch.float64
+    scale = checked_scale(x._scale * units)
+    tensor = x._with(cipher, shape=shape, scale=scale, bound=bound, dtype=dtype)
+
+    error = 0.0 if bits is None else terms.error(units)
+    return Scores(tensor, method, program.additions, bits, error)

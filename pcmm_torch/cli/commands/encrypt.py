@@ -1,0 +1,100 @@
+"""Encrypt a table of numbers (CSV, .npy or .npz) with a public key. Each row is a sample.
+
+Integers stay exact. Other numbers are rounded to a step, which is a power of ten that keeps five
+digits of --max-abs: with --max-abs 50, it is 0.001. The shape, the steps and --max-abs are public,
+so take --max-abs from what the data means, and not from the data.
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..._limits import read_file
+from ..._progress import ProgressBar
+from ..._terminal import format_bytes
+from .. import _arguments
+from .._csv_options import add_csv_options, csv_options
+from .._destination import check_output
+from .._key_files import load_public_key
+from .._report import counted, format_shape, print_notes, print_report
+
+SUMMARY = "encrypt a table of numbers with a public key"
+EXAMPLES = """
+pcmm encrypt counts.npy --key owner.pub.pem --max-abs 1000 -o counts.enc
+pcmm encrypt readings.csv --key owner.pub.pem --max-abs 60,100,1100 -o readings.enc
+pcmm encrypt log.csv --columns price --key owner.pub.pem --max-abs 1e6 --step 0.01 -o prices.enc
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, metavar="DATA", help="a CSV, .npy or .npz file")
+    parser.add_argument(
+        "--key", type=Path, required=True, metavar="KEY.pub.pem", help="the public key"
+    )
+    parser.add_argument(
+        "--max-abs",
+        type=_arguments.positive_numbers,
+        required=True,
+        metavar="V[,V...]",
+        help="the largest magnitude that a value may have: one for all, or one for each column",
+    )
+    _arguments.add_output(parser, "X.enc", "the ciphertext's file")
+    parser.add_argument(
+        "--step",
+        type=_arguments.positive_numbers,
+        metavar="S[,S...]",
+        help="round values to multiples of S, integers too (default: from --max-abs)",
+    )
+    parser.add_argument(
+        "--clip", action="store_true", help="clamp values past --max-abs, instead of refusing them"
+    )
+    _arguments.add_json(parser)
+    add_csv_options(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from ..._data.sources import read_numbers
+
+    check_output(options.output, [options.data])
+    source = read_numbers(read_file(options.data), options.data, csv_options(options))
+    key = load_public_key(options.key)
+
+    from .._samples import encrypt_samples, round_samples
+    from .._titles import titles_of
+
+    rounded = round_samples(source, options.max_abs, options.step, clip=options.clip)
+    with ProgressBar("Encrypting") as bar:
+        samples = encrypt_samples(rounded, key, bar)
+        samples._replace(titles=titles_of(source)).save(options.output)
+
+    clipped = [f"clamped {counted(rounded.clipped, 'value')} to --max-abs"] * bool(rounded.clipped)
+    print_notes(notes := source.notes + clipped)
+    steps = None if rounded.steps is None else rounded.steps.tolist()
+    size = options.output.stat().st_size
+    print_report(
+        options.json,
+        {
+            "path": str(options.output),
+            "bytes": size,
+            "shape": source.values.shape,
+            "steps": steps,
+            "clipped": rounded.clipped,
+            "fingerprint": key.fingerprint,
+            "notes": notes,
+        },
+        {
+            "Wrote": f"{options.output}, {format_bytes(size)}, for the key {key.fingerprint}",
+            "Shape": format_shape(source.values.shape),
+            "Values": _describe_steps(steps),
+        },
+    )
+
+
+def _describe_steps(steps: Sequence[float] | None) -> str:
+    if steps is None:
+        return "integers, kept exactly"
+    if len(set(steps)) == 1:
+        return f"in steps of {steps[0]:g}"
+    if len(steps) > 8:
+        return f"in steps of {min(steps):g} to {max(steps):g}"
+    return f"in steps of {', '.join(f'{step:g}' for step in steps)}"
