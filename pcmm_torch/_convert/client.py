@@ -28,6 +28,9 @@ class Rehearsal(Protocol):
 
     def compare(self, layer: "ClientLayer", x: Tensor, y: Tensor, bias: Tensor | None) -> None: ...
 
+    def count_plain(self, macs: int) -> None:
+        """For multiply-accumulates done in the clear outside torch, where it cannot see them."""
+
 
 rehearsal: ContextVar[Rehearsal | None] = ContextVar("pcmm_rehearsal", default=None)
 

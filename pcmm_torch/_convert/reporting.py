@@ -57,6 +57,9 @@ class _Rehearsal:
         with self.plain.not_counting():
             return layer.link.simulated(layer.name, integers, bound)
 
+    def count_plain(self, macs: int) -> None:
+        self.plain.macs += macs
+
     def compare(self, layer: ClientLayer, x: Tensor, y: Tensor, bias: Tensor | None) -> None:
         with self.plain.not_counting():
             exact = float_product(layer, x)
