@@ -18,7 +18,7 @@ from pcmm_torch import _native
 from pcmm_torch._measure import Stopwatch
 from pcmm_torch._mnist.networks import trained
 
-from .harness import Row, parser, report
+from .harness import Row, median_seconds, parser, report
 
 REPEATS = 5
 NATIVE_CALLS = (
@@ -51,15 +51,19 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 def overhead(name: str, model: nn.Module, x: torch.Tensor) -> Row:
     private = pcmm.convert(model)
-    for _ in range(2):  # builds the tables
-        private(x)
+    median_seconds(lambda: private(x))  # builds the tables
+    passes = []
     with timing_native_calls() as watch:
-        seconds = sum(seconds_of(lambda: private(x)) for _ in range(REPEATS))
+        while sum(seconds for seconds, _ in passes) < 2:
+            watch.seconds.clear()
+            seconds = seconds_of(lambda: private(x))
+            passes.append((seconds, 1 - watch.seconds["native"] / seconds))
+    seconds, outside = map(statistics.median, zip(*passes, strict=True))
     return {
         "model": name,
-        "pass_seconds": seconds / REPEATS,
+        "pass_seconds": seconds,
         "estimated_seconds": pcmm.summary(private, x).totals.estimated_seconds,
-        "percent_outside_native": 100 * (1 - watch.seconds["native"] / seconds),
+        "percent_outside_native": 100 * outside,
     }
 
 
@@ -97,11 +101,13 @@ def main() -> None:
     options = parser(__doc__).parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    digit = torch.rand(1, 1, 28, 28)
+    digits = torch.rand(16, 1, 28, 28)
     block = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     models = [
-        overhead("MNIST MLP, 1 digit", trained("mlp"), digit),
-        overhead("MNIST CNN, 1 digit", trained("cnn"), digit),
+        overhead("MNIST MLP, 1 digit", trained("mlp"), digits[:1]),
+        overhead("MNIST MLP, 16 digits", trained("mlp"), digits),
+        overhead("MNIST CNN, 1 digit", trained("cnn"), digits[:1]),
+        overhead("MNIST CNN, 16 digits", trained("cnn"), digits),
         overhead("Transformer layer, 8 x 128", block, torch.randn(1, 8, 128)),
     ]
     shapes = [(8, 28), (32, 14), (64, 7), (32, 14, 32)]

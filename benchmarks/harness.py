@@ -49,6 +49,6 @@ def _cell(key: str, value: object) -> str:
         return format_seconds(value)
     if key.endswith("bytes"):
         return format_bytes(value)
-    if 0.99 < value < 1:  # such as a cosine, which three digits would show as 1
+    if key == "cosine":  # three digits would show it as 1
         return f"{value:.5f}"
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 999.5 else f"{value:.3g}"

@@ -1,7 +1,7 @@
 """Four models from the Hugging Face hub, converted and run encrypted beside float.
 
-One thread, and one process for each model, so that the peak memory is its own. Times are CPU
-seconds. All four take about ten minutes. Needs transformers, timm and scikit-learn.
+One thread, and one process for each model, so that the peak memory is its own. All four take
+about ten minutes. Needs transformers, timm and scikit-learn.
 """
 
 import json
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 import pcmm_torch as pcmm
 from pcmm_torch._convert.surgery import client_layers
 
+from .convert import timing_native_calls
 from .harness import Row, parser, report
 
 REVIEWS = [
@@ -113,9 +114,9 @@ def sweep(name: str, task: Task) -> list[Row]:
 def measure(name: str, task: Task) -> Row:
     torch.set_num_threads(1)
     bits = dict(zip(("weight_bits", "activation_bits"), task.bits, strict=True))
-    start = time.process_time()
+    start = time.perf_counter()
     private = pcmm.convert(task.model, **bits)
-    converting, peak_converting = time.process_time() - start, peak_bytes()
+    converting, peak_converting = time.perf_counter() - start, peak_bytes()
 
     link = client_layers(private)[0].link
     evaluate, sizes = link.evaluator, []
@@ -126,9 +127,10 @@ def measure(name: str, task: Task) -> Row:
         return reply
 
     link.evaluator = counting
-    start = time.process_time()
-    result = task.run(private)
-    running, peak = time.process_time() - start, peak_bytes()
+    start = time.perf_counter()
+    with timing_native_calls() as watch:
+        result = task.run(private)
+    running, peak = time.perf_counter() - start, peak_bytes()
 
     totals = pcmm.summary(private, **task.inputs).totals
     simulated = task.run(pcmm.convert(task.model, simulate=True, **bits))
@@ -138,6 +140,7 @@ def measure(name: str, task: Task) -> Row:
         "convert_seconds": converting,
         "run_seconds": running,
         "estimated_seconds": totals.estimated_seconds if totals.rounds == len(sizes) else None,
+        "percent_outside_native": 100 * (1 - watch.seconds["native"] / running),
         "rounds": len(sizes),
         "sent_bytes": sum(sent for sent, _ in sizes),
         "received_bytes": sum(received for _, received in sizes),

@@ -170,6 +170,21 @@ def cipher(backends: list[str]) -> Rows:
                 yield row(f"{name} over ECDH", backend, seconds / ecdh, most=on_ifma(backend, most))
 
 
+def bounds(backends: list[str]) -> Rows:
+    """how decryption slows as the bound grows; there is no target"""
+    key = pcmm.SecretKey.generate()
+    with pcmm.use_backend(backends[0]):
+        for bits, count in ((40, 64), (36, 512), (32, 4096), (28, 4096)):  # the largest table first
+            values = torch.linspace(-(2**bits), 2**bits, count, dtype=torch.float64).long()
+            decrypt = functools.partial(
+                key.decrypt, key.public_key.encrypt(values, max_abs=2**bits)
+            )
+            if not torch.equal(decrypt(), values):
+                raise ArithmeticError(f"decryption is wrong on {backends[0]}")
+            seconds = harness.median_seconds(decrypt) / count
+            yield row(f"us to decrypt a value up to 2**{bits}", backends[0], 1e6 * seconds)
+
+
 def products_per_second(backend: str, workload: str, threads: int, start: Barrier | None) -> float:
     torch.set_num_threads(threads)
     timed = product(workload)
@@ -244,7 +259,10 @@ def large(backends: list[str]) -> Rows:
 
 SECTIONS = {
     section.__name__: section
-    for section in (plans, sparse, square, cussen, layer, floor, cipher, threads, compiling, large)
+    for section in (
+        *(plans, sparse, square, cussen, layer, floor),
+        *(cipher, bounds, threads, compiling, large),
+    )
 }
 
 

@@ -24,6 +24,7 @@ from .. import harness
 from .worker import PEERS
 
 ROOT = Path(__file__).parents[2]
+MIRACL_COLUMNS = 2  # a whole batch would take it a minute
 
 
 def measure_peer(peer: str, workload: str, options: argparse.Namespace) -> Cost:
@@ -44,9 +45,12 @@ def measure_peer(peer: str, workload: str, options: argparse.Namespace) -> Cost:
 def compare(workload: str, options: argparse.Namespace) -> list[harness.Row]:
     """One row for each scheme, with its total time over that of the first backend."""
     costs = {}
+    shape = rows, inner, columns = WORKLOADS[workload]
     for backend in options.backends:
+        in_part = backend == "miracl" and not options.whole
+        part = (rows, inner, min(columns, MIRACL_COLUMNS)) if in_part else None
         with pcmm.use_backend(backend):
-            costs[f"pcmm {backend}"] = measure(ElGamal, WORKLOADS[workload], budget=options.seconds)
+            costs[f"pcmm {backend}"] = measure(ElGamal, shape, part=part, budget=options.seconds)
     for peer in options.peers:
         costs[peer] = measure_peer(peer, workload, options)
     ours = next(iter(costs.values())).total_seconds
@@ -58,10 +62,9 @@ def compare(workload: str, options: argparse.Namespace) -> list[harness.Row]:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    fast = [backend for backend in pcmm.backends() if backend != "miracl"]
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--backends", nargs="+", choices=pcmm.backends(), default=fast)
+    parser.add_argument("--backends", nargs="+", choices=pcmm.backends(), default=pcmm.backends())
     parser.add_argument(
         "--seconds", type=float, default=3, help="how long to repeat each round trip (default: 3)"
     )

@@ -23,7 +23,7 @@ def run(model, *packages):
         pytest.skip(finished.stderr[-300:])
     assert finished.returncode == 0, finished.stderr
     (row,) = json.loads(finished.stdout)["Pretrained models"]
-    print(row)
+    print(json.dumps(row))
     assert row["as_simulated"]
     return row
 
