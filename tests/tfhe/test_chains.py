@@ -33,11 +33,40 @@ def test_chains_are_as_short_as_the_papers():
     assert Counter(lengths[k] for k in [*hard, 3205, 3633, 3717, 3813]) == {3: 18}
 
 
-def test_a_full_window_averages_at_most_3_10_additions():
-    # Whatever its 12 bits, a window may be taken as it is, or less 2**12 with a carry to the next.
-    chains = shortest_chains()
-    assert mean(min(len(chains[k]), len(chains[4096 - k])) for k in range(1, 4096, 2)) <= 3.10
-    assert mean(additions(k) for k in range(1, 4096)) <= 3.10
+def koyama_tsuruoka(number):
+    """Their signed digits, lowest first. A stretch rich in ones is written as a difference."""
+    bits = [number >> place & 1 for place in range(number.bit_length())]
+    digits, inside, balance, extreme, turn = [], 0, 0, 0, 0
+
+    def switch():
+        digits.extend(bit - inside for bit in bits[len(digits) : turn])
+        digits.append(1 if inside else -1)
+        return 1 - inside
+
+    for place, bit in enumerate(bits[:-1], 1):
+        balance += 2 * bit - 1
+        gain = extreme - balance if inside else balance - extreme
+        if gain >= 3:
+            inside = switch()
+        if not 0 <= gain < 3:
+            extreme, turn = balance, place
+    if inside and extreme > balance:
+        inside = switch()
+    digits += [*(bit - inside for bit in bits[len(digits) :]), inside]
+    assert sum(digit << place for place, digit in enumerate(digits)) == number
+    return digits
+
+
+def test_the_papers_windows_average_at_most_3_10_additions():
+    # As in its Appendix B, which counts 5558 additions for 1792 windows.
+    recoded = (koyama_tsuruoka(k)[:12] for k in range(1, 4096, 2))
+    papers = {abs(sum(digit << place for place, digit in enumerate(row))) for row in recoded}
+    assert len(papers) == 1792
+    assert sum(len(shortest_chains()[window]) for window in papers) <= 5558
+
+
+def test_any_scalar_of_12_bits_averages_fewer():
+    assert mean(additions(k) for k in range(1, 4096)) < 2.91
 
 
 def test_the_papers_long_scalar_is_cut_no_worse_than_in_its_figure_3():
