@@ -1,0 +1,21 @@
+"""A request that the server will not answer, as an exception and as a reply."""
+
+from fastapi import HTTPException
+from fastapi.responses import JSONResponse
+
+RETRY_SECONDS = 1
+
+
+class Refusal(HTTPException):
+    """An HTTP status with its reason. One that may pass by itself says when to try again."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            408: {"Retry-After": str(RETRY_SECONDS)},
+            503: {"Retry-After": str(RETRY_SECONDS)},
+        }
+        super().__init__(status, reason, headers.get(status))
+
+    def response(self) -> JSONResponse:
+        return JSONResponse({"detail": self.detail}, self.status_code, self.headers)

@@ -1,0 +1,86 @@
+"""Puts a server together: the bundle, the engine, the routes and uvicorn."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from .._container import StrPath
+from .._scheme import PAILLIER
+from ..bundle import Evaluator, read_half
+from ._app import create_app
+from ._cluster import cluster_engine
+from ._connection import TimedConnection
+from ._engine import Engine, LocalEngine
+from ._evaluation import Service
+from ._listener import Listener
+from ._metrics import Metrics
+from ._protocol import Limits
+from ._queue import Queue
+
+_log = logging.getLogger(__package__)
+
+
+class Server(uvicorn.Server):
+    """A first signal lets the requests in flight finish, and a second does not wait for them."""
+
+    digest: str
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # uvicorn would raise the signal again afterwards, before Ray has been shut down.
+        if not self.should_exit:
+            _log.info("Stopping, once the requests in flight are answered.")
+        self.force_exit, self.should_exit = self.should_exit, True
+
+
+@contextlib.contextmanager
+def open_server(
+    bundle: StrPath,
+    listener: Listener,
+    *,
+    limits: Limits,
+    token: str | None = None,
+    paillier: bool = False,
+    concurrency: int = 2,
+    ray: str | None = None,
+    ray_workers: int | None = None,
+) -> Iterator[Server]:
+    """A server that has loaded everything and listens. `run([listener.socket])` then answers."""
+    evaluator, metrics = Evaluator(bundle), Metrics()
+    manifest = evaluator.manifest
+    client_half = read_half(bundle, manifest.client)
+    if paillier:
+        manifest.check_scheme(PAILLIER)
+    with contextlib.ExitStack() as stack:
+        engine: Engine = LocalEngine(evaluator)
+        if ray is not None:
+            engine = stack.enter_context(cluster_engine(evaluator, ray, ray_workers, metrics))
+        threads = stack.enter_context(ThreadPoolExecutor(concurrency, "pcmm-evaluate"))
+        service = Service(engine, threads, Queue(limits, metrics), limits, metrics, paillier)
+        connection: Any = functools.partial(
+            TimedConnection, patience=limits.upload_timeout, metrics=metrics
+        )
+        tls = listener.tls
+        config = uvicorn.Config(
+            create_app(manifest, client_half, service, token=token),
+            http=connection,
+            loop="asyncio",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level=logging.ERROR,
+            access_log=False,  # a careless client may have put its token in the address
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=int(limits.upload_timeout) + 1,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
+        )
+        server = Server(config)
+        server.digest = manifest.digest
+        listener.socket.listen(config.backlog)
+        yield server
