@@ -1,6 +1,7 @@
 """Two small MNIST classifiers. Both take (batch, 1, 28, 28) pixels between 0 and 1."""
 
 from collections import OrderedDict
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -37,6 +38,14 @@ def cnn() -> nn.Module:
 
 
 ARCHITECTURES = {"mlp": mlp, "cnn": cnn}
+
+
+def architecture_with(layers: Collection[str]) -> str | None:
+    """The name of the network whose linear layers have these names."""
+    for name, build in ARCHITECTURES.items():
+        if {key.rpartition(".")[0] for key in build().state_dict()} == set(layers):
+            return name
+    return None
 
 
 def trained(name: str) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ BATCH = 10
 Server = Callable[[str, bytes], bytes]
 """From a layer's name and the bytes of a request to the bytes of the reply."""
 
+Split = Callable[[Evaluate, str, EncryptedTensor], EncryptedTensor]
+"""Calls an evaluator on as many pieces of a tensor as a server's limits ask for."""
+
 
 def in_process(evaluator: Evaluate) -> Server:
     """All that a server does: check the points, multiply, re-randomise, and write the reply."""
@@ -33,11 +37,13 @@ class Trial:
     They go to `server`, or else to the model's own evaluator.
     """
 
-    def __init__(self, private: nn.Module, *, server: Server | None = None) -> None:
+    def __init__(
+        self, private: nn.Module, *, server: Server | None = None, split: Split | None = None
+    ) -> None:
         layers = client_layers(private)
         self._private, self._link, self._rounds = private, layers[0].link, len(layers)
         self._server = server or in_process(self._link.evaluator)
-        self._link.evaluator = self._exchange
+        self._link.evaluator = partial(split, self._exchange) if split else self._exchange
         self._reset()
 
     def _reset(self) -> None:

@@ -15,6 +15,7 @@ from pcmm_torch._mnist.networks import as_input, trained
 from pcmm_torch._mnist.picture import side_by_side
 from pcmm_torch._mnist.trial import Trial
 from pcmm_torch.cli import main
+from tests.serve.parties import TOKEN, in_process, in_thread, network
 
 
 def demo(capsys, *arguments):
@@ -118,6 +119,50 @@ def test_a_bad_option_is_one_line(capsys, arguments, message):
 def test_missing_digits_are_one_line(capsys, monkeypatch, tmp_path, arguments, message):
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "--json", *arguments.split()]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+def test_the_demo_in_two_processes_gives_the_same_digits(capsys, monkeypatch, tmp_path):
+    alone = json.loads(demo(capsys, "--model", "mlp", "--bits", 2, "--count", 12, "--json"))
+    monkeypatch.setenv("PCMM_TOKEN", TOKEN)
+    serve = ["demo", "--serve", "--model", "mlp", "--bits", 2, "--port", 0]
+    with in_process(*serve, variables={"TMPDIR": str(tmp_path)}) as server:
+        digest = server.process.stdout.readline().split()[1]
+        options = ["--server", server.url, "--digest", digest]
+        apart = json.loads(demo(capsys, *options, "--count", 12, "--json"))
+        assert server.url in demo(capsys, *options, "--count", 1)
+        assert server.metric("pcmm_evaluation_seconds_count") == 2 * (3 + 2)
+        assert list(tmp_path.glob("pcmm-demo-*"))
+    assert not list(tmp_path.glob("pcmm-demo-*"))
+    for fact in ("model", "bits", "accuracy", "bytes_up_per_image", "bytes_down_per_image"):
+        assert apart[fact] == alone[fact]
+
+
+def test_the_demos_client_keeps_to_a_servers_limits_and_knows_another_model(capsys, tmp_path):
+    pcmm.export(pcmm.convert(trained("cnn")), tmp_path / "cnn.pcmm")
+    with in_thread(tmp_path / "cnn.pcmm", max_body=100_000) as server:
+        result = json.loads(demo(capsys, "--server", server.url, "--count", 2, "--json"))
+    assert (result["model"], result["accuracy"]) == ("cnn", 1)
+    pcmm.export(pcmm.convert(network()), tmp_path / "other.pcmm")
+    with in_thread(tmp_path / "other.pcmm") as server:
+        assert main(["demo", "--server", server.url]) == 1
+    assert "has another model than the demo's" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--port 0", "--port needs --serve"),
+        ("--token-file token", "--token-file needs --serve or --server"),
+        ("--serve --port 0 --count 5", "--count is the client's to give"),
+        ("--server nowhere --bits 4", "--bits is the server's to give"),
+        ("--server nowhere", "'nowhere' is not a server's address"),
+    ],
+)
+def test_an_option_of_the_other_party_is_one_line(capsys, arguments, message):
+    assert main(["demo", *arguments.split()]) == 1
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err

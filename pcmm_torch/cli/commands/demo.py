@@ -1,6 +1,7 @@
 """Classify handwritten digits with every linear layer encrypted, and show what it costs.
 
-Client and server both run in this process and exchange real bytes. No network is used.
+Client and server both run in this process and exchange real bytes, with no
+network. To part them, run --serve on one machine and --server URL on another.
 """
 
 from __future__ import annotations
@@ -8,34 +9,42 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._terminal import format_bytes, format_seconds
-from .. import _arguments
+from ..._terminal import format_bytes, format_seconds, inert
+from .. import _arguments, _serving
+from .._token import add_token_file, read_token
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+    from torch import nn
+
+    from ..._mnist.trial import Trial
 
 SUMMARY = "classify encrypted MNIST digits"
 EXAMPLES = """
 pcmm demo
 pcmm demo --model mlp --bits 4 --count 200
 pcmm demo --data ~/mnist --count 10000 --json
+pcmm demo --serve --host 0.0.0.0 --token-file token
+pcmm demo --server http://raspberrypi.local:8000 --token-file token
 """
 
 _DEFAULT_COUNT = 100
+_DEFAULT_MODEL: dict[str, Any] = {"model": "cnn", "bits": 8, "method": "auto"}
+
+_LISTENING = ("host", "port", "allow_no_token", "tls_cert", "tls_key")
+_CONNECTING = ("digest", "ca_file", "timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", choices=["mlp", "cnn"], default="cnn", help="the network (default: cnn)"
-    )
+    parser.add_argument("--model", choices=["mlp", "cnn"], help="the network (default: cnn)")
     parser.add_argument(
         "--bits",
         type=_arguments.bits,
-        default=8,
         metavar="T",
         help="bits to a weight, from 2 to 16 (default: 8)",
     )
@@ -53,31 +62,123 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _arguments.add_method(parser)
     _arguments.add_json(parser)
+    parser.set_defaults(method=None)
+
+    apart = parser.add_argument_group("on two machines")
+    role = apart.add_mutually_exclusive_group()
+    role.add_argument("--serve", action="store_true", help="be the server, which has the weights")
+    role.add_argument("--server", metavar="URL", help="be the client, which has the digits")
+    add_token_file(apart)
+    _serving.add_listening(parser.add_argument_group("with --serve"))
+    client = parser.add_argument_group("with --server")
+    client.add_argument("--digest", metavar="HEX", help="the digest that the server must have")
+    client.add_argument("--ca-file", type=Path, metavar="FILE", help="the certificates to trust")
+    client.add_argument(
+        "--timeout",
+        type=_arguments.whole_number(1),
+        metavar="SECONDS",
+        help="how long to wait for a reply (default: 60)",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
+    _check_role(options)
+    if options.serve:
+        _serve(options)
+    else:
+        _classify(options)
+
+
+def _check_role(options: argparse.Namespace) -> None:
+    """Refuse an option that would have no effect."""
+    if options.serve:
+        idle = dict.fromkeys(("count", "data", "json", *_CONNECTING), "is the client's to give")
+    elif options.server is not None:
+        idle = dict.fromkeys((*_DEFAULT_MODEL, *_LISTENING), "is the server's to give")
+    else:
+        idle = {
+            **dict.fromkeys(_LISTENING, "needs --serve"),
+            **dict.fromkeys(_CONNECTING, "needs --server"),
+            "token_file": "needs --serve or --server",
+        }
+    for name, reason in idle.items():
+        if (value := getattr(options, name)) is not None and value is not False:
+            raise ValueError(f"--{name.replace('_', '-')} {reason}")
+
+
+def _converted(options: argparse.Namespace) -> tuple[nn.Module, dict[str, Any]]:
+    """The private model, and the choices that made it."""
+    from ..._convert import convert
+    from ..._mnist.networks import trained
+
+    chosen = {name: getattr(options, name) or default for name, default in _DEFAULT_MODEL.items()}
+    model = trained(chosen["model"])
+    return convert(model, weight_bits=chosen["bits"], method=chosen["method"]), chosen
+
+
+def _serve(options: argparse.Namespace) -> None:
+    from ...serve._protocol import Limits
+
+    with tempfile.TemporaryDirectory(prefix="pcmm-demo-") as folder:
+
+        def bundle() -> Path:
+            from ..._deploy import export
+
+            export(_converted(options)[0], path := Path(folder, "demo.pcmm"))
+            return path
+
+        _serving.serve(options, bundle, Limits())
+
+
+def _trial(options: argparse.Namespace) -> tuple[Trial, dict[str, Any]]:
+    """The client, and what is known of its server."""
+    from ..._mnist.networks import ARCHITECTURES, architecture_with
+    from ..._mnist.trial import Trial
+
+    if options.server is None:
+        private, chosen = _converted(options)
+        return Trial(private), chosen
+
+    from ...serve.client import Remote
+
+    given = {name: getattr(options, name) for name in _CONNECTING}
+    remote = Remote(
+        options.server,
+        token=read_token(options.token_file),
+        **{name: value for name, value in given.items() if value is not None},
+    )
+    layers = remote.manifest.layers.values()
+    if (name := architecture_with(remote.manifest.layers)) is None:
+        raise ValueError(
+            f"the server at {remote.url} has another model than the demo's. Start it with "
+            "`pcmm demo --serve`, or use `pcmm infer`."
+        )
+    private = remote.load(model=ARCHITECTURES[name](), key=None)  # its weights are still random
+    return Trial(private, server=remote.exchange, split=remote.in_pieces), {
+        "model": name,
+        "bits": max(layer.weight_bits for layer in layers),
+        "method": inert(" and ".join(sorted({layer.method for layer in layers})), limit=40),
+        "server": remote.url,
+    }
+
+
+def _classify(options: argparse.Namespace) -> None:
     images, labels = _digits(options.data, options.count)  # first, so that a mistake shows at once
 
     import torch
 
     from ..._backend import current_backend
-    from ..._convert import convert
     from ..._mnist.networks import trained
     from ..._mnist.picture import side_by_side
-    from ..._mnist.trial import Trial
 
-    model = trained(options.model)
-    trial = Trial(convert(model, weight_bits=options.bits, method=options.method))
-
+    trial, facts = _trial(options)
     request, digit = trial.first_look(images[0])  # which also builds the key's tables
     if not options.json:
         print(side_by_side(images[0], request, encoding=sys.stdout.encoding))
         print(f"\nThe client decrypts the answer: {digit}. The label is {labels[0]}.\n", flush=True)
     results = {
-        "model": options.model,
-        "bits": options.bits,
-        "method": options.method,
-        **trial.run(images, labels, model),
+        **facts,
+        **trial.run(images, labels, trained(facts["model"])),
         "backend": current_backend(),
         "threads": torch.get_num_threads(),
     }
@@ -115,4 +216,6 @@ def _describe(results: dict[str, Any]) -> str:
         "Bytes per image": f"{up} up, {down} down, in {counted('rounds')}",
         "Backend": f"{results['backend']}, {counted('threads')}",
     }
+    if "server" in results:
+        lines["Server"] = f"{results['server']}; its time includes the network's"
     return "\n".join(f"{name:17}{value}" for name, value in lines.items())
