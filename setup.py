@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext, has_flag
 from setuptools import setup
 
 if struct.calcsize("P") < 8:
@@ -22,7 +22,10 @@ if struct.calcsize("P") < 8:
 
 CSRC = Path("csrc")
 MIRACL = CSRC / "miracl"
-COMPILER_MEMORY = 700 * 2**20  # the most that one compiler needs, with room to spare
+COMPILER_MEMORY = 800 * 2**20  # the most that one compiler needs, with room to spare
+# Without these GCC copies a vector in 16-byte pieces, and the next load of the whole stalls, which
+# halves the speed of avx2. They switch no instruction set on.
+WHOLE_VECTOR_COPIES = ["-mmove-max=512", "-mstore-max=512"]
 
 
 def build_jobs() -> int:
@@ -57,6 +60,8 @@ class BuildWithMiracl(build_ext):
             extension.sources.append(str(MIRACL / "backend.cpp"))
             extension.extra_objects.append(str(library))
             extension.define_macros.append(("PCMM_MIRACL", None))
+        if all(has_flag(self.compiler, flag) for flag in WHOLE_VECTOR_COPIES):
+            extension.extra_compile_args += WHOLE_VECTOR_COPIES
         self.force = True  # the list of sources may have changed, which timestamps do not show
         super().build_extension(extension)
 

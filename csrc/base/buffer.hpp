@@ -43,6 +43,13 @@ class SecretBuffer : public Buffer<T> {
   ~SecretBuffer() { wipe(this->data(), this->size() * sizeof(T)); }
 };
 
+template <class T>
+void prefetch(const T& object) {
+  const auto* bytes = reinterpret_cast<const char*>(&object);
+  for (size_t offset = 0; offset < sizeof(T); offset += 64) __builtin_prefetch(bytes + offset);
+  if constexpr (alignof(T) < 64) __builtin_prefetch(bytes + sizeof(T) - 1);
+}
+
 constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 
 }  // namespace pcmm

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -20,6 +21,20 @@ constexpr auto kPollInterval = std::chrono::milliseconds(100);
 
 // Unwinds a worker after another has failed.
 struct Stopped {};
+
+// With no room for another thread, throws std::bad_alloc.
+template <class Body>
+void start_thread(std::vector<std::thread>& threads, Body body) {
+  try {
+    threads.emplace_back([body] {
+      // A thread's first exception allocates its record, and aborts if it cannot. So do that early.
+      [[maybe_unused]] const volatile int none = std::uncaught_exceptions();
+      body();
+    });
+  } catch (const std::system_error&) {
+    throw std::bad_alloc();
+  }
+}
 
 }  // namespace
 
@@ -37,7 +52,7 @@ class Crew {
     std::vector<std::thread> threads;
     guarded([&] {
       for (size_t index = 1; index < size_; ++index) {
-        threads.emplace_back([&, index] {
+        start_thread(threads, [&, index] {
           work(index);
           const std::lock_guard lock(mutex_);
           ++finished_;

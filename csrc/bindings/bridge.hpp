@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <functional>
 #include <span>
 #include <string>
@@ -40,6 +41,14 @@ std::span<const Item> view(const Array<T>& array) {
 template <class Item, class T>
 std::span<Item> edit(Array<T>& array) {
   return {reinterpret_cast<Item*>(array.mutable_data()), view<Item>(array).size()};
+}
+
+// A new array of these values. pybind11's own copy gives a null array when memory runs out.
+template <class T>
+Array<T> copy_to_array(const Shape& shape, const T* values) {
+  Array<T> array(shape);
+  std::copy_n(values, array.size(), array.mutable_data());
+  return array;
 }
 
 // The array's shape with the trailing dimensions `old_tail` replaced by `new_tail`.

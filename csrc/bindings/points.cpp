@@ -19,7 +19,9 @@ constexpr py::ssize_t kPointWords = 8;
 constexpr py::ssize_t kScalarBytes = 32;
 constexpr auto kPointBytes = static_cast<py::ssize_t>(kEncodedSize);
 
-Points copy_of(const Points& points) { return Points(reshaped(points, {}, {}), points.data()); }
+Points copy_of(const Points& points) {
+  return copy_to_array(reshaped(points, {}, {}), points.data());
+}
 
 void check_bound(uint64_t bound) { require(bound <= kMaxBound, "the bound is over 2**40"); }
 

@@ -108,7 +108,7 @@ py::tuple level(const Program& program, size_t index) {
 
 Unsigned run_modulo(const Program& program, const Unsigned& column, uint64_t modulus) {
   const std::vector<uint64_t> result = execute_modulo(program, view<uint64_t>(column), modulus);
-  return Unsigned(std::ssize(result), result.data());
+  return copy_to_array({std::ssize(result)}, result.data());
 }
 
 void run(const Program& program, const Call& call, const Unsigned& source,

@@ -27,7 +27,8 @@ class Adder {
   // doubling, and must not subtract. `sum` may be an operand of this addition, but of no other
   // before the next flush, and is written at any time until then.
   template <Guard guard>
-  void push(Point<F>& sum, const Point<F>& a, const Point<F>& b, Vector subtract = Vector{}) {
+  [[gnu::always_inline]] void push(Point<F>& sum, const Point<F>& a, const Point<F>& b,
+                                   Vector subtract = Vector{}) {
     if (slopes_.full()) flush();
     Addition& addition = queue_[slopes_.size()];
     addition.sum = &sum;
@@ -51,11 +52,18 @@ class Adder {
     slopes_.push(rise, run);
   }
 
-  void flush() {
+  [[gnu::noinline]] void flush() {
     const size_t count = slopes_.size();
     if (count == 0) return;
     slopes_.solve();
-    for (size_t i = 0; i < count; ++i) finish(queue_[i], slopes_.quotient(i));
+    // Each y waits for its x, so the next x is worked out in between.
+    Element x = sum_x(queue_[0], slopes_.quotient(0));
+    for (size_t i = 0; i < count; ++i) {
+      const Element own = x;
+      prefetch(*queue_[std::min(i + 3, count - 1)].sum);
+      if (i + 1 < count) x = sum_x(queue_[i + 1], slopes_.quotient(i + 1));
+      finish(queue_[i], slopes_.quotient(i), own);
+    }
   }
 
  private:
@@ -80,7 +88,8 @@ class Adder {
   }
 
   // Takes the tangent where the points are equal, and leaves no lane with a zero denominator.
-  static void mask_slope(Addition& addition, bool may_collide, Loose& rise, Loose& run) {
+  [[gnu::noinline]] static void mask_slope(Addition& addition, bool may_collide, Loose& rise,
+                                           Loose& run) {
     const Point<F>& a = *addition.a;
     addition.a_infinite = F::is_zero(a.y);
     addition.b_infinite = F::is_zero(addition.b->y);
@@ -96,10 +105,14 @@ class Adder {
     run = F::select(no_slope, Loose{F::one()}, run);
   }
 
-  static void finish(const Addition& addition, const Element& slope) {
+  [[gnu::always_inline]] static Element sum_x(const Addition& addition, const Element& slope) {
+    return F::reduce(F::sub(F::sub(F::sqr(slope), addition.a->x), addition.b->x));
+  }
+
+  [[gnu::always_inline]] static void finish(const Addition& addition, const Element& slope,
+                                            const Element& x) {
     const Point<F>& a = *addition.a;
     const Point<F>& b = *addition.b;
-    const Element x = F::reduce(F::sub(F::sub(F::sqr(slope), a.x), b.x));
     const Element y = F::reduce(F::sub(F::mul(slope, F::sub(a.x, x)), a.y));
     if (!addition.masked) {
       addition.sum->x = x;

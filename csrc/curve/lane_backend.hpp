@@ -6,6 +6,7 @@
 #include "curve/fixed_base.hpp"
 #include "curve/slots.hpp"
 #include "curve/variable_base.hpp"
+#include "field/abreast.hpp"
 
 namespace pcmm {
 
@@ -31,7 +32,7 @@ class LaneBackend final : public Backend {
   }
 
   void multiply(std::span<Affine> points, const Scalar& scalar) const override {
-    multiply_points<F>(points, scalar);
+    VariableBase<F>(points).multiply(scalar, points);
   }
 
   std::unique_ptr<BaseTable> base_table(const Affine& base) const override {
@@ -105,21 +106,18 @@ class LaneBackend final : public Backend {
  private:
   using Element = typename F::Element;
 
-  // Each squaring waits for the one before, so a few roots are taken side by side.
-  static constexpr size_t kChains = 2;
-  using Chains = std::array<Element, kChains>;
+  static constexpr size_t kChains = 3;  // of square roots
+  using Chains = typename Abreast<F, kChains>::Element;
 
   // Raises to (p + 1) / 4 = (((2^32 - 1) 2^32 + 1) 2^96 + 1) 2^94, which gives a root of a square.
   static Chains square_roots(const Chains& squares) {
     Chains power = squares;
     const auto square = [&](size_t times) {
-      for (; times > 0; --times) {
-        for (Element& element : power) element = F::sqr(element);
-      }
+      for (; times > 0; --times) power = Abreast<F, kChains>::sqr(power);
     };
     const auto square_and_multiply = [&](size_t times, Chains factors) {
       square(times);
-      for (size_t i = 0; i < kChains; ++i) power[i] = F::mul(power[i], factors[i]);
+      power = Abreast<F, kChains>::mul(power, factors);
     };
     for (size_t ones = 1; ones < 32; ones *= 2) square_and_multiply(ones, power);
     square_and_multiply(32, squares);

@@ -6,13 +6,6 @@
 
 namespace pcmm {
 
-template <class T>
-void prefetch(const T& object) {
-  for (size_t offset = 0; offset < sizeof(T) + 63; offset += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(&object) + std::min(offset, sizeof(T) - 1));
-  }
-}
-
 // For a wide batch. A slot is whole vectors, so a step reads and writes them where they lie.
 template <class F>
 class WideSlots final : public Slots {

@@ -18,11 +18,13 @@ class Divider {
   bool full() const { return size_ == fractions_.size(); }
 
   // A zero denominator, in any lane, spoils every quotient of the batch.
-  void push(const Loose& numerator, const Loose& denominator) {
+  [[gnu::always_inline]] void push(const Loose& numerator, const Loose& denominator) {
     Fraction& fraction = fractions_[size_++];
     fraction.denominator = denominator;
-    fraction.value = F::mul(product_, numerator);
-    product_ = F::mul(product_, denominator);
+    // Here and below, the product that the next fraction waits for is started first.
+    const Element earlier = product_;
+    product_ = F::mul(earlier, denominator);
+    fraction.value = F::mul(earlier, numerator);
   }
 
   // Divides all that was pushed, and starts a new batch.
@@ -32,8 +34,9 @@ class Divider {
     Element inverse = F::from_words(lanes);
     while (size_ > 0) {
       Fraction& fraction = fractions_[--size_];
-      fraction.value = F::mul(inverse, fraction.value);
-      inverse = F::mul(inverse, fraction.denominator);
+      const Element later = inverse;
+      inverse = F::mul(later, fraction.denominator);
+      fraction.value = F::mul(later, fraction.value);
     }
     product_ = F::one();
   }

@@ -149,10 +149,12 @@ struct Limbs {
 
   // Cuts integers below p into limbs. It does not put them in Montgomery form.
   static Element split(const std::array<Words, kLanes>& values) {
+    const auto parts = std::bit_cast<std::array<Lane, kLanes * kParts>>(values);
     Vector part[kParts + 1] = {};
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      const auto parts = std::bit_cast<std::array<Lane, kParts>>(values[lane]);
-      for (size_t j = 0; j < kParts; ++j) part[j][lane] = parts[j];
+    for (size_t j = 0; j < kParts; ++j) {
+      Vector column{};
+      for (size_t lane = 0; lane < kLanes; ++lane) column[lane] = parts[lane * kParts + j];
+      part[j] = column;
     }
     Element a;
 #pragma GCC unroll 9

@@ -13,7 +13,7 @@ struct Radix52 : Limbs<Isa, 52> {
   using Base::kLanes, Base::kLimbs;
   using typename Base::Element, typename Base::Loose, typename Base::Vector;
 
-  static constexpr size_t kBatch = 384;
+  static constexpr size_t kBatch = 256;
 
   static Element from_words(const std::array<Words, kLanes>& values) {
     return mul(Base::split(values), Base::broadcast(power_of_two(2 * 52 * kLimbs)));
