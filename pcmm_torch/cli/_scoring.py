@@ -25,6 +25,7 @@ from ._weights import Weights
 
 _USUAL_BITS = 12
 _FEWEST_BITS = 8
+_EXACT_SHARE = 16  # exact decimals may cost one part in this many of max_giant_steps
 _TOLERANCE = 1e-14  # a few roundings of float64
 
 
@@ -95,19 +96,23 @@ def _comfortable_bound(x: EncryptedTensor, count: int) -> float:
     return float(bound)
 
 
-def _choose_units(terms: _Terms, room: float, bits: int | None) -> tuple[Floats, int | None]:
+def _choose_units(
+    terms: _Terms, room: float, exact_room: float, bits: int | None
+) -> tuple[Floats, int | None]:
     """A unit for each output, and the bits of those that are rounded."""
     if bits is not None:
         return terms.rounded_units(bits), bits
     exact = terms.exact_units()
-    kept = ~np.isnan(exact) & (terms.reach(terms.counted_in(exact)) <= room)
-    if kept.all():
+    exact_reach = np.where(np.isnan(exact), np.inf, terms.reach(terms.counted_in(exact)))
+    if exact_reach.max() <= exact_room:
         return exact, None
     for bits in range(_USUAL_BITS, _FEWEST_BITS - 1, -1):
-        units = np.where(kept, exact, terms.rounded_units(bits))
-        if terms.reach(terms.counted_in(units)).max() <= room:
+        units = terms.rounded_units(bits)
+        reach = np.minimum(terms.reach(terms.counted_in(units)), exact_reach).max()
+        if reach <= room:
             break
-    return units, bits
+    # The largest bound sets the time to decrypt, so below it an output is exact for free.
+    return np.where(exact_reach <= reach, exact, units), bits
 
 
 def _matrix(weights: Weights, integers: Floats, method: str) -> Matrix:
@@ -130,7 +135,10 @@ def score(
     check_shape(shape, "the result")
     x, steps = samples.in_steps(), samples.steps
     limits = samples.limits if x.bound == samples.tensor.bound else Samples.of(x).limits
-    terms = _Terms(weights, steps, limits)
+    with np.errstate(all="ignore"):
+        terms = _Terms(weights, steps, limits)
+        if not np.isfinite(terms.reach(terms.values)).all():
+            raise RangeError(f"the results of {weights.name} could pass float64. Scale it down.")
     room = _comfortable_bound(x, math.prod(shape))
 
     whole = bits is None and np.array_equal(weights.values, np.rint(weights.values))
@@ -145,8 +153,9 @@ def score(
     if integer or (as_saved and terms.reach(weights.values).max() <= room):
         units, integers = np.full(shape[-1], steps[0]), weights.values
     else:
+        exact_room = room if whole else _comfortable_bound(x, _EXACT_SHARE * math.prod(shape))
         with np.errstate(all="ignore"):  # the check below catches what leaves float64
-            units, bits = _choose_units(terms, room, bits)
+            units, bits = _choose_units(terms, room, exact_room, bits)
         checked_scale(units)
         integers = terms.counted_in(units)
 

@@ -143,6 +143,16 @@ def test_bits_are_lowered_to_what_can_be_decrypted_or_as_asked(sh, monkeypatch):
     np.testing.assert_allclose(y, X / 100 @ w.T, atol=0.01)
 
 
+def test_long_decimals_are_rounded_where_exact_ones_would_be_slow_to_decrypt(sh, monkeypatch):
+    encrypt(sh, "0.5,0.25\n", 1)
+    weights = "0.123456,0.654321\n0.5,0.1\n"
+    assert applied(sh, weights)[1]["exact"]
+    monkeypatch.setenv("PCMM_MAX_GIANT_STEPS", "1000")
+    y, facts = applied(sh, weights)
+    assert facts["bits"] == 12
+    assert y.tolist() == [[pytest.approx(0.22530825, rel=1e-3), pytest.approx(0.275, rel=1e-14)]]
+
+
 def test_decrypting_in_parts_does_not_escape_the_limit_on_work(sh, monkeypatch):
     encrypt(sh, np.zeros(600, int), 2**40)
     monkeypatch.setenv("PCMM_MAX_GIANT_STEPS", str(2**26))
@@ -286,12 +296,13 @@ ENCRYPT = "encrypt bad --key k.pub.pem -o y.enc --max-abs"
         (f"1,2,{2**31 + 1}", "apply bad x.enc -o y.enc", r"exact only up to 2\*\*31"),
         (f"1,2,{10**400}", "apply bad x.enc -o y.enc", "column 3 of 'bad'"),
         (f"1,2,{2**31}", "apply bad x.enc -o y.enc", "can be decrypted. Lower --max-abs"),
+        ("1e308,1e308,1e308", "apply bad x.enc -o y.enc --bits 8", "pass float64"),
         ("1,2,3", "apply x.enc bad -o y.enc", "weights first"),
         ("1,2,3", "apply bad bad -o y.enc", "not a ciphertext"),
         ("1,2,3", "apply bad missing -o y.enc", "missing: No such file"),
         ("1,2,3", "decrypt bad --key k.pem -o y.csv", "not a ciphertext"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_bad_input_is_one_line_and_changes_nothing(sh, content, line, words):
     encrypt(sh, X, 1000)
