@@ -17,9 +17,10 @@ from . import commands
 __all__ = ["main"]
 
 _EXAMPLES = """
-pcmm demo           classify encrypted digits
-pcmm bench          measure this machine
-pcmm demo --help    the options of one command
+pcmm demo                           classify encrypted digits
+pcmm export net.onnx -o net.pcmm    prepare a model of your own
+pcmm infer net.pcmm samples.csv     run it encrypted
+pcmm encrypt --help                 the options of one command
 """
 
 

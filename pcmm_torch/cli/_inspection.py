@@ -1,0 +1,223 @@
+"""What can be said of a bundle, a plan, a ciphertext or a key with no secret."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .. import _container, _plan
+from .._data.sources import is_safetensors
+from .._errors import FormatError
+from .._limits import read_file
+from .._matrix import Matrix
+from .._plain import describe_integer, peak
+from .._progress import ProgressBar
+from .._tensor import wire
+from .._tensor.scales import describe_scale
+from .._terminal import format_bytes, format_table, inert
+from ._key_files import KeyKind, kind_of_key, load_public_key, load_secret_key
+from ._report import counted, format_lines, format_shape
+from ._samples import Samples
+
+if TYPE_CHECKING:
+    from ..bundle.manifest import Manifest
+
+_BASELINES = ("cussen", "schoolbook")
+
+
+class Description(NamedTuple):
+    facts: dict[str, Any]
+    text: str
+
+
+def describe_file(path: Path, password_file: Path | None) -> Description:
+    data, name = read_file(path), repr(str(path))
+    if kind := kind_of_key(data):
+        return _key(path, kind, password_file)
+    found = _container.Container(data, name).fields.get("format") if is_safetensors(data) else None
+    if found == wire.FORMAT:
+        return _ciphertext(Samples.parse(data, name), len(data))
+    if found == _plan.FORMAT:
+        container = _container.unpack(data, _plan.FORMAT, _plan.VERSION, origin=name)
+        return _saved_plan(_plan.restore_plan(container), len(data))
+    if path.with_name("manifest.json").exists():
+        remedy = " If it is part of a bundle, give the folder."
+    elif path.suffix.lower() == ".onnx":
+        remedy = " Make a bundle of an ONNX model with `pcmm export`."
+    else:
+        remedy = f" Its format is {found[:80]!r}." if found else ""
+    raise FormatError(f"{name} is not a bundle, a plan, a ciphertext or a key.{remedy}")
+
+
+def _key(path: Path, kind: KeyKind, password_file: Path | None) -> Description:
+    title = "secret key" if kind.secret else "public key"
+    facts: dict[str, Any] = {"kind": title, "scheme": None, "fingerprint": None}
+    lines = {"Kind": title + ", protected by a password" * kind.protected}
+    if kind.secret:
+        facts["protected"] = kind.protected
+    if kind.protected and password_file is None:
+        lines["Fingerprint"] = "unknown without --password-file"
+    else:
+        if kind.secret:
+            key = load_secret_key(path, password_file).public_key
+        else:
+            key = load_public_key(path)
+        facts |= {"scheme": key._scheme.name, "fingerprint": key.fingerprint}
+        lines["Scheme"] = f"{key._scheme.name}, {key._scheme.key_bits} bits"
+        lines["Fingerprint"] = key.fingerprint
+    return Description(facts, format_lines(lines))
+
+
+def _ciphertext(samples: Samples, size: int) -> Description:
+    x = samples.tensor
+    facts = {
+        "kind": "ciphertext",
+        "scheme": x._scheme.name,
+        "fingerprint": x.public_key.fingerprint,
+        "shape": x.shape,
+        "dtype": str(x.dtype).removeprefix("torch."),
+        "scale": x._scale.tolist(),
+        "bound": x.bound,
+        "bytes": size,
+    }
+    lines = {
+        "Kind": f"ciphertext, {format_bytes(size)}",
+        "Scheme": facts["scheme"],
+        "Key": facts["fingerprint"],
+        "Shape": format_shape(x.shape),
+        "Values": f"{facts['dtype']}, in steps of {describe_scale(x._scale)}",
+        "Bound": f"±{describe_integer(x.bound)} steps",
+    }
+    return Description(facts, format_lines(lines))
+
+
+def _additions_by(method: str, plan: _plan.Plan) -> int:
+    if method == plan.method:
+        return plan.additions
+    twin: Matrix = copy.copy(plan._matrix)  # which leaves the program behind
+    twin.method = method
+    return twin.compiled()[0].additions
+
+
+def _baselines(plan: _plan.Plan) -> dict[str, int]:
+    return {f"{method}_additions": _additions_by(method, plan) for method in _BASELINES}
+
+
+def _saved_plan(plan: _plan.Plan, size: int) -> Description:
+    values = plan._matrix.entries()[2]
+    baselines = _baselines(plan)
+    facts = {
+        "kind": "plan",
+        "shape": plan.shape,
+        "nonzero": len(values),
+        "max_abs": peak(values),
+        "gain": plan.gain,
+        "bytes": size,
+        "method": plan.method,
+        "additions": plan.additions,
+        **baselines,
+    }
+    lines = {
+        "Kind": f"plan, {format_bytes(size)}",
+        "Shape": f"{format_shape(plan.shape)} (outputs × inputs)",
+        "Weights": f"{len(values):,} not zero, within ±{peak(values):,}",
+        "Gain": f"{plan.gain:,} (a result's bound over its input's)",
+    }
+    titles = [f"this plan ({plan.method})", *_BASELINES]
+    rows = [
+        [title, f"{count:,}", f"{count / max(len(values), 1):.2f}"]
+        for title, count in zip(titles, [plan.additions, *baselines.values()], strict=True)
+    ]
+    table = format_table(["method", "additions a sample", "a weight"], rows)
+    return Description(facts, f"{format_lines(lines)}\n\n{table}")
+
+
+def describe_bundle(folder: Path) -> Description:
+    """Each half that is in the folder is checked. Without the server's, there are no baselines."""
+    from ..bundle.folder import read_half, read_manifest
+    from ..bundle.server_half import read_kernels
+
+    manifest = read_manifest(folder)
+    baselines: dict[str, dict[str, int]] = {}
+    if has_server := (folder / manifest.server.name).exists():
+        kernels = read_kernels(folder, manifest)
+        with ProgressBar("Counting", len(kernels), unit="layers") as bar:
+            for name, kernel in kernels.items():
+                baselines[name] = _baselines(kernel.plan)
+                bar.advance()
+    has_client = (folder / manifest.client.name).exists()
+    client = read_half(folder, manifest.client) if has_client else None
+
+    report = manifest.report().to_dict()
+    unknown = {f"{method}_additions": None for method in _BASELINES}
+    layers = [
+        {key: value for key, value in layer.items() if value is not None}
+        | baselines.get(layer["name"], unknown)
+        for layer in report["layers"]
+    ]
+    facts = {
+        "kind": "bundle",
+        "digest": manifest.digest,
+        "source": manifest.source,
+        "schemes": manifest.schemes,
+        "server_bytes": manifest.server.size,
+        "client_bytes": manifest.client.size,
+        "has_server": has_server,
+        "has_client": has_client,
+        "layers": layers,
+        "plain": report["plain"],
+        "exposed": report["exposed"],
+    }
+    lines = [
+        ("Kind", f"bundle from {manifest.source}, {counted(len(layers), 'encrypted layer')}"),
+        ("Digest", manifest.digest),
+        ("Server half", format_bytes(manifest.server.size) + ", not here" * (not has_server)),
+        ("Client half", format_bytes(manifest.client.size) + ", not here" * (not has_client)),
+    ]
+    if client is not None and manifest.source == "onnx":
+        from ..onnx.module import read_ports
+
+        for side, ports in zip(("input", "output"), read_ports(client), strict=True):
+            facts[f"{side}s"] = [
+                {"name": port.name, "shape": port.shape, "dtype": _dtype_name(port.dtype)}
+                for port in ports
+            ]
+            lines += [(side.title(), _port_line(**port)) for port in facts[f"{side}s"]]
+    sections = [format_lines(lines), _layer_table(layers), _client_weights(manifest)]
+    return Description(facts, "\n\n".join(sections))
+
+
+def _dtype_name(dtype: Any) -> str:
+    if dtype is None:
+        return "sequence"
+    return "string" if np.dtype(dtype).kind == "O" else np.dtype(dtype).name
+
+
+def _port_line(name: str, shape: tuple[object, ...] | None, dtype: str) -> str:
+    return (
+        f"{inert(name, limit=60)}: {dtype}, {'any shape' if shape is None else format_shape(shape)}"
+    )
+
+
+def _layer_table(layers: list[dict[str, Any]]) -> str:
+    counts = ["additions", *(f"{method}_additions" for method in _BASELINES)]
+    rows = [
+        [
+            inert(layer["name"], limit=40),
+            "x".join(map(str, layer["weight_shape"])),
+            f"{layer['weight_bits']}/{layer['activation_bits']}",
+            layer["method"],
+            *("-" if layer[key] is None else f"{layer[key]:,}" for key in counts),
+        ]
+        for layer in layers
+    ]
+    header = ["layer", "weight", "bits", "method", "additions", *_BASELINES]
+    return f"{format_table(header, rows, align='<<<<')}\nAdditions are for one row or patch."
+
+
+def _client_weights(manifest: Manifest) -> str:
+    """The end of the export's report, which says what stays with the client."""
+    return str(manifest.report()).rpartition("\n\n")[2]

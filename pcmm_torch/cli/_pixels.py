@@ -1,0 +1,126 @@
+"""Lays out an image as a model's input wants it, and scales its pixels."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._data.images import Picture, resized
+from .._data.sources import Source
+from ._feeds import Shape, describe_port, has_batch_axis
+
+if TYPE_CHECKING:
+    from ..onnx.ports import Port
+
+_CHANNELS = (1, 3, 4)
+
+
+class PixelOptions(NamedTuple):
+    """A value becomes (value / divide_by - mean) / std."""
+
+    divide_by: float | None
+    mean: list[float] | None
+    std: list[float] | None
+    channels: str | None
+    resize: bool
+    invert: bool
+    bgr: bool
+    background: int
+
+    @property
+    def scales(self) -> bool:
+        return bool(self.divide_by or self.mean or self.std)
+
+
+def _sample_shape(port: Port) -> Shape:
+    shape = port.shape or ()
+    return shape[1:] if len(shape) == 4 or (len(shape) > 1 and has_batch_axis(shape)) else shape
+
+
+def _channel_axis(port: Port, stated: str | None) -> int:
+    """-3 or -1, for an input whose samples have three axes."""
+    if stated:
+        return -3 if stated == "first" else -1
+    shape = _sample_shape(port)
+    first, last = shape[0] in _CHANNELS, shape[2] in _CHANNELS
+    if first == last:
+        raise ValueError(
+            f"{describe_port(port)}, which does not show where an image's 1, 3 or 4 channels go. "
+            "Give --channels first or --channels last."
+        )
+    return -3 if first else -1
+
+
+def from_picture(picture: Picture, name: str, port: Port, options: PixelOptions) -> Source:
+    """One sample for `port`."""
+    shape, (rows, columns, own_channels) = _sample_shape(port), picture.colour.shape
+    size = f"{name} has the shape ({rows}, {columns}), in pixels high and wide"
+    if len(shape) == 3:
+        first = _channel_axis(port, options.channels) == -3
+        channels, height, width = shape if first else (shape[2], *shape[:2])
+    elif len(shape) == 2:
+        channels, height, width = 1, *shape
+    elif len(shape) == 1 and shape[0] == rows * columns:
+        channels, height, width = 1, rows, columns
+    elif len(shape) == 1 and isinstance(shape[0], int) and math.isqrt(shape[0]) ** 2 == shape[0]:
+        channels, height, width = 1, math.isqrt(shape[0]), math.isqrt(shape[0])
+    else:
+        channels = height = width = 0
+    channels, height, width = (
+        wanted if isinstance(wanted, int) else own
+        for wanted, own in ((channels, own_channels), (height, rows), (width, columns))
+    )
+    if channels not in _CHANNELS:
+        raise ValueError(f"{size}, but {describe_port(port)}, which is no image's. Give it .npy.")
+
+    pixels = picture.pixels(channels, options.background)
+    if (height, width) != (rows, columns):
+        if not options.resize:
+            raise ValueError(f"{size}, but {describe_port(port)}. Give --resize to stretch it.")
+        pixels = resized(pixels, height, width)
+    colour, opacity = pixels[..., :3], pixels[..., 3:]
+    colour = 255 - colour if options.invert else colour
+    pixels = np.dstack([colour[..., ::-1] if options.bgr else colour, opacity])
+
+    is_float = np.dtype(port.dtype).kind == "f"
+    values = _scaled(pixels, options, 255 if is_float else 1, -1, name)
+    if len(shape) == 3:
+        values = values.transpose(2, 0, 1) if first else values
+    else:
+        values = values.reshape((height, width) if len(shape) == 2 else -1)
+    return Source(name, values if is_float else np.rint(values))
+
+
+def scale_array(source: Source, port: Port, options: PixelOptions) -> Source:
+    """Scale pixels that came as numbers. They have the input's own order of axes."""
+    if not options.scales or source.values.dtype.kind == "U":
+        return source
+    values, shape = source.values, _sample_shape(port)
+    axis = -1
+    if len(shape) == 3 and max(len(options.mean or ()), len(options.std or ())) > 1:
+        axis = _channel_axis(port, options.channels)
+        if values.ndim < 3:
+            raise ValueError(f"{source.name} is flat; give --mean and --std one value each")
+    return source._replace(values=_scaled(values, options, 1, axis, source.name))
+
+
+def _scaled(
+    values: NDArray[Any], options: PixelOptions, usual_divisor: int, axis: int, name: str
+) -> NDArray[np.float64]:
+    channels = values.shape[axis] if values.ndim else 1
+
+    def by_channel(option: str, numbers: list[float]) -> NDArray[np.float64]:
+        if len(numbers) not in (1, channels):
+            raise ValueError(
+                f"{option} has {len(numbers)} values, but needs one, or one for each channel of "
+                f"{name}, which has {channels} as the model takes it"
+            )
+        return np.array(numbers, np.float64).reshape(-1, *(1,) * (-1 - axis))
+
+    mean, std = by_channel("--mean", options.mean or [0]), by_channel("--std", options.std or [1])
+    with np.errstate(over="ignore"):  # infinity is refused with the other values
+        divided = values.astype(np.float64) / (options.divide_by or usual_divisor)
+        return np.asarray((divided - mean) / std).reshape(values.shape)

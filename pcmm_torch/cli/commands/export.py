@@ -1,0 +1,76 @@
+"""Make a bundle from an ONNX model: a server half with the weights, and a client half.
+
+Each matrix product and convolution with constant weights becomes an encrypted layer. The rest of
+the graph runs at the client. The report says which weights stay there.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from ..._terminal import format_bytes
+from .. import _arguments
+from .._report import format_lines
+
+SUMMARY = "make a bundle from an ONNX model"
+EXAMPLES = """
+pcmm export net.onnx -o net.pcmm
+pcmm export net.onnx -o net.pcmm --bits 4 --activation-bits 8 --force
+pcmm export net.onnx -o head.pcmm --only '/classifier/*' --json
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx", help="the model")
+    _arguments.add_output(parser, "BUNDLE", "the folder to make")
+    parser.add_argument(
+        "--bits",
+        type=_arguments.bits,
+        default=8,
+        metavar="T",
+        help="bits to a weight, from 2 to 16 (default: 8)",
+    )
+    parser.add_argument(
+        "--activation-bits",
+        type=_arguments.bits,
+        default=12,
+        metavar="B",
+        help="bits to an activation, from 2 to 16 (default: 12)",
+    )
+    _arguments.add_method(parser)
+    parser.add_argument(
+        "--only",
+        action="append",
+        metavar="GLOB",
+        help="encrypt only the nodes whose names match; may be repeated (default: all)",
+    )
+    parser.add_argument("--force", action="store_true", help="replace a bundle that exists")
+    _arguments.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    options.model.stat()  # a mistyped name need not wait for torch
+
+    from ..._deploy import export
+    from ...bundle.folder import read_manifest
+
+    report = export(
+        options.model,
+        options.output,
+        weight_bits=options.bits,
+        activation_bits=options.activation_bits,
+        only=options.only,
+        method=options.method,
+        overwrite=options.force,
+    )
+    manifest = read_manifest(options.output)
+    server, client = manifest.server.size, manifest.client.size
+    if options.json:
+        facts = {"path": str(options.output), "digest": manifest.digest}
+        print(
+            json.dumps(facts | {"server_bytes": server, "client_bytes": client} | report.to_dict())
+        )
+    else:
+        halves = f"server half {format_bytes(server)}, client half {format_bytes(client)}"
+        lines = {"Wrote": f"{options.output}: {halves}", "Digest": manifest.digest}
+        print(f"{report}\n\n{format_lines(lines)}")
