@@ -41,7 +41,8 @@ void start_thread(std::vector<std::thread>& threads, Body body) {
 // What the workers of one job share. Worker 0 is the calling thread.
 class Crew {
  public:
-  Crew(const Job& job, size_t size, uint64_t total) : job_(job), size_(size), total_(total) {}
+  Crew(const Job& job, size_t size, uint64_t total)
+      : job_(job), size_(size), total_(total), claims_(size) {}
 
   void run(const std::function<void(Worker&)>& body) {
     const auto work = [&](size_t index) {
@@ -73,13 +74,15 @@ class Crew {
   }
 
   // A level of a program takes less time than waking a sleeping thread, so waiters only yield.
-  void meet(size_t index) {
-    const size_t meeting = meetings_.load();
-    if (arrived_.fetch_add(1) + 1 == size_) {
-      arrived_.store(0);
-      meetings_.store(meeting + 1);
+  void share(size_t index, size_t round, const std::function<void(size_t)>& action) {
+    for (size_t i = 0; i < size_; ++i) {
+      const size_t part = (index + i) % size_;
+      size_t unclaimed = round;
+      if (!claims_[part].compare_exchange_strong(unclaimed, round + 1)) continue;
+      action(part);
+      parts_done_.fetch_add(1);
     }
-    while (meetings_.load() == meeting) {
+    while (parts_done_.load() < (round + 1) * size_) {
       advance(index, 0);
       std::this_thread::yield();
     }
@@ -118,8 +121,8 @@ class Crew {
   Clock::time_point next_poll_ = Clock::now() + kPollInterval;
   std::atomic<uint64_t> done_ = 0;
   std::atomic<bool> stopped_ = false;
-  std::atomic<size_t> arrived_ = 0;
-  std::atomic<size_t> meetings_ = 0;
+  std::vector<std::atomic<size_t>> claims_;  // in how many rounds each part has been taken
+  std::atomic<size_t> parts_done_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
   size_t finished_ = 0;
@@ -127,7 +130,9 @@ class Crew {
 };
 
 void Worker::advance(uint64_t work) { crew_.advance(index_, work); }
-void Worker::meet() { crew_.meet(index_); }
+void Worker::share(const std::function<void(size_t)>& action) {
+  crew_.share(index_, rounds_++, action);
+}
 
 void run_workers(const Job& job, size_t workers, uint64_t total,
                  const std::function<void(Worker&)>& body) {

@@ -23,15 +23,17 @@ class Worker {
  public:
   Worker(Crew& crew, size_t index) : crew_(crew), index_(index) {}
 
-  size_t index() const { return index_; }
   // Records finished work. Call it at least a few times a second.
   void advance(uint64_t work);
-  // Waits until every worker has called it.
-  void meet();
+  // Has `action(part)` run once for each part below the number of workers, and waits for that.
+  // Every worker makes the same calls in the same order. Each takes its own part and then any that
+  // is left, so one that is late or has no core holds up nobody.
+  void share(const std::function<void(size_t)>& action);
 
  private:
   Crew& crew_;
   size_t index_;
+  size_t rounds_ = 0;  // of `share`
 };
 
 // Runs `body` once on each of `workers` threads, the caller's among them, and rethrows the first

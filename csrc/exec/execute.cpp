@@ -69,13 +69,14 @@ class Execution {
       for (size_t index = next++; index < alone; index = next++) {
         if (std::exchange(width, tiles[index].width) != tiles[index].width)
           make_slots(own, width, 1);
-        run_tile(tiles[index], *own, worker, 1);
+        run_tile(tiles[index], own, worker, 1);
       }
       own.reset();
       for (const Tile& tile : std::span(tiles).subspan(alone)) {
-        if (worker.index() == 0) make_slots(shared, tile.width, workers);
-        worker.meet();
-        run_tile(tile, *shared, worker, workers);
+        worker.share([&](size_t part) {
+          if (part == 0) make_slots(shared, tile.width, workers);
+        });
+        run_tile(tile, shared, worker, workers);
       }
     });
   }
@@ -111,18 +112,26 @@ class Execution {
     slots = backend_.slots(program_.slots(), width, team);
   }
 
-  // With a team of more than one, every worker of the job calls this together.
-  void run_tile(const Tile& tile, Slots& slots, Worker& worker, size_t team) const {
-    const size_t rank = team > 1 ? worker.index() : 0;
+  // With a team of more than one, every worker of the job calls this. One that lags behind may find
+  // that `slots` has moved on to another tile, so it is used only within a part.
+  void run_tile(const Tile& tile, const std::unique_ptr<Slots>& slots, Worker& worker,
+                size_t team) const {
+    size_t rank = 0;
     const auto run_phase = [&](std::span<const Step> words, size_t most, const auto& action) {
-      if (words.empty()) return;
-      const size_t end = words.size() * (rank + 1) / team;
-      for (size_t begin = words.size() * rank / team; begin < end; begin += most) {
-        const auto part = words.subspan(begin, std::min(most, end - begin));
-        action(part);
-        worker.advance(part.size() * tile.columns);
+      const auto run_part = [&](size_t part) {
+        rank = part;
+        const size_t end = words.size() * (part + 1) / team;
+        for (size_t begin = words.size() * part / team; begin < end; begin += most) {
+          const auto some = words.subspan(begin, std::min(most, end - begin));
+          action(some);
+          worker.advance(some.size() * tile.columns);
+        }
+      };
+      if (team == 1) {
+        run_part(0);
+      } else if (!words.empty()) {
+        worker.share(std::ref(run_part));
       }
-      if (team > 1) worker.meet();
     };
     const size_t transfers = ceil_div(kPointsPerTransfer, tile.width);
     std::vector<uint32_t> listed(transfers);
@@ -136,12 +145,12 @@ class Execution {
       const Level level = program_.level(index);
       run_phase(level.loads, transfers, [&](std::span<const Step> loads) {
         fetch(tile, loads, points.data());
-        slots.write(slots_of(loads), points.data());
+        slots->write(slots_of(loads), points.data());
       });
       run_phase(level.steps, ceil_div(kMostWorkBetweenPolls, tile.width),
-                [&](std::span<const Step> steps) { slots.add_vartime(steps, rank); });
+                [&](std::span<const Step> steps) { slots->add_vartime(steps, rank); });
       run_phase(level.stores, transfers, [&](std::span<const Step> stores) {
-        slots.read(slots_of(stores), points.data());
+        slots->read(slots_of(stores), points.data());
         deliver(tile, stores, points.data());
       });
     }
