@@ -11,7 +11,7 @@ import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from threading import Barrier
@@ -41,6 +41,7 @@ PROTOTYPE_ADDITIONS = {
 }
 OVER_MIRACL = {"ifma": 30, "avx2": 7, "portable": 4}
 CUSSEN_OVER_MIRACL = {"ifma": 20, "portable": 3}
+TURNS = 3
 FRESH_PROCESS = multiprocessing.get_context("spawn")
 
 Rows = Iterator[harness.Row]
@@ -71,11 +72,15 @@ def product(workload: str, method: str = "auto") -> Product:
     return Product(signed_weights(rows, inner), columns, method=method)
 
 
-@functools.cache
-def addition_seconds(backend: str, workload: str, method: str) -> float:
-    timed = product(workload, method)
+def addition_seconds(timed: Product, backend: str, budget: float = 0.5) -> float:
     with pcmm.use_backend(backend):
-        return timed.seconds(budget=2) / timed.point_additions
+        return timed.seconds(budget) / timed.point_additions
+
+
+def in_turns(calls: Sequence[Callable[[], float]]) -> list[float]:
+    """Each call's median result. They alternate, so a slow spell of the machine falls on all."""
+    turns = [[call() for call in calls] for _ in range(TURNS)]
+    return [statistics.median(results) for results in zip(*turns, strict=True)]
 
 
 def plans(_: list[str]) -> Rows:
@@ -100,7 +105,9 @@ def sparse(_: list[str]) -> Rows:
 
 def over_miracl(backends: list[str], workload: str, method: str, least: dict[str, float]) -> Rows:
     has_miracl = "miracl" in pcmm.backends()
-    costs = {b: addition_seconds(b, workload, method) for b in backends + ["miracl"] * has_miracl}
+    timed, names = product(workload, method), backends + ["miracl"] * has_miracl
+    calls = [functools.partial(addition_seconds, timed, name) for name in names]
+    costs = dict(zip(names, in_turns(calls), strict=True))
     for backend, seconds in costs.items():
         yield row("ns per point addition", backend, 1e9 * seconds)
     for backend in backends * has_miracl:
@@ -124,15 +131,15 @@ def layer(backends: list[str]) -> Rows:
 
 
 def floor(backends: list[str]) -> Rows:
-    """an addition against the six field multiplications that it needs"""
+    """an addition against the six field multiplications that it needs, each at its best"""
     timed = product("square")
     for backend in backends:
-        with pcmm.use_backend(backend):
-            turns = [  # so that a slow spell of the machine falls on both
-                (timed.seconds(0.3) / timed.point_additions, _native.time_multiplication(backend))
-                for _ in range(5)
-            ]
-        addition, multiplication = map(statistics.median, zip(*turns, strict=True))
+        # The core times a multiplication by its best trial, so the addition has its best too.
+        additions, multiplications = [], []
+        while sum(additions) * timed.point_additions < 3:
+            additions.append(addition_seconds(timed, backend, budget=0))
+            multiplications.append(_native.time_multiplication(backend))
+        addition, multiplication = min(additions), min(multiplications)
         yield row("ns per point addition", backend, 1e9 * addition)
         yield row("ns per field multiplication", backend, 1e9 * multiplication)
         ratio = addition / (6 * multiplication)
@@ -185,26 +192,29 @@ def bounds(backends: list[str]) -> Rows:
             yield row(f"us to decrypt a value up to 2**{bits}", backends[0], 1e6 * seconds)
 
 
-def products_per_second(backend: str, workload: str, threads: int, start: Barrier | None) -> float:
+def products_per_second(backend: str, workload: str, threads: int, start: Barrier) -> float:
     torch.set_num_threads(threads)
     timed = product(workload)
     with pcmm.use_backend(backend):
-        if start:
-            start.wait()
-        return 1 / timed.seconds(budget=3)
+        start.wait()
+        return 1 / timed.seconds(budget=1)
 
 
 def threads(backends: list[str]) -> Rows:
     """two threads against two separate processes"""
     with FRESH_PROCESS.Manager() as shared, ProcessPoolExecutor(2, FRESH_PROCESS) as pool:
-        start = shared.Barrier(2)
+
+        def total_rate(backend: str, workload: str, processes: int) -> float:
+            arguments = backend, workload, 2 // processes, shared.Barrier(processes)
+            rates = [pool.submit(products_per_second, *arguments) for _ in range(processes)]
+            return sum(rate.result() for rate in rates)
+
         for backend in backends:
             for workload, least in (("square", 0.9), ("layer", 0.75)):
-                rate = functools.partial(pool.submit, products_per_second, backend, workload)
-                apart = sum(each.result() for each in [rate(1, start), rate(1, start)])
-                share = rate(2, None).result() / apart
+                calls = [functools.partial(total_rate, backend, workload, n) for n in (1, 2)]
+                together, apart = in_turns(calls)
                 what = f"two threads over two processes, {workload}"
-                yield row(what, backend, share, least=on_ifma(backend, least))
+                yield row(what, backend, together / apart, least=on_ifma(backend, least))
 
 
 def compiling(backends: list[str]) -> Rows:
@@ -248,10 +258,12 @@ def large_product(backend: str) -> tuple[float, float | None]:
 
 def large(backends: list[str]) -> Rows:
     """time and memory at 512 × 512 × 512"""
+    small = product("square")
     for backend in backends:
+        before = addition_seconds(small, backend)
         with ProcessPoolExecutor(1, FRESH_PROCESS) as pool:
             seconds, extra = pool.submit(large_product, backend).result()
-        slowdown = seconds / addition_seconds(backend, "square", "auto")
+        slowdown = seconds / statistics.mean([before, addition_seconds(small, backend)])
         yield row("time per addition over square's", backend, slowdown, most=on_ifma(backend, 1.25))
         if extra is not None:
             yield row("MB above input and output", backend, extra / 1e6, most=200)
