@@ -1,5 +1,6 @@
 # Every target sets up what it needs, in .venv. `make help` lists them.
 PYTHON ?= python3
+FUZZ_SECONDS ?= 300
 VENV   := .venv
 BIN    := $(VENV)/bin
 PIP    := $(BIN)/python -m pip --disable-pip-version-check install --quiet
@@ -12,44 +13,86 @@ endif
 CORE_SOURCES := $(wildcard csrc/*/*.[ch]pp csrc/miracl/Cargo.* csrc/miracl/src/*.rs) setup.py
 TFHE_SOURCES := $(wildcard tfhe-native/*.toml tfhe-native/Cargo.lock tfhe-native/src/*.rs)
 
+NATIVE := $(MAKE) --no-print-directory -C tests/native
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
 .DEFAULT_GOAL := help
-.PHONY: help build demo test test-slow lint tfhe bench bench-paper bench-targets bench-peers clean
+.PHONY: $(shell awk -F : '/^[a-z-]+:.*\#\# / { print $$1 }' Makefile)
 
 help: ## list these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-19s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: $(VENV)/core.done ## build the package and install it in .venv
 
 demo: build ## classify encrypted digits
-	$(BIN)/pcmm demo $(ARGS)
+	@$(BIN)/pcmm demo $(ARGS)
+
+tfhe: $(VENV)/tfhe.done ## build the optional TFHE package; needs cargo
 
 test: $(VENV)/extras.done $(VENV)/test.done ## run the tests
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
-test-slow: $(VENV)/extras.done $(VENV)/test.done $(VENV)/pretrained.done ## run the long tests, which download models
+test-slow: $(VENV)/extras.done $(VENV)/test.done $(VENV)/pretrained.done $(VENV)/release.done ## run the long tests: all of MNIST, real models, installing
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-lower-bounds: $(VENV)/release.done ## test with the oldest dependencies allowed
+	$(BIN)/python -m tests.release.lower_bounds $(ARGS)
+
+native-tools: ## install, as root on Debian, what the next five need
+	apt-get update -qq
+	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends clang-19 doctest-dev \
+	  g++-aarch64-linux-gnu libclang-rt-19-dev llvm-19 qemu-user valgrind > /dev/null
+
+test-native: ## test the C++ core alone, then under the sanitizers
+	+$(NATIVE) native sanitizers
+
+test-arm: ## test neon and portable on an emulated Cortex-A76
+	+$(NATIVE) arm
+
+test-no-avx: build ## test on an emulated x86-64 with no AVX
+	+$(NATIVE) no-avx
+	qemu-x86_64 -cpu Nehalem $(BIN)/python tests/native/baseline_cpu.py
+
+test-constant-time: ## show that no branch or address depends on a secret
+	+$(NATIVE) constant-time
+
+fuzz-native: ## fuzz point decoding and stored programs, for FUZZ_SECONDS each
+	+$(NATIVE) fuzz FUZZ_SECONDS=$(FUZZ_SECONDS)
+
+fuzz: $(VENV)/extras.done $(VENV)/test.done $(VENV)/fuzz.done ## fuzz the Python parsers, likewise
+	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS) $(ARGS)
 
 lint: $(VENV)/extras.done $(VENV)/lint.done ## check the Python code's style, types and imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
-tfhe: $(VENV)/tfhe.done ## build the optional TFHE package; needs cargo
+lint-native: $(VENV)/lint.done $(VENV)/build.done ## check the C++ and Rust code
+	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*/*.[ch]pp tests/native/*.[ch]pp)
+	echo $(wildcard csrc/*/*.cpp tests/native/*.cpp) | xargs -n 1 -P 2 sh -c '$(BIN)/clang-tidy --quiet "$$0" -- \
+	  -std=c++20 -Icsrc $$($(BIN)/python -m pybind11 --includes | sed "s/-I/-isystem /g")'
+	for crate in csrc/miracl tfhe-native; do \
+	  (cd $$crate && cargo fmt --check && cargo clippy --quiet --release --locked --all-targets -- -D warnings) || exit; \
+	done
 
 bench: build ## measure this machine, in under a minute
-	$(BIN)/pcmm bench $(ARGS)
+	@$(BIN)/pcmm bench $(ARGS)
 
 bench-paper: build $(VENV)/bench.done ## reproduce the paper's tables and timings
-	$(BIN)/python -m benchmarks.paper $(ARGS)
+	@$(BIN)/python -m benchmarks.paper $(ARGS)
 
 bench-targets: build $(VENV)/bench.done ## measure the kernels and planners
-	$(BIN)/python -m benchmarks.targets $(ARGS)
+	@$(BIN)/python -m benchmarks.targets $(ARGS)
 
 bench-peers: build $(VENV)/bench.done .venv-peers/peers.done ## compare with HEU, TenSEAL, phe and SEAL
-	$(BIN)/python -m benchmarks.peers $(ARGS)
+	@$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-timing: build ## look for secrets in the time that calls take
+	@$(BIN)/python -m benchmarks.timing $(ARGS)
 
 clean: ## remove all that make has built
-	rm -rf $(VENV) .venv-peers build dist *.egg-info pcmm_torch/*.so tfhe-native/target
+	rm -rf $(VENV) .venv-peers build dist *.egg-info pcmm_torch/*.so csrc/miracl/target tfhe-native/target
 
 $(VENV)/venv.done:
 	@$(PYTHON) -c 'import sys; sys.exit("pcmm_torch needs Python 3.11 or later; set PYTHON to one." if sys.version_info < (3, 11) else 0)'

@@ -1,0 +1,60 @@
+# Builds csrc/ with no Python, once for each way of checking it. The top Makefile calls this one.
+ROOT    := ../..
+BUILD   ?= $(ROOT)/build/native
+CLANG   ?= clang++-19
+FUZZ_SECONDS ?= 20
+
+CORE  := $(filter-out bindings/% miracl/%,$(subst $(ROOT)/csrc/,,$(wildcard $(ROOT)/csrc/*/*.cpp)))
+TESTS := $(wildcard test_*.cpp probe_*.cpp)
+FLAGS := -std=c++20 -pthread -Wall -Wextra -Werror -I$(ROOT)/csrc
+vpath %.cpp $(ROOT)/csrc
+
+# The flags of setup.py, so that the constant-time check sees the code that users run.
+RELEASE := -O3 $(shell $(CXX) -mmove-max=512 -E -x c++ /dev/null > /dev/null 2>&1 && echo -mmove-max=512 -mstore-max=512)
+CHECKED := -O1 -g1 -DPCMM_CHECK_RANGES -D_GLIBCXX_ASSERTIONS -fsanitize=address,undefined -fno-sanitize-recover=all
+
+plain    := $(CXX) $(RELEASE)
+arm      := aarch64-linux-gnu-g++ -O3 -static
+address  := $(CLANG) $(CHECKED) -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp
+thread   := $(CLANG) -O1 -g1 -fsanitize=thread
+valgrind := $(CXX) $(RELEASE) -g1 -DPCMM_SECRETS_VALGRIND
+memory   := $(CLANG) -O3 -g1 -fsanitize=memory -fno-sanitize-memory-param-retval -DPCMM_SECRETS_MSAN
+
+define variant
+$(BUILD)/$1/%.o: %.cpp Makefile
+	@mkdir -p $$(@D)
+	@$($1) $(FLAGS) -MMD -c $$< -o $$@
+$(BUILD)/$1/tests: $(patsubst %.cpp,$(BUILD)/$1/%.o,$(CORE) $(TESTS))
+	@$($1) -pthread $$^ -o $$@
+$(BUILD)/$1/constant_time: $(patsubst %.cpp,$(BUILD)/$1/%.o,$(CORE) constant_time.cpp)
+	@$($1) -pthread $$^ -o $$@
+endef
+$(foreach name,plain arm address thread valgrind memory,$(eval $(call variant,$(name))))
+-include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)
+
+$(BUILD)/address/fuzz_%: $(patsubst %.cpp,$(BUILD)/address/%.o,$(CORE)) $(BUILD)/address/fuzz_%.o
+	@$(address) -fsanitize=fuzzer -pthread $^ -o $@
+
+.PHONY: native arm no-avx sanitizers constant-time fuzz
+.SECONDARY:
+
+native: $(BUILD)/plain/tests
+	$<
+
+arm: $(BUILD)/arm/tests
+	PCMM_EXPECT=neon,portable qemu-aarch64 -cpu cortex-a76 $<
+
+no-avx: $(BUILD)/plain/tests
+	PCMM_EXPECT=portable qemu-x86_64 -cpu Nehalem $<
+
+sanitizers: $(BUILD)/address/tests $(BUILD)/thread/tests
+	$(BUILD)/address/tests
+	$(BUILD)/thread/tests --test-case='*thread*'
+
+constant-time: $(BUILD)/valgrind/constant_time $(BUILD)/memory/constant_time
+	./constant_time.sh 'portable avx2' valgrind --quiet --error-exitcode=99 $(word 1,$^)
+	./constant_time.sh 'portable avx2 ifma' env MSAN_OPTIONS=exitcode=99 $(word 2,$^)
+
+fuzz: fuzz-points fuzz-programs
+fuzz-%: $(BUILD)/address/fuzz_%
+	$< -seed=1 -max_len=400 -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 -artifact_prefix=$(BUILD)/

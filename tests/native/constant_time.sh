@@ -1,0 +1,18 @@
+#!/bin/sh
+# Usage: constant_time.sh 'BACKEND...' CHECKER...
+# Each backend must run clean under the checker, which must report each planted leak (status 99).
+backends=$1
+shift
+for backend in $backends; do
+  "$@" "$backend"
+  case $? in
+    0) ;;
+    77) echo "$backend: NOT CHECKED, as this CPU does not run it"; continue ;;
+    *) echo "$backend: a secret leaks, or a result is wrong"; exit 1 ;;
+  esac
+  for secret in key randomness plaintext result; do
+    "$@" "$backend" $secret > /dev/null 2>&1
+    [ $? = 99 ] || { echo "$backend: a planted leak of the $secret went unseen"; exit 1; }
+  done
+  echo "$backend: no leak, and all four planted ones were caught"
+done
