@@ -30,8 +30,13 @@ struct NeonIsa {
   static Half narrow(Wide a) { return vmovn_u64(a); }
   static Vector combine(Half low, Half high) { return vcombine_u32(low, high); }
 
-  // With 32 registers, the compiler needs no hints.
-  static Wide pinned(Wide a) { return a; }
+  // Keeps a sum where it is written. Left free, compilers take all products first and spill them.
+  static Wide pinned(Wide a) {
+    __asm__ volatile("" : "+w"(a));
+    return a;
+  }
+
+  // With 32 registers, the limbs can stay in them.
   template <class Limb>
   static const Limb* reloaded(const Limb* limbs) {
     return limbs;
