@@ -1,0 +1,110 @@
+"""Looks for secrets in the time that a call takes, after dudect (Reparaz et al., 2017).
+
+Each trial times one call on two classes of secret input, in random order, and gives Welch's t for
+the two sets of times: the largest over several cuts of the slow tail. Beyond 4.5, the classes can
+be told apart. The control differs in public work, and shows that this run could see a difference.
+"""
+
+import functools
+import gc
+import secrets
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.asymmetric import ec
+from numpy.typing import NDArray
+
+import pcmm_torch as pcmm
+
+from . import harness
+
+BOUND = 2**24
+VALUES = 64
+THRESHOLD = 4.5
+KEPT_SHARES = (0.5, 0.75, 0.9, 0.99)
+
+Call = Callable[[], object]
+
+
+def values(largest: int, count: int = VALUES) -> torch.Tensor:
+    return torch.randint(-largest, largest + 1, (count,))
+
+
+def key_of(scalar: int) -> pcmm.SecretKey:
+    return pcmm.SecretKey(ec.derive_private_key(scalar, ec.SECP256R1()))
+
+
+def encrypting(key: pcmm.SecretKey, plain: torch.Tensor) -> Call:
+    return functools.partial(key.public_key.encrypt, plain, max_abs=BOUND)
+
+
+def decrypting(key: pcmm.SecretKey, plain: torch.Tensor) -> Call:
+    return functools.partial(key.decrypt, encrypting(key, plain)())
+
+
+def trials(key: pcmm.SecretKey) -> dict[str, Callable[[bool], Call]]:
+    """For each trial, what prepares a call of the first class (False) or of the second."""
+    return {
+        "encrypt: zeros, or random values": lambda second: encrypting(key, values(BOUND * second)),
+        "encrypt: the same, as floats": lambda second: encrypting(
+            key, values(BOUND * second).float()
+        ),
+        "decrypt: small values, or large": lambda second: decrypting(
+            key, values(BOUND if second else 100)
+        ),
+        "decrypt: all zero, or all different": lambda second: decrypting(
+            key, values(BOUND * second)
+        ),
+        "decrypt: the key 1, or random keys": lambda second: decrypting(
+            key_of(1 + second * secrets.randbits(255)), values(BOUND)
+        ),
+        "control: encrypt 64 values, or 65": lambda second: encrypting(
+            key, values(BOUND, VALUES + second)
+        ),
+    }
+
+
+def welch(times: NDArray[np.float64], second: NDArray[np.bool_]) -> float:
+    a, b = times[~second], times[second]
+    return float(abs(a.mean() - b.mean()) / np.sqrt(a.var() / len(a) + b.var() / len(b)))
+
+
+def measure(what: str, prepare: Callable[[bool], Call], samples: int) -> harness.Row:
+    second = np.random.default_rng().random(samples) < 0.5
+    calls = [prepare(bool(which)) for which in second]
+    times = np.empty(samples)
+    gc.disable()
+    for index, call in enumerate(calls):
+        start = time.perf_counter()
+        call()
+        times[index] = time.perf_counter() - start
+    gc.enable()
+    cuts = (times <= np.quantile(times, share) for share in KEPT_SHARES)
+    t = max(
+        welch(times[kept], second[kept]) for kept in cuts if 1 < second[kept].sum() < kept.sum() - 1
+    )
+    return {
+        "trial": what,
+        "first_seconds": float(np.median(times[~second])),
+        "second_seconds": float(np.median(times[second])),
+        "t": t,
+        "told apart": t > THRESHOLD,
+    }
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--samples", type=int, default=4000, help="calls timed in each trial")
+    parser.add_argument("--backend", choices=pcmm.backends(), default=pcmm.backends()[0])
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    with pcmm.use_backend(options.backend):
+        chosen = trials(pcmm.SecretKey.generate()).items()
+        rows = [measure(what, prepare, options.samples) for what, prepare in chosen]
+    harness.report(options, {options.backend: rows})
+
+
+if __name__ == "__main__":
+    main()
