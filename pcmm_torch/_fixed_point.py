@@ -60,7 +60,7 @@ def to_fixed_point(x: object, max_abs: object, bits: int, clip: bool, max_bound:
             "with more range (pcmm_torch.paillier)."
         )
     if clip:
-        steps = np.where(steps > limit, limit, np.where(steps < -limit, -limit, steps))
+        steps = np.asarray(np.minimum(np.maximum(steps, -limit), limit))
     elif np.any(outside := (steps > limit) | (steps < -limit)):
         index = first_index(outside)
         raise RangeError(

@@ -10,7 +10,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from . import _p256
+from . import _p256, _pkcs8
 from ._container import Buffer, StrPath, write_atomically
 from ._elgamal import ElGamal
 from ._errors import FormatError, KeyMismatchError
@@ -18,7 +18,7 @@ from ._fixed_point import from_fixed_point, to_fixed_point
 from ._limits import check_limit
 from ._plain import Integers, describe_integer
 from ._scheme import Cipher, Scheme
-from ._secret import Secret, password_error, read_key_file
+from ._secret import Hidden, Secret, password_error, read_key_file
 from ._tensor import EncryptedTensor, require_encrypted
 from ._text import encoding_of
 
@@ -191,7 +191,7 @@ class SecretKey(BaseSecretKey):
     def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
         _require_p256(key, "the argument")
         self._key = key
-        self._scalar = key.private_numbers().private_value.to_bytes(32, "big")
+        self._scalar = Hidden(key.private_numbers().private_value.to_bytes(32, "big"))
         self._public_key = PublicKey(key.public_key())
 
     @classmethod
@@ -208,8 +208,11 @@ class SecretKey(BaseSecretKey):
         return _p256.decrypt(self._scalar, cipher, bound)
 
     def _serialize(self, password: bytes | None) -> bytes:
-        lock = pem.BestAvailableEncryption(password) if password else pem.NoEncryption()
-        return self._key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, lock)
+        encoding = pem.Encoding.DER if password else pem.Encoding.PEM
+        clear = Hidden(
+            self._key.private_bytes(encoding, pem.PrivateFormat.PKCS8, pem.NoEncryption())
+        )
+        return _pkcs8.locked(clear, password) if password else bytes(clear)
 
     @classmethod
     def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:

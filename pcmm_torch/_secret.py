@@ -20,6 +20,15 @@ Password = str | bytes | None
 _NONCE = bytes(12)  # each salt gives a key that seals one message
 
 
+class Hidden(bytes):
+    """Bytes that do not show where a traceback lists local variables, as error trackers' do."""
+
+    def __repr__(self) -> str:
+        return "<secret>"
+
+    __str__ = __repr__
+
+
 class Secret(abc.ABC):
     """Written out only by `save` and `to_bytes`, never by pickling."""
 
@@ -39,7 +48,10 @@ class Secret(abc.ABC):
         return cls._parse(data, _password_bytes(password), "the data")
 
     def save(self, path: StrPath, *, password: Password = None) -> None:
-        """Write the key to a file that only its owner can read, encrypted if given a password."""
+        """Write the key to a file that only its owner can read, encrypted if given a password.
+
+        It replaces any file at `path`, and what was encrypted for a key that is lost is lost too.
+        """
         write_atomically(path, [self.to_bytes(password=password)], private=True)
 
     @classmethod

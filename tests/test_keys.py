@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import shutil
 import stat
+import subprocess
 
 import numpy as np
 import pytest
@@ -39,6 +41,17 @@ def test_a_password_is_needed_exactly_when_the_key_has_one():
             pcmm.SecretKey.from_bytes(data, password=password)
     with pytest.raises(ValueError, match="empty"):
         KEY.to_bytes(password="")
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
+def test_openssl_opens_a_locked_key_and_finds_its_password_stretched():
+    def openssl(*arguments):
+        command = ["openssl", *arguments]
+        return subprocess.run(command, input=locked, capture_output=True, check=True).stdout
+
+    locked = KEY.to_bytes(password="word")
+    assert openssl("pkey", "-passin", "pass:word", "-pubout") == KEY.public_key.to_bytes()
+    assert f":{600_000:06X}".encode() in openssl("asn1parse")
 
 
 def test_the_wrong_kind_of_key_file_is_named():

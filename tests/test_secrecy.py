@@ -102,6 +102,14 @@ def test_no_error_has_the_key_or_its_password(key):
         assert not leaks(key, "".join(traceback.format_exception(caught.value))), caught.value
 
 
+def test_a_failure_that_a_server_can_cause_has_no_key_among_its_locals(key):
+    enc = key.public_key.encrypt([100], max_abs=100)
+    with pytest.raises(pcmm.DecryptionError) as caught:
+        key.decrypt(enc._with(enc._cipher, bound=1))
+    report = traceback.TracebackException.from_exception(caught.value, capture_locals=True)
+    assert not leaks(key, "".join(report.format()))
+
+
 def test_no_state_dict_or_pickled_model_has_the_key(key, private):
     for model in (private, copy.deepcopy(private)):
         assert not leaks(key, saved(model.state_dict()))

@@ -119,12 +119,16 @@ class SecretKey(BaseSecretKey):
     def public_key(self) -> PublicKey:
         return self._public_key
 
-    def _decrypt(self, cipher: Cipher, bound: int) -> Integers:
+    def _open(self, cipher: Cipher) -> list[int]:
+        """Apart from `_decrypt`, so that the primes are not among the locals of its error."""
         p, q, n = self._p, self._q, self._public_key.n
         lift = gmpy2.invert(p, q)
         pairs = zip(_residues(cipher, p, q), _residues(cipher, q, p), strict=True)
         unsigned = (int(low + (high - low) * lift % q * p) for low, high in pairs)
-        values = [value - n if value > n // 2 else value for value in unsigned]
+        return [value - n if value > n // 2 else value for value in unsigned]
+
+    def _decrypt(self, cipher: Cipher, bound: int) -> Integers:
+        values = self._open(cipher)
         if any(abs(value) > bound for value in values):
             raise DecryptionError(
                 f"a ciphertext holds no integer within its bound of ±{describe_integer(bound)}. It "
