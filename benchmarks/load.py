@@ -110,9 +110,9 @@ class TimedRemote(Remote):
         super().__init__(url)
         self._latencies = latencies
 
-    def exchange(self, name: str, request: bytes) -> bytes:
+    def __call__(self, name: str, x: pcmm.EncryptedTensor) -> pcmm.EncryptedTensor:
         start = time.perf_counter()
-        reply = super().exchange(name, request)
+        reply = super().__call__(name, x)
         self._latencies.append(time.perf_counter() - start)
         return reply
 

@@ -44,7 +44,7 @@ class Worker:
         """A fault in the request is returned, so that whatever is raised is the worker's own."""
         try:
             return self._engine.answer(name, request, rows)
-        except (PcmmError, ValueError) as error:
+        except (PcmmError, ValueError, MemoryError) as error:
             return error
 
 
@@ -170,22 +170,32 @@ class ClusterEngine:
         for index, shard in shards.items():
             member = members[index % len(members)]
             calls[member.actor.answer.remote(name, *shard)] = index, member
-        while calls:
-            heed()
-            for call in ray.wait(list(calls), timeout=_POLL_SECONDS)[0]:
-                index, member = calls.pop(call)
-                try:
-                    reply = ray.get(call)
-                except ray.exceptions.RayError as error:
-                    member.failed = True
-                    self._outcomes.labels("lost").inc()
-                    _log.warning("A Ray worker was lost: %s", _last_line(error))
-                    continue
-                if isinstance(reply, Exception):
-                    raise reply
-                replies[index] = reply
-                self._outcomes.labels("answered").inc()
+        try:
+            while calls:
+                heed()
+                for call in ray.wait(list(calls), timeout=_POLL_SECONDS)[0]:
+                    index, member = calls.pop(call)
+                    if (reply := self._collect(call, member)) is not None:
+                        replies[index] = reply
+        finally:
+            for call in calls:  # or requests that were given up would pile up at the workers
+                ray.cancel(call)
         return replies
+
+    def _collect(self, call: Any, member: _Member) -> bytes | None:
+        import ray
+
+        try:
+            reply: bytes | Exception = ray.get(call)
+        except ray.exceptions.RayError as error:
+            member.failed = True
+            self._outcomes.labels("lost").inc()
+            _log.warning("A Ray worker was lost: %s", _last_line(error))
+            return None
+        if isinstance(reply, Exception):
+            raise reply
+        self._outcomes.labels("answered").inc()
+        return reply
 
 
 def _last_line(error: Exception) -> str:

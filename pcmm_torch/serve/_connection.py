@@ -60,8 +60,8 @@ class TimedConnection(H11Protocol):
     def shutdown(self) -> None:
         if not self.transport.is_closing():
             super().shutdown()
-        if self.transport.is_closing():
-            self._part()
+        if self.transport.is_closing() and not self.transport.get_write_buffer_size():
+            self._part()  # or an idle TLS client, which reads nothing, would hold up the exit
 
     def _restart_clock(self) -> None:
         self._deadline = self.loop.time() + self._patience

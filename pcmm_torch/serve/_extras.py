@@ -7,5 +7,5 @@ def require(extra: str, *packages: str, purpose: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise ImportError(
-                f"{purpose} needs {package}. Install the extra: pip install 'pcmm-torch[{extra}]'"
+                f"{purpose} needs {package}. In a clone, run: pip install '.[{extra}]'"
             )

@@ -1,5 +1,6 @@
 """Puts a server together: the bundle, the engine, the routes and uvicorn."""
 
+import asyncio
 import contextlib
 import functools
 import logging
@@ -27,15 +28,22 @@ _log = logging.getLogger(__package__)
 
 
 class Server(uvicorn.Server):
-    """A first signal lets the requests in flight finish, and a second does not wait for them."""
+    """A first signal lets the requests in flight finish, and a second abandons them."""
 
     digest: str
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn would raise the signal again afterwards, before Ray has been shut down.
-        if not self.should_exit:
+        if self.should_exit:
+            asyncio.get_running_loop().call_soon_threadsafe(self._hang_up)
+        else:
             _log.info("Stopping, once the requests in flight are answered.")
-        self.force_exit, self.should_exit = self.should_exit, True
+            self.should_exit = True
+
+    def _hang_up(self) -> None:
+        """Each request then ends as it would if its client had left."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """A client's HTTP: one address, kept alive, with time-outs, retries and a cap on every reply."""
 
+import contextlib
+import functools
 import json
 import math
 import os
@@ -26,6 +28,8 @@ _PASSING = (408, 429, 502, 503, 504)  # 408 and 503 are ours, and the rest a pro
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _FIRST_CONTACT_SECONDS = 3.0  # an address that has never answered is more likely wrong than down
 _REASON_BYTES = 2**16
+
+_parsed = functools.lru_cache(maxsize=1024)(httpx.URL)
 
 
 class Refused(ServerError):
@@ -58,19 +62,15 @@ class Transport:
         if token is not None:
             self._headers["authorization"] = f"Bearer {_checked_token(token)}"
         self._tls = _tls_context(self.url, ca_file)
+        self._extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
         self._reached = False
         self._open()
 
     def _open(self) -> None:
-        self._client = httpx.Client(
-            headers=self._headers,
-            timeout=self.timeout,
-            verify=self._tls,
-            trust_env=False,
-            follow_redirects=False,
-        )
+        # httpx's Client would add only what is unwanted here: cookies, redirects and proxies.
+        self._pool = httpx.HTTPTransport(verify=self._tls, trust_env=False)
         self._process = os.getpid()
-        weakref.finalize(self, self._client.close)
+        weakref.finalize(self, self._pool.close)
 
     def request(self, path: str, body: bytes | None = None, *, most: int) -> bytes:
         """GET `path`, or POST `body` to it, for a reply of at most `most` bytes."""
@@ -99,11 +99,17 @@ class Transport:
     def _attempt(self, path: str, body: bytes | None, most: int) -> _Reply:
         if self._process != os.getpid():
             self._open()  # on its parent's socket, a forked child could read the parent's reply
-        headers = {} if body is None else {"content-type": BINARY}
+        headers = self._headers | ({} if body is None else {"content-type": BINARY})
         if self.digest is not None:
             headers[DIGEST_HEADER] = self.digest
-        method = "GET" if body is None else "POST"
-        with self._client.stream(method, self.url + path, content=body, headers=headers) as reply:
+        request = httpx.Request(
+            "GET" if body is None else "POST",
+            _parsed(self.url + path),
+            headers=headers,
+            content=body,
+            extensions=self._extensions,
+        )
+        with contextlib.closing(self._pool.handle_request(request)) as reply:
             data = self._read(reply, most if reply.status_code == 200 else _REASON_BYTES)
         return _Reply(reply.status_code, reply.headers, data)
 

@@ -5,7 +5,7 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from .._convert.link import Evaluate
 from .._deploy import build_client
 from .._errors import FormatError, ServerError
 from .._keys import BaseSecretKey
-from .._limits import LimitError, check_limit, limit
+from .._limits import LimitError, limit
 from .._tensor import EncryptedTensor, require_encrypted, wire
 from .._terminal import inert
 from ..bundle import Layer, Manifest, check_digest
@@ -66,7 +66,8 @@ class Remote:
             self.manifest = Manifest.parse(data)
             check_digest(self.manifest, digest)
         self._transport.digest = self.manifest.digest
-        self._indices = {name: index for index, name in enumerate(self.manifest.layers)}
+        numbered = enumerate(self.manifest.layers)
+        self._paths = {name: _protocol.LAYER.format(index=index) for index, name in numbered}
         self._limits = self._get_limits()
         self._work_per_second = 0.0
 
@@ -75,9 +76,7 @@ class Remote:
 
     def load(self, *, model: nn.Module | None, key: BaseSecretKey | None) -> nn.Module:
         """Download the client half, and make of it a model that uses this server."""
-        size = self.manifest.client.size
-        check_limit("max_file_bytes", size, f"the client half at {self.url} has {size} bytes")
-        data = self._transport.request(_protocol.CLIENT, most=size)
+        data = self._transport.request(_protocol.CLIENT, most=self.manifest.client.size)
         with self._checking("client half"):
             return build_client(self.manifest, data, evaluator=self, model=model, key=key)
 
@@ -85,14 +84,14 @@ class Remote:
         return self.in_pieces(self._evaluate, name, x)
 
     def exchange(self, name: str, request: bytes) -> bytes:
-        """One request and its reply, as bytes."""
-        layer, header = self.manifest.layer(name), wire.read_header(request)
-        asked, start = cost(layer, header.shape, header.key_bits), time.monotonic()
-        path = _protocol.LAYER.format(index=self._indices[name])
-        reply = self._transport.request(path, request, most=asked.reply)
+        """One request and its reply as bytes, which the caller must check."""
+        header = wire.read_header(request)
+        return self._post(name, request, header.shape, header.key_bits)
+
+    def _post(self, name: str, request: bytes, shape: Sequence[int], key_bits: int) -> bytes:
+        asked, start = cost(self.manifest.layer(name), shape, key_bits), time.monotonic()
+        reply = self._transport.request(self._paths[name], request, most=asked.reply)
         self._work_per_second = asked.work / max(time.monotonic() - start, 1e-3)
-        with self._checking(f"reply for layer '{inert(name)}'"):
-            _check_reply(wire.read_header(reply), header, layer)
         return reply
 
     def in_pieces(self, evaluate: Evaluate, name: str, x: EncryptedTensor) -> EncryptedTensor:
@@ -144,13 +143,10 @@ class Remote:
         return max(bisect.bisect_left(range(1, left), True, key=too_many), 1)
 
     def _evaluate(self, name: str, x: EncryptedTensor) -> EncryptedTensor:
-        reply = self.exchange(name, x.to_bytes())
+        reply = self._post(name, x.to_bytes(), x.shape, x._scheme.key_bits)
         with self._checking(f"reply for layer '{inert(name)}'"):
             y = EncryptedTensor.from_bytes(reply)
-            if y.public_key != x.public_key:
-                raise FormatError("it is under another key than the request.")
-            if y.dtype != x.dtype or y._scale.ndim or y.scale != x.scale:
-                raise FormatError("it has another scale than the request.")
+            _check_reply(y, x, self.manifest.layers[name])
         return y
 
     def _get_limits(self) -> Limits:
@@ -171,14 +167,15 @@ class Remote:
             raise BadReply(f"the {what} from {self.url} is refused: {error}") from None
 
 
-def _check_reply(reply: wire.Header, request: wire.Header, layer: Layer) -> None:
-    """All that the header shows, before any time goes into the ciphertexts."""
-    if (reply.scheme, reply.key_bits) != (request.scheme, request.key_bits):
+def _check_reply(reply: EncryptedTensor, request: EncryptedTensor, layer: Layer) -> None:
+    if reply.public_key != request.public_key:
         raise FormatError("it is under another key than the request.")
     if reply.shape != (shape := layer.output_shape(request.shape)):
-        raise FormatError(f"it has shape {reply.shape}, where the manifest gives {shape}.")
+        raise FormatError(f"it has shape {tuple(reply.shape)}, where the manifest gives {shape}.")
     if reply.bound > (most := layer.reply_bound(request.bound)):
         raise FormatError(f"its bound is over the {most} that the manifest allows.")
+    if reply.dtype != request.dtype or reply._scale.ndim or reply.scale != request.scale:
+        raise FormatError("it has another scale than the request.")
 
 
 def _samples(

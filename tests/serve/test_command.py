@@ -49,6 +49,18 @@ def test_sigterm_answers_the_request_in_flight_and_the_token_is_never_printed(bu
     assert err == "Stopping, once the requests in flight are answered.\n"
 
 
+def test_a_second_signal_abandons_the_requests_in_flight(bundle):
+    with in_process("serve", bundle, "--port", 0, "--upload-timeout", 10**5) as server:
+        with server.connect() as idle, server.connect() as stalled:
+            stalled.sendall(server.head(LINEAR, 1000))
+            wait_until(lambda: server.metric("pcmm_queue_requests") == 1)
+            for connection in (idle, stalled):
+                server.process.send_signal(signal.SIGINT)
+                assert connection.recv(1) == b""
+            assert server.process.wait(PATIENCE) == 0
+        assert "Traceback" not in server.process.stderr.read()
+
+
 def test_killing_and_restarting_the_server_mid_run_gives_the_right_answer(bundle, local):
     x = torch.randn(300, *SAMPLE)
     with ThreadPoolExecutor() as pool:
@@ -128,14 +140,14 @@ def test_a_port_in_use_or_an_absent_ray_head_is_one_line(refusal, server):
 )
 def test_a_missing_extra_is_named(refusal, monkeypatch, package, arguments, extra):
     monkeypatch.setitem(sys.modules, package, None)
-    assert f"pip install 'pcmm-torch[{extra}]'" in refusal(*arguments)
+    assert f"pip install '.[{extra}]'" in refusal(*arguments)
 
 
 def test_a_client_without_httpx_names_the_extra(monkeypatch, server):
     monkeypatch.setitem(sys.modules, "httpx", None)
     for module in ("client", "_transport"):
         monkeypatch.delitem(sys.modules, f"pcmm_torch.serve.{module}", raising=False)
-    with pytest.raises(ImportError, match=r"pcmm-torch\[serve\]"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[serve\]"):
         pcmm.load(server.url)
 
 

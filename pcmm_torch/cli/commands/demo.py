@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     client.add_argument("--ca-file", type=Path, metavar="FILE", help="the certificates to trust")
     client.add_argument(
         "--timeout",
-        type=_arguments.whole_number(1),
+        type=_arguments.positive_number,
         metavar="SECONDS",
         help="how long to wait for a reply (default: 60)",
     )
