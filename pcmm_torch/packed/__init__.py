@@ -5,7 +5,8 @@ try:
     import tenseal.sealapi as _sealapi  # noqa: F401
 except ImportError as _error:
     raise ImportError(
-        f"pcmm_torch.packed needs the extra 'packed' ({_error}): pip install 'pcmm-torch[packed]'"
+        f"pcmm_torch.packed needs the extra 'packed' ({_error}). In a clone, run: "
+        "pip install '.[packed]'"
     ) from _error
 
 from ._keys import EvaluationKey, PublicKey, SecretKey

@@ -137,9 +137,9 @@ class Job(Message):
         require(public_key, PublicKey, "public_key", "pass key.public_key")
         scheme = public_key._scheme
         encoded = self._ranges.encode(values, int(role == "right"), exact=scheme.exact)
-        slots = np.append(encoded.slots, 0)  # index -1 finds this zero
+        rows = np.stack([np.append(row, 0) for row in encoded.rows])  # index -1 finds this zero
         parts = tuple(
-            scheme.encrypt(public_key._encryptor, slots[index], self._primes(role))
+            scheme.encrypt(public_key._encryptor, rows[:, index], self._primes(role))
             for index in (self._layout(role) if layout is None else layout)
         )
         return EncryptedMatrix(
@@ -153,6 +153,7 @@ class Job(Message):
             _scale=encoded.scale,
             _bound=encoded.bound,
             _parts=parts,
+            _limb_bits=encoded.limb_bits,
         )
 
     def _check_operand(self, x: EncryptedMatrix, role: Role, key: EvaluationKey) -> None:

@@ -26,6 +26,7 @@ Encoding = Literal["job", "bicyclic", "rows"]
 MOST_DEPTH = 2
 """The switches, masks and products in a row that an untiled matrix has the modulus for."""
 
+_MOST_LIMB_BITS = LARGEST_RESULT.bit_length() + 1
 _DTYPES = ("int64", "float32", "float64")
 
 
@@ -56,6 +57,7 @@ class EncryptedMatrix(Message):
     _scale: float
     _bound: int
     _parts: tuple[Packed, ...]
+    _limb_bits: int  # see `Encoded`
     # Only for the encodings that belong to no job: the coprime shape, and the depth spent so far.
     _padded: Shape = (1, 1)
     _depth: int = 0
@@ -138,15 +140,17 @@ class EncryptedMatrix(Message):
         self, key: SecretKey, layout: Iterable[Index], shape: tuple[int, ...]
     ) -> torch.Tensor:
         exact = self._scheme.exact
-        values = np.zeros(math.prod(shape), np.int64 if exact else np.float64)
+        size = (2 if self._limb_bits else 1, math.prod(shape))
+        limbs = np.zeros(size, np.int64 if exact else np.float64)
         for part, index in zip(self._parts, layout, strict=True):
-            slots = self._scheme.decrypt(key._decryptor, part)[: len(index)]
-            values[index[index >= 0]] = slots[index >= 0]
-        if not np.all(np.abs(values) <= (self._bound if exact else 1.01 * self._bound)):
+            slots = self._scheme.decrypt(key._decryptor, part)[: len(limbs), : len(index)]
+            limbs[:, index[index >= 0]] = slots[:, index >= 0]
+        if not np.all(np.abs(limbs) <= (self._bound if exact else 1.01 * self._bound)):
             raise DecryptionError(
                 "the ciphertext holds a value past its bound: it was altered, or not made by this "
                 "job with this key's evaluation key"
             )
+        values = limbs[0] + (limbs[1] << self._limb_bits) if self._limb_bits else limbs[0]
         result = values if self._dtype == "int64" and exact else values * self._scale
         dtype = "float64" if self._dtype == "int64" and not exact else self._dtype
         return torch.from_numpy(result.astype(dtype, copy=False)).reshape(shape)
@@ -164,6 +168,7 @@ class EncryptedMatrix(Message):
             "dtype": self._dtype,
             "scale": json.dumps(self._scale),
             "bound": str(self._bound),
+            "limb_bits": str(self._limb_bits),
             "ciphertexts": str(self.ciphertexts),
         }
         return fields, {f"ciphertext.{i}": serialize(x) for i, x in enumerate(self._parts)}
@@ -200,6 +205,7 @@ class EncryptedMatrix(Message):
             _scale=scale,
             _bound=container.integer("bound", 0, LARGEST_RESULT),
             _parts=_read_parts(container, scheme, count),
+            _limb_bits=container.integer("limb_bits", 0, _MOST_LIMB_BITS if scheme.exact else 0),
             _padded=(padded[0], padded[1]),
             _depth=container.integer("depth", 0, MOST_DEPTH),
         )

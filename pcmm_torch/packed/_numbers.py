@@ -24,12 +24,17 @@ _SIDES = ("left", "right")
 
 
 class Encoded(NamedTuple):
-    """Each number is `scale` times its slot value, and no slot value passes `bound`."""
+    """Each number is `scale` times its slot value, and no slot value passes `bound`.
 
-    slots: NDArray[Any]
+    `rows` has the values for one of BFV's rows of slots, or for both. With `limb_bits`, the second
+    row is the high limb, and is worth 2**limb_bits times the first.
+    """
+
+    rows: tuple[NDArray[Any], ...]
     scale: float
     bound: int
     dtype: str
+    limb_bits: int = 0
 
 
 def as_array(values: Any, name: str) -> NDArray[Any]:
@@ -74,10 +79,15 @@ def parse_max_abs(max_abs: Any) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Ranges:
-    """The public limits of a job: on each operand, and on the terms in one sum."""
+    """The public limits of a job: on each operand, and on the terms in one sum.
+
+    Every operation acts on both of BFV's rows alike. So with `two_limbs`, a left operand in fixed
+    point has twice the bits for nothing: a limb goes in each row, and the right operand in both.
+    """
 
     max_abs: tuple[float, float]
     terms: int
+    two_limbs: bool = False
 
     @cached_property
     def fraction_bits(self) -> tuple[int, int]:
@@ -87,7 +97,7 @@ class Ranges:
         while real:
             side = min(real, key=lambda side: self.max_abs[side] * 2.0 ** bits[side])
             bits[side] += 1
-            left, right = (max(1, self._bound(each, bits[each])) for each in (0, 1))
+            left, right = (max(1, self._slot_bound(each, bits[each])) for each in (0, 1))
             if max(1, self.terms) * left * right > LARGEST_RESULT:
                 bits[side] -= 1
                 real.remove(side)
@@ -115,19 +125,30 @@ class Ranges:
             )
         if not exact:
             scale = float(limit or 1)
-            return Encoded(array.astype(np.float64) / scale, scale, 1, array.dtype.name)
-        if integer or isinstance(limit, int):
-            return self._encode_whole(array, side, name)
-        return self._encode_fixed(array, side, name)
+            return Encoded((array.astype(np.float64) / scale,), scale, 1, array.dtype.name)
+        whole = integer or isinstance(limit, int)
+        encoded = (self._encode_whole if whole else self._encode_fixed)(array, side, name)
+        return encoded._replace(rows=encoded.rows * 2) if self.two_limbs and side else encoded
 
     def _bound(self, side: int, bits: int) -> int:
         limit = self.max_abs[side]
         return limit if isinstance(limit, int) else round(limit * 2.0**bits)
 
+    def _limb_bits(self, side: int, bits: int) -> int:
+        if not self.two_limbs or side or isinstance(self.max_abs[side], int):
+            return 0
+        return (self._bound(side, bits).bit_length() + 1) // 2
+
+    def _slot_bound(self, side: int, bits: int) -> int:
+        """The low limb is within half its radix either way, so the high one rounds to nearest."""
+        limb_bits = self._limb_bits(side, bits)
+        half = 1 << limb_bits >> 1
+        return max(half, (self._bound(side, bits) + half) >> limb_bits)
+
     def _check_with_other(self, side: int, bound: int) -> None:
         # The other party may send integers or fixed point; `multiply` checks what it did send.
         other = 1 - side
-        least = min(self._bound(other, self.fraction_bits[other]), int(self.max_abs[other]))
+        least = min(self._slot_bound(other, self.fraction_bits[other]), int(self.max_abs[other]))
         self.check_product(*((bound, least) if side == 0 else (least, bound)))
 
     def _encode_whole(self, array: NDArray[Any], side: int, name: str) -> Encoded:
@@ -138,20 +159,24 @@ class Ranges:
                 f"numbers to BFV. Give {float(limit)} for fixed point, or use a 'ckks' key"
             )
         self._check_with_other(side, int(limit))
-        return Encoded(array.astype(np.int64), 1.0, int(limit), "int64")
+        return Encoded((array.astype(np.int64),), 1.0, int(limit), "int64")
 
     def _encode_fixed(self, array: NDArray[Any], side: int, name: str) -> Encoded:
         bits = self.fraction_bits[side]
         bound, scaled = self._bound(side, bits), array.astype(np.float64) * 2.0**bits
-        self._check_with_other(side, bound)
+        self._check_with_other(side, slot_bound := self._slot_bound(side, bits))
         if bound < _FEWEST_LEVELS and not is_whole(scaled):
             raise RangeError(
                 f"with max_abs={self.max_abs} and sums of {self.terms} terms, BFV has room to "
                 f"round {name} only to multiples of {2.0**-bits:g}. Use a 'ckks' key, or split "
                 "the inner dimension"
             )
-        slots = np.rint(scaled).clip(-bound, bound).astype(np.int64)
-        return Encoded(slots, 2.0**-bits, bound, array.dtype.name)
+        values = np.rint(scaled).astype(np.int64).clip(-bound, bound)
+        rows: tuple[NDArray[Any], ...] = (values,)
+        if limb_bits := self._limb_bits(side, bits):
+            high = (values + (1 << limb_bits - 1)) >> limb_bits
+            rows = (values - (high << limb_bits), high)
+        return Encoded(rows, 2.0**-bits, slot_bound, array.dtype.name, limb_bits)
 
 
 def product_dtype(left: str, right: str, *, exact: bool) -> str:

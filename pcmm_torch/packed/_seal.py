@@ -66,7 +66,9 @@ class Scheme:
             )
         return plain
 
-    def encrypt(self, encryptor: Any, values: NDArray[Any], primes: int) -> Packed:
+    def encrypt(self, encryptor: Any, rows: NDArray[Any], primes: int) -> Packed:
+        """`rows` has the first slots of one row, or on BFV of both."""
+        values = np.pad(rows, [(0, 0), (0, SLOTS - rows.shape[1])]).ravel()
         plain = self.encode(values, primes=primes)
         if not self.exact:
             return _apply(encryptor.encrypt, plain)
@@ -75,6 +77,7 @@ class Scheme:
         return _apply(self.evaluator.add_plain, zero, plain)
 
     def decrypt(self, decryptor: Any, x: Packed) -> NDArray[Any]:
+        """The rows of slots: two on BFV, and one on CKKS."""
         if self.exact and decryptor.invariant_noise_budget(x) == 0:
             raise DecryptionError(
                 "a ciphertext's noise has overrun its value: it was altered, or not made by this "
@@ -83,7 +86,7 @@ class Scheme:
         plain = sealapi.Plaintext()
         decryptor.decrypt(x, plain)
         decode = self._encoder.decode_int64 if self.exact else self._encoder.decode_double
-        return np.array(decode(plain)[:SLOTS])
+        return np.array(decode(plain)).reshape(-1, SLOTS)
 
     def drop_primes(self, x: Packed, primes: int) -> Packed:
         while x.coeff_modulus_size() > primes:

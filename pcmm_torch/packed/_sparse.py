@@ -74,7 +74,7 @@ class SparseMatvec(Job):
     ) -> None:
         self._matrix_shape = shape
         self._circuit = Aggregation(chunks, SLOTS)
-        self._ranges = Ranges(max_abs, self._circuit.terms)
+        self._ranges = Ranges(max_abs, self._circuit.terms, two_limbs=True)
         self._name = name
         self._column_index = column_index
         self._row_map = row_map

@@ -108,7 +108,7 @@ def test_a_bfv_product_holds_no_partial_sums():
     left = job.encrypt_left(np.ones((3, 4)), key.public_key)
     right = job.encrypt_right(np.ones((4, 5)), key.public_key)
     (part,) = job.multiply(left, right, key.evaluation_key(job))._parts
-    slots = key._scheme.decrypt(key._decryptor, part)
+    slots = key._scheme.decrypt(key._decryptor, part)[0]
     assert (slots[:15] == 4).all()
     assert np.median(np.abs(slots[15:60])) > 10**7
 
@@ -154,7 +154,7 @@ def test_row_encoding_switches_in_and_out(scheme):
 
     left, right = job.encrypt_left(a, key.public_key), job.encrypt_right(b, key.public_key)
     rows = sent(job.multiply(left, right, evaluation_key).to_rows(evaluation_key))
-    slots = key._scheme.decrypt(key._decryptor, rows._parts[0]) * rows._scale
+    slots = key._scheme.decrypt(key._decryptor, rows._parts[0])[0] * rows._scale
     assert_right(torch.tensor(slots[:9]), [*(a @ b).flatten(), 0], scheme)
 
 

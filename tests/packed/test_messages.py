@@ -129,4 +129,4 @@ def test_an_unknown_scheme_is_refused():
 def test_importing_without_the_extra_names_it():
     script = "import sys; sys.modules['tenseal'] = None; from pcmm_torch import packed"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "pip install 'pcmm-torch[packed]'" in result.stderr
+    assert "pip install '.[packed]'" in result.stderr

@@ -5,6 +5,8 @@ import pytest
 import scipy.io
 import scipy.sparse
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import pcmm_torch as pcmm
 from pcmm_torch import _container, packed
@@ -28,7 +30,7 @@ def test_the_papers_matrices_are_exact(test_data, name):
     a = scipy.sparse.csr_array(scipy.io.mmread(path))
     job, x = job_for(path, (abs(a).max(), 127)), integers(a.shape[1])
     unit = 2.0 ** -job.fraction_bits[0]
-    assert unit < 1e-4 * abs(a).max() or name == "ca-GrQc"
+    assert unit < 2e-9 * abs(a).max() or name == "ca-GrQc"
     assert_right(three_parties(job, path, x), (a / unit).rint() @ x.numpy() * unit, "bfv")
 
 
@@ -65,11 +67,22 @@ def test_repeated_entries_are_summed_without_overflow():
     assert a.nnz == 2
 
 
-@pytest.mark.parametrize(("scheme", "tolerance"), [("bfv", 1e-3), ("ckks", 1e-5)])
+@pytest.mark.parametrize(("scheme", "tolerance"), [("bfv", 1e-5), ("ckks", 1e-5)])
 def test_real_values_come_back_close(scheme, tolerance):
     a, x = SMALL / 127.5, np.linspace(-1, 1, 4)
     y = three_parties(job_for(a, (1, 1.0)), a, x, scheme)
     np.testing.assert_allclose(y, a @ x, atol=tolerance)
+
+
+@settings(max_examples=12)
+@given(st.floats(1e-6, 1e9), st.sampled_from([1, 127, 10**6]), st.integers(1, 40))
+def test_both_limbs_of_a_real_matrix_are_exact_at_their_extremes(limit, largest, terms):
+    job = job_for(np.full((4, terms), 0.5), (limit, largest))
+    unit, low = 2.0 ** -job.fraction_bits[0], 2 ** job._ranges._limb_bits(0, job.fraction_bits[0])
+    a = np.outer([limit, -limit, unit * low / 2, -unit * low / 2], np.ones(terms))
+    x = np.full(terms, largest)
+    expected = np.rint(a / unit).astype(np.int64) @ x * unit
+    assert three_parties(job, a, x).tolist() == expected.tolist()
 
 
 def test_whole_numbers_that_could_wrap_are_refused_not_rounded():
