@@ -22,8 +22,8 @@ class Evaluator:
     """
 
     def __init__(self, path: StrPath) -> None:
-        self.manifest = read_manifest(path)
-        self.kernels = read_kernels(path, self.manifest)
+        self._manifest = read_manifest(path)
+        self._kernels = read_kernels(path, self._manifest)
         self._blocks: dict[tuple[str, range], Kernel] = {}
 
     def __call__(
@@ -31,24 +31,24 @@ class Evaluator:
     ) -> EncryptedTensor:
         """The layer's integer weights applied to `enc`. The client adds the scales and the bias."""
         self._check(name, enc)
-        return self.kernels[name](enc, progress)
+        return self._kernels[name](enc, progress)
 
     def _check(self, name: str, enc: EncryptedTensor) -> None:
-        layer = self.manifest.layer(name)
-        self.manifest.check_scheme(require_encrypted(enc, "an evaluator")._scheme.name)
+        layer = self._manifest.layer(name)
+        self._manifest.check_scheme(require_encrypted(enc, "an evaluator")._scheme.name)
         layer.output_shape(enc.shape)
 
     def _block(self, name: str, rows: range, enc: EncryptedTensor) -> EncryptedTensor:
         """The output features in `rows` alone, which is one of the layer's `row_blocks`."""
         self._check(name, enc)
-        whole = self.kernels[name]
+        whole = self._kernels[name]
         if rows == range(whole.geometry.channel_shape[0]):
             return whole(enc)
         geometry, inputs = _part(whole.geometry, rows)
         if (kernel := self._blocks.get((name, rows))) is None:
             weights = whole.geometry.by_output(whole.weights)[rows.start : rows.stop]
             kernel = Kernel(geometry, geometry.from_output(weights), whole.method)
-            if len(self._blocks) >= _KEPT_BLOCKS * len(self.kernels):
+            if len(self._blocks) >= _KEPT_BLOCKS * len(self._kernels):
                 self._blocks.clear()
             self._blocks[name, rows] = kernel
         if inputs is not None:
@@ -56,7 +56,7 @@ class Evaluator:
         return kernel(enc)
 
     def __repr__(self) -> str:
-        return f"Evaluator(layers={len(self.kernels)}, digest={self.manifest.digest!r})"
+        return f"Evaluator(layers={len(self._kernels)}, digest={self._manifest.digest!r})"
 
 
 def _part(geometry: Geometry, rows: range) -> tuple[Geometry, slice | None]:

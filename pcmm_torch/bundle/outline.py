@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._convert.sites import joined
 from .._terminal import inert
@@ -18,9 +18,8 @@ _IDLE_SETTINGS = {"dropout", "inplace", "momentum", "sparse", "training", "use_n
 def outline(model: nn.Module) -> list[dict[str, Any]]:
     """For each module: its class, its settings and the shapes of its tensors, as JSON."""
     return [
-        {"path": path, "kind": _kind(module), "settings": _settings(module), "shapes": shapes}
-        for path, module in model.named_modules(remove_duplicate=False)
-        for shapes in [dict(_shapes(module))]
+        {"path": path, "kind": _kind(m), "settings": _settings(m), "shapes": dict(_shapes(m))}
+        for path, m in model.named_modules(remove_duplicate=False)
     ]
 
 
@@ -49,12 +48,15 @@ def _text(value: object) -> str | None:
     return function if isinstance(function, str) else None
 
 
+def has_fixed_shape(module: nn.Module, name: str, tensor: Tensor) -> bool:
+    """A buffer that is not persistent has none, since it may be a cache that grows."""
+    return name not in module._non_persistent_buffers_set and not nn.parameter.is_lazy(tensor)
+
+
 def _shapes(module: nn.Module) -> Iterator[tuple[str, list[int] | None]]:
-    """A buffer that is not persistent has no shape here, since it may be a cache that grows."""
     for name, tensor in chain(module._parameters.items(), module._buffers.items()):
         if tensor is not None:
-            open_ended = name in module._non_persistent_buffers_set or nn.parameter.is_lazy(tensor)
-            yield name, None if open_ended else list(tensor.shape)
+            yield name, list(tensor.shape) if has_fixed_shape(module, name, tensor) else None
 
 
 def check_outline(model: nn.Module, stored: list[Record]) -> None:

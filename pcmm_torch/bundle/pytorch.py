@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ from .._terminal import inert
 from .client_layer import client_layer
 from .exposure import find_exposed
 from .manifest import Manifest
-from .outline import check_outline, outline
+from .outline import check_outline, has_fixed_shape, outline
 from .record import Record
 from .writing import Cut
 
@@ -82,6 +83,11 @@ def _check_exportable(model: nn.Module) -> None:
         raise ValueError(
             f"this {type(model).__name__} has no encrypted layer. Export the result of "
             "pcmm_torch.convert(model)."
+        )
+    if not sealed_weights(model):
+        raise UnsupportedError(
+            "this module was loaded from an ONNX bundle. Copy that bundle's folder, or export the "
+            "ONNX file again."
         )
     names: set[str] = set()
     for layer in layers:
@@ -147,7 +153,16 @@ def _fill(model: nn.Module, container: Container, aliases: Mapping[str, str]) ->
             if key not in tensors:
                 tensors[key] = container.tensor(key)
             value = tensors[key]
+            fixed = old is not None and name not in held and has_fixed_shape(module, name, old)
+            if fixed and _form(value) != _form(old):
+                raise container.error(key, f"holds {_form(value)}, but the model has {_form(old)}")
             if isinstance(old, nn.Parameter):
                 trainable = old.requires_grad and (value.is_floating_point() or value.is_complex())
                 value = parameters.setdefault(key, nn.Parameter(value, trainable))
             setattr(module, name, value)
+
+
+def _form(tensor: Any) -> str:
+    """What must agree between a skeleton's tensor and the stored one. Precision need not."""
+    kind = "floats" if tensor.is_floating_point() else "integers"
+    return f"{'complex numbers' if tensor.is_complex() else kind} of shape {tuple(tensor.shape)}"

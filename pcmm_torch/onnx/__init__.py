@@ -10,7 +10,7 @@ try:
     import onnxruntime as _onnxruntime
 except ImportError as _error:
     raise ImportError(
-        f"ONNX models need the extra 'onnx' ({_error}): pip install 'pcmm-torch[onnx]'"
+        f"ONNX models need the extra 'onnx' ({_error}). In a clone, run pip install '.[onnx]'"
     ) from _error
 
 _onnxruntime.disable_telemetry_events()  # in case the program imported it before us

@@ -66,21 +66,35 @@ def _exact(layer: ClientLayer, bound: int, x: Tensor) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class MatMulCall(Call):
-    """`matmul` with a constant of `shape`, on the `left` or the right: a layer for each matrix."""
+    """`matmul` with a constant of `shape`, on the `left` or the right: a layer for each matrix.
+
+    If `transposed`, the input's last two axes are swapped first. An empty matrix has a layer of
+    zeros, with one row or column where it has none.
+    """
 
     kind = "matmul"
     shape: Sequence[int]
     left: bool
+    transposed: bool
+
+    def _sides(self) -> tuple[int, int]:
+        """The outputs and the inputs of one matrix."""
+        if len(self.shape) == 1:
+            return 1, self.shape[0]
+        rows, columns = self.shape[-2:]
+        return (rows, columns) if self.left else (columns, rows)
 
     def _fits(self, geometry: Geometry) -> bool:
-        sizes_fit = min(self.shape, default=0) > 0 and math.prod(self.shape[:-2]) == len(
-            self.layers
-        )
-        return isinstance(geometry, LinearGeometry) and sizes_fit
+        if min(self.shape, default=-1) < 0 or math.prod(self.shape[:-2]) != len(self.layers):
+            return False
+        return geometry.weight_shape == tuple(max(side, 1) for side in self._sides())
 
     def _run(self, geometry: LinearGeometry, products: Sequence[Product], x: Tensor) -> Tensor:
         swap = self.left and x.dim() > 1  # W @ x is the transpose of x.T @ W.T
-        rows = x.mT if swap else x
+        rows = x.mT if self.left != self.transposed and x.dim() > 1 else x
+        outputs, inputs = self._sides()
+        if not inputs:
+            rows = F.pad(rows, (0, 1))
         if len(self.shape) <= 2:
             y = products[0](rows)
         elif x.dim() == 1:
@@ -89,7 +103,7 @@ class MatMulCall(Call):
             y = self._each_matrix(geometry, products, rows)
         if len(self.shape) == 1:
             return y.squeeze(-1)
-        return y.mT if swap else y
+        return y[..., :outputs].mT if swap else y[..., :outputs]
 
     def _each_matrix(
         self, geometry: LinearGeometry, products: Sequence[Product], rows: Tensor
@@ -162,7 +176,8 @@ def parse_call(record: Record, layers: Mapping[str, Layer]) -> Call:
     shared = record.get("input", str), record.get("output", str), names, record.get("exact", bool)
     call: Call
     if record.choice("kind", (MatMulCall.kind, ConvCall.kind)) == MatMulCall.kind:
-        call = MatMulCall(*shared, record.list_of("shape", int), record.get("left", bool))
+        left, transposed = record.get("left", bool), record.get("transposed", bool)
+        call = MatMulCall(*shared, record.list_of("shape", int), left, transposed)
     else:
         auto_pad = record.choice("auto_pad", AUTO_PADS)
         call = ConvCall(*shared, auto_pad, record.list_of("output_shape", int))

@@ -16,6 +16,7 @@ from .operands import FLOATS, INTEGER_BITS
 from .reading import to_array
 
 _WEIGHT_TYPES = {*FLOATS, *(kind for kind, bits in INTEGER_BITS.items() if bits <= 16)}
+_RESCALING = ("Cast", "DequantizeLinear", "Mul", "QuantizeLinear")
 _TAKE_NO_WEIGHTS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")
 
 
@@ -52,9 +53,9 @@ def stored_tensors(build: Builder) -> list[TensorProto]:
 
 
 def check_no_nan(build: Builder) -> None:
-    """A NaN in a bias or another weight would reach the results unseen. One alone may be meant."""
+    """A NaN in a bias or another weight would reach the results unseen. A scalar may be meant."""
     for tensor in stored_tensors(build):
-        if tensor.data_type in FLOATS and _size(tensor) > 1 and np.isnan(to_array(tensor)).any():
+        if tensor.data_type in FLOATS and tensor.dims and np.isnan(to_array(tensor)).any():
             raise RangeError(
                 f"the weights {named(tensor.name)} hold nan. Check the checkpoint, or the "
                 "training that made it."
@@ -76,9 +77,13 @@ def exposed(build: Builder, sources: Mapping[str, Iterable[str]]) -> dict[str, s
 
 
 def plain(build: Builder, encrypted: Collection[str]) -> dict[str, str]:
-    """The operator of each node that keeps weights at the client, bar the layers' biases."""
+    """The operator of each node that keeps weights, bar the layers' biases and scales."""
     nodes = build.source.nodes
-    results = {name for node in nodes if node.name in encrypted for name in node.output}
+    results: set[str] = set()  # the layers' outputs, on their way to a bias
+    for node in nodes:
+        follows = node.op_type in _RESCALING and not results.isdisjoint(node.input)
+        if node.name in encrypted or follows:
+            results.update(node.output)
     return {
         node.name: node.op_type
         for node in nodes
@@ -89,7 +94,9 @@ def plain(build: Builder, encrypted: Collection[str]) -> dict[str, str]:
 
 
 def _has_weights(build: Builder, node: NodeProto, results: Collection[str]) -> bool:
-    if node.op_type in _TAKE_NO_WEIGHTS:
+    makers = (build.constants.producers.get(name) for name in node.input)
+    joins_scales = any(maker and maker.op_type == "DynamicQuantizeLinear" for maker in makers)
+    if node.op_type in _TAKE_NO_WEIGHTS or (node.op_type == "Mul" and joins_scales):
         return False
     if node.op_type in classical.OPERATORS or linear_nodes.weight_of(build, node):
         return True

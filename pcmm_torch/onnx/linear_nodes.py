@@ -27,16 +27,14 @@ def weight_of(build: Builder, node: NodeProto) -> str | None:
     if left == (second in build.constants):
         return None
     name = first if left else second
-    shape = _shape(build, name)
-    if 0 in shape or (node.op_type not in _FLOAT and _bits(build, node, left) is None):
+    shape, quantized = _shape(build, name), node.op_type not in _FLOAT
+    if quantized and _bits(build, node, left) is None:
         return None
-    if "Conv" in node.op_type and len(shape) > 5:
+    if node.op_type == "QGemm" and _zero_points(node)[not left] not in build.constants:
         return None
-    if (
-        "Conv" in node.op_type
-        and left
-        and not (node.op_type in _FLOAT and filter_size(build, node))
-    ):
+    if "Conv" not in node.op_type:
+        return None if 0 in shape[:-2] else name
+    if 0 in shape or len(shape) > 5 or (left and (quantized or not filter_size(build, node))):
         return None
     return name
 
@@ -159,21 +157,22 @@ def _integer_product(build: Builder, node: NodeProto, left: bool) -> str:
         integers -= zeros
     centred = Activation.centred(x, build.rank(variable), input_bits)
     y = product(build, node, centred, Weights.of_integers(integers, weight_bits), left)
-    if weight_zero and weight_zero not in build.constants:
-        y = build.emit("Add", y, _zero_point_term(build, node, left, np.zeros_like(stored)))
+    if weight_zero and weight_zero not in build.constants:  # the client takes its share away
+        zero = _by_channel(build, node, build.cast(weight_zero), stored.ndim)
+        if left and _is_vector(build, weight_zero):
+            zero = build.reshape(zero, [-1, 1])
+        sums = _product_with_ones(build, node, left, np.ones_like(stored))
+        y = build.emit("Sub", y, build.emit("Mul", sums, zero))
     return y
 
 
-def _zero_point_term(build: Builder, node: NodeProto, left: bool, zeros: np.ndarray) -> str:
-    """What a zero point that is known only at run time adds: the node's product on zero weights."""
-    if node.op_type == "QGemm":
-        raise ValueError("the zero point of its weights is not constant")
-    operands = list(_operands(node))
-    operands[not left] = build.constant(zeros, zeros.dtype)
-    operator = "ConvInteger" if "Conv" in node.op_type else "MatMulInteger"
-    term = build.emit(operator, *operands, *_zero_points(node))
+def _product_with_ones(build: Builder, node: NodeProto, left: bool, ones: np.ndarray) -> str:
+    """For each output, the sum of the inputs that meet in it, less their zero point."""
+    inputs = [*_operands(node), *_zero_points(node)]
+    inputs[not left], inputs[2 + (not left)] = build.constant(ones, ones.dtype), ""
+    sums = build.emit("ConvInteger" if "Conv" in node.op_type else "MatMulInteger", *inputs)
     build.nodes[-1].attribute.extend(node.attribute)
-    return build.cast(term)
+    return build.cast(sums)
 
 
 def _replace_scaled(build: Builder, node: NodeProto, left: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
+from .._plain import peak
 from .constants import Array, Constants
 from .graphs import attributes, optional_input
 from .reading import Source
@@ -79,7 +80,7 @@ def dequantizer(name: str, source: Source, constants: Constants) -> tuple[NodePr
 def read_weights(name: str, source: Source, constants: Constants) -> Weights:
     values = constants[name]
     if values.dtype.kind in "iu":
-        largest = max(int(values.max()), -int(values.min()), 1)
+        largest = max(peak(values), 1)
         return Weights.of_integers(values, min(largest.bit_length() + 1, 64))
     if (found := dequantizer(name, source, constants)) is None or not np.isfinite(values).all():
         return Weights(values)

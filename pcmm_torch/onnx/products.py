@@ -19,18 +19,24 @@ def product(build: Builder, node: NodeProto, x: Activation, weights: Weights, le
     """The float64 product, with no bias or factor. `left` says that the constant comes first."""
     if "Conv" in node.op_type:
         return (_constant_image if left else _convolve)(build, node, x, weights)
-    if "Gemm" in node.op_type:
-        if weights.values.ndim != 2:
-            raise ValueError(f"its weights have shape {weights.values.shape}, not two axes")
-        options = attributes(node)
-        if options.get("transA" if left else "transB"):
-            weights = weights.arranged(np.transpose)
-        if options.get("transB" if left else "transA"):
-            x = dataclasses.replace(x, name=build.emit("Transpose", x.name, perm=[1, 0]))
-    return matmul(build, node.name, x, weights, left)
+    options, axes = attributes(node), weights.values.ndim
+    if "Gemm" in node.op_type and not left and axes != 2:
+        raise ValueError(f"its weights have shape {weights.values.shape}, not two axes")
+    if options.get("transA" if left else "transB") and axes > 1:
+        weights = weights.arranged(lambda array: array.swapaxes(-1, -2))
+    transposed = bool(options.get("transB" if left else "transA"))
+    return matmul(build, node.name, x, weights, left=left, transposed=transposed)
 
 
-def matmul(build: Builder, name: str, x: Activation, weights: Weights, left: bool = False) -> str:
+def matmul(
+    build: Builder,
+    name: str,
+    x: Activation,
+    weights: Weights,
+    *,
+    left: bool = False,
+    transposed: bool = False,
+) -> str:
     """As `numpy.matmul`. A batched constant gives the layers `name.0`, `name.1` and so on."""
     shape = weights.values.shape
     if not shape:
@@ -39,6 +45,8 @@ def matmul(build: Builder, name: str, x: Activation, weights: Weights, left: boo
         weights = weights.arranged(lambda array: array[None])
     elif not left:
         weights = weights.arranged(lambda array: array.swapaxes(-1, -2))
+    if not weights.values.size:
+        weights = Weights(np.zeros([max(size, 1) for size in weights.values.shape]))
     outputs, inputs = weights.values.shape[-2:]
     count = math.prod(shape[:-2])
     check_limit("max_layers", count, f"the node {named(name)} has {count} matrices")
@@ -52,7 +60,7 @@ def matmul(build: Builder, name: str, x: Activation, weights: Weights, left: boo
         for position, index in enumerate(np.ndindex(shape[:-2]))
     ]
     rank = x.rank and max(x.rank, len(shape), 2) - (x.rank == 1) - (len(shape) == 1)
-    return build.call(MatMulCall, x, layers, rank, shape=shape, left=left)
+    return build.call(MatMulCall, x, layers, rank, shape=shape, left=left, transposed=transposed)
 
 
 def _convolve(build: Builder, node: NodeProto, x: Activation, weights: Weights) -> str:

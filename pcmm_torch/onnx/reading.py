@@ -162,7 +162,7 @@ def _at_usable_opset(model: ModelProto) -> ModelProto:
         if schema.domain == "" and low < schema.since_version <= high
     }
     if version > target:
-        revised.discard("Gemm")  # opset 29 only spells out what beta = 0 has always meant
+        revised.discard("Gemm")  # opset 29 only allows it more axes, which a call takes too
     if not any(node.op_type in revised for node in all_nodes(model.graph.node)):
         opset.version = target
         return model

@@ -30,7 +30,7 @@ def case(request, tmp_path, key):
     module = make().double()
     pcmm.export(pcmm.convert(module), tmp_path / "b")
     evaluator = pcmm.Evaluator(tmp_path / "b")
-    module.weight.data = evaluator.kernels["model"].weights.double()
+    module.weight.data = evaluator._kernels["model"].weights.double()
     x = torch.randint(-2047, 2048, shape)
     return evaluator, key.public_key.encrypt(x, max_abs=2047), module(x.double()).long()
 
@@ -39,18 +39,18 @@ def test_the_reply_is_exact_and_as_the_manifest_foretells(case, key):
     evaluator, request, expected = case
     reply = pcmm.EncryptedTensor.from_bytes(evaluator("model", request).to_bytes())
     assert torch.equal(key.decrypt(reply), expected)
-    layer = evaluator.manifest.layer("model")
+    layer = evaluator._manifest.layer("model")
     assert reply.bound == layer.output_bound == layer.reply_bound(layer.input_bound)
     assert reply.shape == layer.output_shape(request.shape)
     assert reply.numel() == layer.reply_values(request.shape) <= layer.footprint(request.shape)
-    additions = evaluator.kernels["model"].additions(request.shape)
+    additions = evaluator._kernels["model"].additions(request.shape)
     assert additions <= layer.work(request.shape) <= 2 * additions
 
 
 @pytest.mark.parametrize("count", [1, 2, 100])
 def test_blocks_of_rows_join_to_the_whole_reply(case, key, count):
     evaluator, request, expected = case
-    layer = evaluator.manifest.layer("model")
+    layer = evaluator._manifest.layer("model")
     blocks = layer.row_blocks(count)
     assert min(count, 2) <= len(blocks) <= count
     parts = [evaluator._block("model", rows, request) for rows in blocks]

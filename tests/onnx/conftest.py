@@ -1,0 +1,32 @@
+import pytest
+
+import pcmm_torch as pcmm
+from tests.onnx.models import arrays, assert_close, reference, session
+
+
+@pytest.fixture(scope="session")
+def key():
+    return pcmm.SecretKey.generate()
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return tmp_path / "net.pcmm"
+
+
+@pytest.fixture
+def check(bundle, key):
+    """Exports a model, and holds its encrypted run to the simulated one and to onnxruntime's.
+
+    Returns the report.
+    """
+
+    def run(model, *inputs, expected=None, tolerance=2e-3, **options):
+        options = {"weight_bits": 12, "activation_bits": 12, "overwrite": True} | options
+        report = pcmm.export(model, bundle, **options)
+        got = arrays(pcmm.load(bundle, key=key)(*inputs))
+        assert_close(got, arrays(pcmm.load(bundle, simulate=True)(*inputs)), 0)
+        assert_close(got, expected or reference(session(model), *inputs), tolerance)
+        return report
+
+    return run
