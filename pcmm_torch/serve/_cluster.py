@@ -36,8 +36,8 @@ class Worker:
     def load(self, model: tuple[Evaluator, dict[str, Plan]], threads: int) -> None:
         torch.set_num_threads(threads)  # Ray sets OMP_NUM_THREADS=1
         evaluator, plans = model
-        for name, layer in evaluator.manifest.layers.items():
-            evaluator.kernels[name] = Kernel.from_matrix(layer.geometry, plans[name]._matrix)
+        for name, layer in evaluator._manifest.layers.items():
+            evaluator._kernels[name] = Kernel.from_matrix(layer.geometry, plans[name]._matrix)
         self._engine = LocalEngine(evaluator)
 
     def answer(self, name: str, request: bytes, rows: range | None) -> bytes | Exception:
@@ -66,8 +66,8 @@ class _Pool:
 
         # A kernel travels without its program, and a plan with it, so no worker has to compile.
         emptied = copy.copy(evaluator)
-        emptied.kernels = {}
-        plans = {name: kernel.plan for name, kernel in evaluator.kernels.items()}
+        emptied._kernels = {}
+        plans = {name: kernel.plan for name, kernel in evaluator._kernels.items()}
         self._model, self._per_node = ray.put((emptied, plans)), per_node
         self._actor_class: Any = ray.remote(Worker)
         self._members: dict[tuple[str, int], _Member] = {}  # replaced whole, so threads may read it
@@ -141,7 +141,7 @@ class ClusterEngine:
     """A shard whose worker dies goes to another. With none left, it is computed here."""
 
     def __init__(self, evaluator: Evaluator, pool: _Pool, metrics: Metrics) -> None:
-        self._manifest, self._local = evaluator.manifest, LocalEngine(evaluator)
+        self._manifest, self._local = evaluator._manifest, LocalEngine(evaluator)
         self._pool, self._outcomes = pool, metrics.shards
 
     def __call__(self, name: str, request: bytes, work: int, heed: Heed) -> bytes:

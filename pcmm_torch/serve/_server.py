@@ -60,7 +60,7 @@ def open_server(
 ) -> Iterator[Server]:
     """A server that has loaded everything and listens. `run([listener.socket])` then answers."""
     evaluator, metrics = Evaluator(bundle), Metrics()
-    manifest = evaluator.manifest
+    manifest = evaluator._manifest
     client_half = read_half(bundle, manifest.client)
     if paillier:
         manifest.check_scheme(PAILLIER)
@@ -85,6 +85,7 @@ def open_server(
             access_log=False,  # a careless client may have put its token in the address
             proxy_headers=False,
             server_header=False,
+            date_header=False,
             timeout_keep_alive=int(limits.upload_timeout) + 1,
             ssl_context_factory=(lambda *_: tls) if tls else None,
         )

@@ -83,7 +83,7 @@ def test_the_traffic_has_no_plaintext_no_scale_and_no_weights(relay, bundle, key
         secrets += forms(scale, torch.float64)
     torch.manual_seed(1)  # the bundle's
     model, server_half = network(), (bundle / "server.safetensors").read_bytes()
-    for kernel, layer in zip(pcmm.Evaluator(bundle).kernels.values(), model[::3], strict=True):
+    for kernel, layer in zip(pcmm.Evaluator(bundle)._kernels.values(), model[::3], strict=True):
         assert forms(kernel.weights, torch.int8)[0] in server_half  # so the search can find them
         secrets += forms(kernel.weights, torch.int8, torch.int16, torch.int64, torch.float32)
         secrets += forms(layer.weight.detach(), torch.float32, torch.float64)

@@ -22,7 +22,7 @@ GUARDED = ["/v1/manifest", "/v1/client", "/v1/limits", "/metrics"]
 
 
 def test_a_reply_is_the_integer_product(server, bundle, key):
-    kernels = list(pcmm.Evaluator(bundle).kernels.values())
+    kernels = list(pcmm.Evaluator(bundle)._kernels.values())
     for index, x, product in [
         (CONV, integers(3, *SAMPLE), F.conv2d),
         (LINEAR, integers(36), F.linear),

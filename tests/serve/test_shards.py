@@ -22,7 +22,7 @@ LAYERS = {
 def check_splits(layer, shapes, key, folder):
     pcmm.export(pcmm.convert(nn.Sequential(layer)), folder / "layer.pcmm")
     evaluator = pcmm.Evaluator(folder / "layer.pcmm")
-    engine, facts = LocalEngine(evaluator), evaluator.manifest.layer("0")
+    engine, facts = LocalEngine(evaluator), evaluator._manifest.layer("0")
     for shape in shapes:
         request = key.public_key.encrypt(integers(*shape) / 100, max_abs=2).to_bytes()
         expected = pcmm.EncryptedTensor.from_bytes(engine.answer("0", request))
@@ -47,7 +47,7 @@ def test_paillier_is_cut_by_the_same_code(tmp_path):
 
 
 def test_a_batch_is_cut_by_samples_and_one_sample_by_rows(bundle, key):
-    layer = pcmm.Evaluator(bundle).manifest.layer("3")
+    layer = pcmm.Evaluator(bundle)._manifest.layer("3")
     one, many = (key.public_key.encrypt(integers(count, 36)).to_bytes() for count in (1, 5))
     assert [shard.rows for shard in Split(layer, one, 2).shards] == [range(2), range(2, 5)]
     shards = Split(layer, many, 2).shards
