@@ -56,7 +56,10 @@ def resident_bytes(url: str) -> int | None:
 
 
 def in_turns(models: tuple[Model, Model], x: torch.Tensor, seconds: float) -> list[float]:
-    """The median time of each. They alternate, so that both meet the same machine."""
+    """The median time of each, and the median of the second's time over the first's.
+
+    They alternate, and each ratio is of two neighbours, because a shared machine's speed drifts.
+    """
     if not torch.equal(*(model(x) for model in models)):
         sys.exit("the two routes disagree")
     times: tuple[list[float], list[float]] = ([], [])
@@ -66,7 +69,8 @@ def in_turns(models: tuple[Model, Model], x: torch.Tensor, seconds: float) -> li
             start = time.perf_counter()
             model(x)
             its_times.append(time.perf_counter() - start)
-    return [statistics.median(its_times) for its_times in times]
+    ratios = [second / first for first, second in zip(*times, strict=True)]
+    return [statistics.median(values) for values in (*times, ratios)]
 
 
 def overhead(bundle: Path, url: str, images: torch.Tensor, seconds: float) -> list[harness.Row]:
@@ -78,8 +82,8 @@ def overhead(bundle: Path, url: str, images: torch.Tensor, seconds: float) -> li
     models = pcmm.load(bundle, model=mlp(), evaluator=through_bytes), pcmm.load(url, model=mlp())
     rows: list[harness.Row] = []
     for batch, goal in GOALS.items():
-        here, there = in_turns(models, images[:batch], seconds)
-        added = 100 * (there / here - 1)
+        here, there, ratio = in_turns(models, images[:batch], seconds)
+        added = 100 * (ratio - 1)
         rows.append(
             {
                 "batch": batch,
@@ -98,9 +102,9 @@ def spread(bundle: Path, url: str, images: torch.Tensor, seconds: float) -> list
     with serving(bundle, "--ray", "local") as ray_url:
         models = pcmm.load(url, model=mlp()), pcmm.load(ray_url, model=mlp())
         for batch in (1, 8, 64):
-            plain, ray = in_turns(models, images[:batch], seconds)
+            plain, ray, ratio = in_turns(models, images[:batch], seconds / 4)
             rows.append(
-                {"batch": batch, "plain_seconds": plain, "ray_seconds": ray, "ratio": ray / plain}
+                {"batch": batch, "plain_seconds": plain, "ray_seconds": ray, "ratio": ratio}
             )
     return rows
 
@@ -155,7 +159,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=sections, default=sections[:2])
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--seconds", type=float, default=10, help="for each comparison")
+    parser.add_argument("--seconds", type=float, default=20, help="for each comparison")
     options = parser.parse_args()
     if options.clients < 1 or options.requests < ROUNDS:
         parser.error(f"it takes at least one client and {ROUNDS} requests")

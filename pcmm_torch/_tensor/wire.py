@@ -72,7 +72,11 @@ def _header(container: Container) -> Header:
 
 def read_header(data: Buffer) -> Header:
     """Size up a stored tensor before paying to check and decode it."""
-    container = peek(data)
+    return header_of(peek(data))
+
+
+def header_of(container: Container) -> Header:
+    """`read_header` for bytes that are already open."""
     container.expect(FORMAT, VERSION)
     screen(container)
     return _header(container)

@@ -13,7 +13,8 @@ def admit(layer: Layer, body: bytes, limits: Limits, *, paillier: bool) -> Cost:
     # Parsing JSON holds the interpreter, so a long header would hold up health checks.
     if FRAME_BYTES < (length := int.from_bytes(body[:8], "little")) <= len(body):
         raise Refusal(400, f"the tensor's header has {length:,} bytes, over {FRAME_BYTES:,}")
-    header = wire.read_header(body)
+    container = peek(body)
+    header = wire.header_of(container)
     if header.scheme != EC_ELGAMAL and not (paillier and header.scheme == PAILLIER):
         raise Refusal(
             422,
@@ -29,7 +30,7 @@ def admit(layer: Layer, body: bytes, limits: Limits, *, paillier: bool) -> Cost:
     # An empty tensor weighs nothing, however long its other axes are.
     if 0 in header.shape:
         raise Refusal(422, f"the tensor of shape {header.shape} is empty; send a sample or more")
-    if shape := peek(body).shape("scale"):
+    if shape := container.shape("scale"):
         raise Refusal(
             422, f"the tensor has scales of shape {shape}. Send integers, and keep the scales."
         )

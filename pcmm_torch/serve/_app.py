@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import __version__
 from .._terminal import inert
@@ -67,7 +68,7 @@ def _guarded(
 
 def create_app(
     manifest: Manifest, client_half: bytes, service: Service, *, token: str | None
-) -> FastAPI:
+) -> ASGIApp:
     """Everything is served from memory, so a bundle replaced on disk cannot mix with this one."""
     app = FastAPI(
         title="pcmm",
@@ -79,8 +80,8 @@ def create_app(
         redirect_slashes=False,
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
     )
-    app.add_middleware(Gate, token=token, digest=manifest.digest, metrics=service.metrics)
-    layers = {str(index): layer for index, layer in enumerate(manifest.layers.values())}
+    numbered = enumerate(manifest.layers.values())
+    layers = {_protocol.LAYER.format(index=index): layer for index, layer in numbered}
     manifest_bytes = manifest.to_bytes()
 
     @app.post(
@@ -99,13 +100,13 @@ def create_app(
     )
     async def evaluate(request: Request) -> Response:
         """Multiply an encrypted tensor by one layer's integer weights."""
-        if (index := request.path_params["index"]) not in layers:
-            raise Refusal(
-                404,
-                f"there is no layer '{inert(index, limit=80)}'. Layers are numbered in the "
-                f"manifest's order, from 0 to {len(layers) - 1}.",
-            )
-        return Evaluation(service, layers[index])
+        raise Refusal(  # `dispatch` has taken the requests for the layers that there are
+            404,
+            f"there is no layer '{inert(request.path_params['index'], limit=80)}'. Layers are "
+            f"numbered in the manifest's order, from 0 to {len(layers) - 1}.",
+        )
+
+    evaluation_route = app.routes[-1]
 
     @app.get(_protocol.MANIFEST, response_description="The bundle's manifest.json.", **_guarded())
     async def get_manifest() -> Response:
@@ -148,4 +149,13 @@ def create_app(
         return HTMLResponse(_docs.page(app.openapi()), headers=policy)
 
     app.openapi().setdefault("components", {})["securitySchemes"] = _BEARER
-    return app
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        """An evaluation skips FastAPI's middleware and router, which a small one would feel."""
+        if scope["method"] == "POST" and (layer := layers.get(scope["path"])):
+            scope["route"] = evaluation_route
+            await Evaluation(service, layer)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return Gate(dispatch, token=token, digest=manifest.digest, metrics=service.metrics)

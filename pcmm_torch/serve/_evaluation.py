@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -51,16 +51,25 @@ class Download(Response):
             await send({"type": "http.response.body", "body": chunk, "more_body": more})
 
 
-class Evaluation(Response):
-    """A response that does the work as it is sent, and so keeps its place until the last byte."""
+class Evaluation:
+    """One request, as an ASGI application. It keeps its place in the queue until the last byte."""
 
     def __init__(self, service: Service, layer: Layer) -> None:
-        super().__init__()
         self._service, self._layer = service, layer
-        self._abandoned = threading.Event()
+        self._abandoned = False
+        self._seconds = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
+        try:
+            await self._serve(scope, receive, send)
+        except Refusal as refusal:
+            response = refusal.response()
+        else:
+            return
+        await response(scope, receive, send)  # here, where no traceback keeps the body alive
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, metrics = self._service, self._service.metrics
         stated = int(dict(scope["headers"]).get(b"content-length", 0))
         self._check_size(stated)
         with service.queue.place() as reserve:
@@ -70,6 +79,10 @@ class Evaluation(Response):
                 reserve(asked.reply)
                 reply = await self._compute(body, asked.work, receive)
             await Download(reply)(scope, receive, send)
+        metrics.evaluation_seconds.observe(self._seconds)
+        metrics.work.inc(asked.work)
+        metrics.received.inc(len(body))
+        metrics.sent.inc(len(reply))
 
     def _check_size(self, size: int) -> None:
         if size > (most := self._service.limits.max_body):
@@ -96,27 +109,25 @@ class Evaluation(Response):
         return b"".join(parts)
 
     async def _compute(self, body: bytes, work: int, receive: Receive) -> bytes:
-        # With the body read, all that can still arrive is word that the client has left.
-        leaving = asyncio.ensure_future(receive())
-        leaving.add_done_callback(lambda _: self._abandoned.set())
-        try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._service.threads, self._answer, body, work)
-        finally:
-            leaving.cancel()
+        loop = asyncio.get_running_loop()
+        # With the body read, all that can still arrive is word that the client has left. Once the
+        # reply is complete `receive` says the same, so the task needs no cancelling.
+        self._watcher = loop.create_task(self._await_leaving(receive))
+        return await loop.run_in_executor(self._service.threads, self._answer, body, work)
+
+    async def _await_leaving(self, receive: Receive) -> None:
+        await receive()
+        self._abandoned = True
 
     def _answer(self, body: bytes, work: int) -> bytes:
-        metrics = self._service.metrics
         self._heed()
-        with metrics.evaluation_seconds.time():
-            reply = self._service.engine(self._layer.name, body, work, self._heed)
-        metrics.work.inc(work)
-        metrics.received.inc(len(body))
-        metrics.sent.inc(len(reply))
+        start = time.perf_counter()
+        reply = self._service.engine(self._layer.name, body, work, self._heed)
+        self._seconds = time.perf_counter() - start
         return reply
 
     def _heed(self, *progress: int) -> None:
-        if self._abandoned.is_set():
+        if self._abandoned:
             raise Refusal(_GONE, "the client left")
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 if TYPE_CHECKING:
@@ -42,7 +42,8 @@ class Cost(NamedTuple):
     work: int
 
 
-def cost(layer: Layer, shape: Sequence[int], key_bits: int) -> Cost:
+@functools.lru_cache(maxsize=1024)
+def cost(layer: Layer, shape: tuple[int, ...], key_bits: int) -> Cost:
     """The cost of a layer on an input of `shape`, which a client can tell without the weights.
 
     Work is counted in additions of EC-ElGamal ciphertexts: those of the plan, and `key_bits` more

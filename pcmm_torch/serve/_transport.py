@@ -13,7 +13,6 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
-from .. import __version__
 from .._container import StrPath
 from .._errors import ServerError
 from .._terminal import inert
@@ -58,9 +57,12 @@ class Transport:
         self.url = _checked_url(url)
         self.timeout = _checked_timeout(timeout)
         self.digest: str | None = None  # once set, every request and reply is held to it
-        self._headers = {"user-agent": f"pcmm-torch/{__version__}", "accept-encoding": "identity"}
+        self._headers = [
+            ("host", _parsed(self.url).netloc.decode()),
+            ("accept-encoding", "identity"),
+        ]
         if token is not None:
-            self._headers["authorization"] = f"Bearer {_checked_token(token)}"
+            self._headers.append(("authorization", f"Bearer {_checked_token(token)}"))
         self._tls = _tls_context(self.url, ca_file)
         self._extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
         self._reached = False
@@ -99,15 +101,14 @@ class Transport:
     def _attempt(self, path: str, body: bytes | None, most: int) -> _Reply:
         if self._process != os.getpid():
             self._open()  # on its parent's socket, a forked child could read the parent's reply
-        headers = self._headers | ({} if body is None else {"content-type": BINARY})
+        url, headers = _parsed(self.url + path), self._headers.copy()
         if self.digest is not None:
-            headers[DIGEST_HEADER] = self.digest
+            headers.append((DIGEST_HEADER, self.digest))
+        if body is not None:
+            headers += [("content-type", BINARY), ("content-length", str(len(body)))]
+        method, stream = "GET" if body is None else "POST", httpx.ByteStream(body or b"")
         request = httpx.Request(
-            "GET" if body is None else "POST",
-            _parsed(self.url + path),
-            headers=headers,
-            content=body,
-            extensions=self._extensions,
+            method, url, headers=headers, stream=stream, extensions=self._extensions
         )
         with contextlib.closing(self._pool.handle_request(request)) as reply:
             data = self._read(reply, most if reply.status_code == 200 else _REASON_BYTES)

@@ -5,7 +5,7 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -88,7 +88,7 @@ class Remote:
         header = wire.read_header(request)
         return self._post(name, request, header.shape, header.key_bits)
 
-    def _post(self, name: str, request: bytes, shape: Sequence[int], key_bits: int) -> bytes:
+    def _post(self, name: str, request: bytes, shape: tuple[int, ...], key_bits: int) -> bytes:
         asked, start = cost(self.manifest.layer(name), shape, key_bits), time.monotonic()
         reply = self._transport.request(self._paths[name], request, most=asked.reply)
         self._work_per_second = asked.work / max(time.monotonic() - start, 1e-3)
@@ -143,7 +143,7 @@ class Remote:
         return max(bisect.bisect_left(range(1, left), True, key=too_many), 1)
 
     def _evaluate(self, name: str, x: EncryptedTensor) -> EncryptedTensor:
-        reply = self._post(name, x.to_bytes(), x.shape, x._scheme.key_bits)
+        reply = self._post(name, x.to_bytes(), tuple(x.shape), x._scheme.key_bits)
         with self._checking(f"reply for layer '{inert(name)}'"):
             y = EncryptedTensor.from_bytes(reply)
             _check_reply(y, x, self.manifest.layers[name])
