@@ -1,6 +1,6 @@
 """Weighted totals too large for EC-ElGamal, on balances that an existing `phe` client encrypted.
 
-Needs: pip install 'pcmm-torch[paillier]' phe
+Needs, in a clone: pip install '.[paillier]' phe
 """
 
 import phe

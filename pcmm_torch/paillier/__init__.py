@@ -8,7 +8,7 @@ try:
     import gmpy2 as _gmpy2  # noqa: F401
 except ImportError as _error:
     raise ImportError(
-        "pcmm_torch.paillier needs gmpy2. Install the extra: pip install 'pcmm-torch[paillier]'"
+        "pcmm_torch.paillier needs the extra 'paillier'. In a clone, run: pip install '.[paillier]'"
     ) from _error
 
 from ._keys import PublicKey, SecretKey

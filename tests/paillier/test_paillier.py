@@ -208,7 +208,7 @@ def test_the_core_runs_without_gmpy2_and_names_the_extra():
     )
     run = subprocess.run([sys.executable, "-c", script], input=data, capture_output=True)
     assert run.stdout == b"3\n"
-    assert b"pip install 'pcmm-torch[paillier]'" in run.stderr
+    assert b"pip install '.[paillier]'" in run.stderr
 
 
 def test_the_ledger_example_prints_exact_totals(capsys):
