@@ -8,7 +8,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+from matplotlib.ticker import NullLocator
+from PIL import Image
 
 from pcmm_torch._bench.workloads import WORKLOADS
 from pcmm_torch._terminal import format_bytes, format_seconds
@@ -16,6 +17,7 @@ from pcmm_torch._terminal import format_bytes, format_seconds
 Rows = list[dict[str, Any]]
 
 OURS, THEIRS = "#0072b2", "#a8a8a8"
+DURATIONS = {"1 ms": 1e-3, "30 ms": 0.03, "1 s": 1, "1 min": 60, "1 h": 3600}
 METHODS = {
     "schoolbook": ("Schoolbook, MIRACL", "#666666"),
     "strassen": ("Strassen, MIRACL", "#e69f00"),
@@ -74,8 +76,7 @@ def paper_figure(times: Rows) -> Figure:
         axes.set(title=f"t = {bits}", xlabel="n")
         axes.set_xticks(sizes[::2], map(str, sizes[::2]))
         axes.xaxis.set_minor_locator(NullLocator())
-        axes.yaxis.set_major_locator(FixedLocator([1e-3, 1e-2, 0.1, 1, 10, 60, 600, 3600]))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: format_seconds(value)))
+        axes.set_yticks(list(DURATIONS.values()), list(DURATIONS))
         axes.yaxis.set_minor_locator(NullLocator())
         axes.grid(color="#e8e8e8")
         axes.spines[["top", "right"]].set_visible(False)
@@ -103,8 +104,12 @@ def main() -> None:
         parser.error("these files hold no times from benchmarks.peers or benchmarks.paper")
     options.output.mkdir(parents=True, exist_ok=True)
     for name, figure in figures.items():
-        figure.savefig(options.output / name, dpi=110)
-        print(options.output / name)
+        path = options.output / name
+        figure.savefig(path, dpi=110)
+        with Image.open(path) as image:
+            small = image.convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE)
+        small.save(path, optimize=True)
+        print(path)
 
 
 if __name__ == "__main__":
