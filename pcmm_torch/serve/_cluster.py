@@ -23,7 +23,7 @@ from ._shards import Shard, Split
 
 _log = logging.getLogger(__package__)
 
-_LEAST_WORK = 1_000_000  # below this, the trip to a worker takes longer than it saves
+_LEAST_WORK = 1_000_000  # some 20 ms, below which the trip to a worker is not worth making
 _TRIES = 3  # workers that may die with one shard before it is computed here
 _POLL_SECONDS = 0.2
 _MUSTER_SECONDS = 2.0
