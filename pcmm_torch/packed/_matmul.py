@@ -72,7 +72,7 @@ class Matmul(Job):
         self._ranges = Ranges(parse_max_abs(max_abs), sizes[1])
         self._tiled = bool(tiled)
         self._method, self._circuit = choose(sizes, method, block, self._tiled, SLOTS)
-        self._check_size("Use method='bmm3' without block, which takes the fewest")
+        self._check_size("Leave out method and block, split the matrices")
 
     @property
     def sizes(self) -> Sizes:

@@ -4,9 +4,10 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from .._limits import limit
 from ._bicyclic import Blocked, BmmOne, BmmTwo, Sizes
 from ._segmented import BmmThree, SegLks
-from ._slots import ceil_div
+from ._slots import ROLES, ceil_div
 
 DenseCircuit = Blocked | BmmThree | SegLks
 
@@ -57,10 +58,12 @@ def choose(
             f"sizes {block or sizes} need {needed} slots with method {method}, and a ciphertext "
             f"has {slots}; use method='auto'{', without block' if block else ''}"
         )
+    most = limit("max_elements") // slots
     # Untiled matrices keep their one mask for a switch of encoding, if any method lets them.
     return min(
         fitting,
         key=lambda option: (
+            max(map(option[1].ciphertexts, ROLES)) > most,
             not tiled and option[1].mask_depth,
             price(option[1]),
             math.prod(option[1].block),

@@ -81,6 +81,12 @@ def test_auto_is_no_dearer_than_any_method(n, m, p):
         assert best <= price(choose((n, m, p), method, None, True, SLOTS)[1])
 
 
+def test_auto_takes_a_dearer_circuit_to_stay_within_the_limit(monkeypatch):
+    assert max(cost(128, 128, 128).ciphertexts) > 8
+    monkeypatch.setenv("PCMM_MAX_ELEMENTS", str(8 * SLOTS))
+    assert max(cost(128, 128, 128).ciphertexts) <= 8
+
+
 @given(st.integers(1, 70), st.integers(0, 200), st.integers(1, 100))
 def test_a_long_rotation_reads_on_from_its_offset(length, offset, width):
     machine, vector = PlainSlots(8), np.arange(1, length + 1)
