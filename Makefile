@@ -41,7 +41,7 @@ test-lower-bounds: $(VENV)/release.done ## test with the oldest dependencies all
 native-tools: ## install, as root on Debian, what the next five need
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends clang-19 doctest-dev \
-	  g++-aarch64-linux-gnu libclang-rt-19-dev llvm-19 qemu-user valgrind > /dev/null
+	  g++-aarch64-linux-gnu libclang-rt-19-dev llvm-19 qemu-user strace valgrind > /dev/null
 
 test-native: ## test the C++ core alone, then under the sanitizers
 	+$(NATIVE) native sanitizers
