@@ -28,6 +28,7 @@ from .constants import Constants
 from .graphs import MICROSOFT, named
 from .reading import read_source
 from .runtime import make_model, reason, serialized
+from .sizes import fold_sizes
 
 
 def cut_model(
@@ -36,6 +37,7 @@ def cut_model(
     check_method(method)
     source = read_source(model)
     classical.drop_zipmaps(source)
+    fold_sizes(source)
     build = Builder(source, Constants(source), method)
     weights = _find_weights(build)
     candidates = [node for node in source.nodes if node.name in weights]

@@ -95,7 +95,7 @@ def read_source(given: ModelProto | StrPath) -> Source:
             f"the model has the custom operator {custom}, and a client runs standard ones only. "
             "Export it from its framework again, with no optimiser or extension."
         )
-    source.types = _infer_types(source)
+    source.types = infer_types(source)
     return source
 
 
@@ -232,14 +232,14 @@ def _dense(sparse: SparseTensorProto) -> TensorProto:
     return numpy_helper.from_array(dense, name)
 
 
-def _infer_types(source: Source) -> dict[str, TypeProto]:
+def infer_types(source: Source) -> dict[str, TypeProto]:
     """What onnx can infer of each value, from a copy of the graph that has no weights."""
     tensors = source.initializers.values()
     small = [tensor for tensor in tensors if math.prod(tensor.dims) <= _SHAPE_ENTRIES]
     declared = [onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors]
     model = make_model(source.opsets, source.nodes, [*source.inputs, *declared], [], small)
     try:
-        inferred = shape_inference.infer_shapes(model).graph.value_info
+        inferred = shape_inference.infer_shapes(model, data_prop=True).graph.value_info
     except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         raise FormatError(f"the ONNX graph is not valid: {reason(error)}") from None
     return {value.name: value.type for value in (*inferred, *source.inputs, *declared)}

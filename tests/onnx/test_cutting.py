@@ -70,6 +70,21 @@ def test_weights_are_found_however_they_are_stored(check, bundle, place):
     assert not client_holds(bundle, W)
 
 
+@pytest.mark.parametrize(("axis", "layers"), [(1, ["first", "cut"]), (0, ["first"])])
+def test_a_weight_sliced_by_a_size_is_constant_if_the_size_is_fixed(check, axis, layers):
+    model = parse(
+        """(float[N, 4] x) => (float[N, M] y) {
+            [first] h = MatMul(x, w)
+            shape = Shape(h)
+            size = Gather(shape, axis)
+            part = Slice(wide, zero, size, one)
+            [cut] y = MatMul(h, part)
+        }""",
+        w=W, wide=normal(4, 9), axis=[axis], zero=[0], one=[1],
+    )  # fmt: skip
+    assert names(check(model, X)) == layers
+
+
 def test_branches_and_several_inputs_and_outputs(check):
     model = parse(
         """(float[N, 4] a, float[N, 4] b, bool[1] flag)

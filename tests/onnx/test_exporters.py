@@ -31,7 +31,7 @@ class Mixed(nn.Module):
         return self.head(x.mean(1)), x
 
 
-@pytest.mark.parametrize("dynamo", [True])
+@pytest.mark.parametrize("dynamo", [False, True])
 def test_both_of_torch_s_exporters_work(check, bundle, tmp_path, dynamo):
     net, path = Mixed().eval(), tmp_path / "net.onnx"
     inputs = torch.randn(2, 2, 4, 4), torch.randn(2, 3, 8)

@@ -42,7 +42,7 @@ def test_every_linear_node_runs_encrypted_as_it_is_simulated(test_data, bundle, 
     assert_close(arrays(pcmm.load(bundle)(x)), arrays(pcmm.load(bundle, simulate=True)(x)), 0)
 
 
-@pytest.mark.parametrize("name", [*SMALL, "espdl_nhwc", "qdq", LARGE[-1]])
+@pytest.mark.parametrize("name", [*SMALL, *LARGE])
 def test_results_are_close_to_onnxruntime_s(test_data, bundle, name):
     path = test_data / "onnx" / f"{name}.onnx"
     pcmm.export(
@@ -64,7 +64,10 @@ def test_mnist_models_give_onnxruntime_s_class(test_data, bundle, name, count):
     pixels = np.frombuffer(data, np.uint8, offset=16).reshape(-1, 784)[:count]
     pcmm.export(path, bundle)
     oracle, module = session(path), pcmm.load(bundle, simulate=True)
-    images = PIXELS[name](pixels.astype(np.float32)).reshape(count, *sample_shape(oracle))
-    same = sum(arrays(module(x))[-1].argmax() == reference(oracle, x)[-1].argmax() for x in images)
+    batch, *shape = oracle.get_inputs()[0].shape
+    batches = PIXELS[name](pixels.astype(np.float32)).reshape(-1, 1 if batch == 1 else 100, *shape)
+    ours = np.concatenate([arrays(module(x))[-1] for x in batches])
+    theirs = np.concatenate([reference(oracle, x)[-1] for x in batches])
+    same = (ours.argmax(1) == theirs.argmax(1)).sum()
     print(f"{name}: {same} of {count}")
     assert same >= 0.993 * count
