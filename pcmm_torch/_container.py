@@ -47,7 +47,10 @@ _CODES = {
 _TORCH_DTYPES: dict[str, torch.dtype] = {
     code: getattr(torch, name) for name, code in _CODES.items()
 }
-_NUMPY_DTYPES = {code: np.dtype(name) for name, code in _CODES.items() if hasattr(np, name)}
+_ONLY_IN_TORCH = ("float8_e4m3fn", "float8_e5m2", "bfloat16")
+_NUMPY_DTYPES = {
+    code: np.dtype(name) for name, code in _CODES.items() if name not in _ONLY_IN_TORCH
+}
 _NUMPY_CODES = {dtype: code for code, dtype in _NUMPY_DTYPES.items()}
 _TORCH_CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
 
