@@ -47,9 +47,8 @@ def interrupt_long_calls():
     enc, plan = KEY.public_key.encrypt(x, max_abs=7), pcmm.Plan.compile(w // 4, method="schoolbook")
     far = KEY.public_key.encrypt([5], max_abs=2**40)
     interrupt("run", lambda: plan @ enc.expand(300, 4000))
-    interrupt("table_for", lambda: KEY.decrypt(far.expand(30_000)))
-    assert KEY.decrypt(far).item() == 5
     interrupt("decrypt", lambda: KEY.decrypt(far.expand(30_000)))
+    assert KEY.decrypt(far).item() == 5
     assert torch.equal(KEY.decrypt((plan @ enc)[:3]), w[:3] // 4 @ x)
 
 

@@ -39,7 +39,7 @@ class Tables(Target):
         assert table.values.dtype.kind != "f" or np.isfinite(table.values).all()
         if not re.fullmatch(rb"[ !#-~\t\r\n]*", data) or b"sep=" in data.lower():
             return  # the oracle below knows only ASCII without quotes
-        lines = dict(enumerate(data.decode().splitlines(), 1))
+        lines = dict(enumerate(re.split(r"\r\r\n|\r\n|\r|\n", data.decode()), 1))
         numeric = [number for number, line in lines.items() if re.search("[0-9]", line)]
         assert table.lines == [number for number in numeric if number >= table.lines[0]]
         for number, row in zip(table.lines, table.values.tolist(), strict=True):
