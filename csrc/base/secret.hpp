@@ -28,8 +28,13 @@ inline void wipe(void* data, size_t size) {
 
 // Hides a value's origin, so that arithmetic on a mask is not turned back into a branch.
 inline uint64_t opaque(uint64_t value) {
+#if defined(PCMM_SECRETS_MSAN)  // which reports any secret operand of inline assembly
+  const volatile uint64_t stored = value;
+  return stored;
+#else
   __asm__("" : "+r"(value));
   return value;
+#endif
 }
 
 // All ones if `value` is zero, else zero.
@@ -50,6 +55,13 @@ inline void mark_public([[maybe_unused]] const void* data, [[maybe_unused]] size
   VALGRIND_MAKE_MEM_DEFINED(data, size);
 #elif defined(PCMM_SECRETS_MSAN)
   __msan_unpoison(data, size);
+#endif
+}
+
+// MemorySanitizer does not follow a secret into a carry. This marks all of a value if any of it is.
+inline void spread_secret([[maybe_unused]] const void* data, [[maybe_unused]] size_t size) {
+#if defined(PCMM_SECRETS_MSAN)
+  if (__msan_test_shadow(data, size) >= 0) __msan_poison(data, size);
 #endif
 }
 

@@ -7,6 +7,7 @@
 // A build with PCMM_CHECK_RANGES asserts both.
 #pragma once
 
+#include "base/secret.hpp"
 #include "field/words.hpp"
 
 namespace pcmm {
@@ -144,6 +145,7 @@ struct Limbs {
       t.limb[i + 1] += t.limb[i] >> kBits;
       t.limb[i] &= kMask;
     }
+    spread_secret(&t, sizeof t);
     return t;
   }
 

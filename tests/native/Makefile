@@ -53,7 +53,7 @@ sanitizers: $(BUILD)/address/tests $(BUILD)/thread/tests
 
 constant-time: $(BUILD)/valgrind/constant_time $(BUILD)/memory/constant_time
 	./constant_time.sh 'portable avx2' valgrind --quiet --error-exitcode=99 $(word 1,$^)
-	./constant_time.sh 'portable avx2 ifma' env MSAN_OPTIONS=exitcode=99 $(word 2,$^)
+	./constant_time.sh ifma env MSAN_OPTIONS=exitcode=99 $(word 2,$^)
 
 fuzz: fuzz-points fuzz-programs
 fuzz-%: $(BUILD)/address/fuzz_%
