@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_load_benchmark_runs_at_a_small_size():
     small = ["--clients", "4", "--requests", "40", "--seconds", "0"]
     finished = subprocess.run(
