@@ -47,9 +47,10 @@ class Link:
                 "key, or leave key= out for a fresh one."
             )
         if key is not None and not isinstance(key, BaseSecretKey):
+            kind = f"{type(key).__module__}.{type(key).__name__}".removeprefix("builtins.")
             raise TypeError(
-                f"key= must be a SecretKey, not a {type(key).__name__}. Read a key file with "
-                "SecretKey.load(path)."
+                f"key= must be a pcmm_torch.SecretKey or a paillier.SecretKey, not a {kind}. Read "
+                "a key file with SecretKey.load(path)."
             )
         self.key = SecretKey.generate() if key is None else key
         self.kernels = dict(kernels or {})
