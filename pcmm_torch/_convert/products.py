@@ -41,7 +41,7 @@ def _call(layer: ClientLayer, weight: SealedWeight, x: Tensor, bias: Tensor | No
             f"layer '{inert(layer.name)}' takes dense tensors, not nested or sparse ones. Make the "
             "input dense, or leave the layer out of only=."
         )
-    if torch.jit.is_tracing():
+    if torch._C._is_tracing():
         raise UnsupportedError(
             f"a trace would record this one result of layer '{inert(layer.name)}' as a constant. "
             "Call the converted model as it is, or deploy it with pcmm_torch.export."
