@@ -118,17 +118,11 @@ def pack(format: str, version: int, fields: Mapping[str, str], arrays: Arrays) -
 
 
 def write(
-    path: StrPath,
-    format: str,
-    version: int,
-    fields: Mapping[str, str],
-    arrays: Arrays,
-    *,
-    private: bool = False,
+    path: StrPath, format: str, version: int, fields: Mapping[str, str], arrays: Arrays
 ) -> str:
     """Write a container with no copy of its arrays, and return its checksum."""
     chunks, checksum = _chunks(format, version, fields, arrays)
-    write_atomically(path, chunks, private=private)
+    write_atomically(path, chunks)
     return checksum
 
 

@@ -27,7 +27,7 @@ _MAX_LOG_BITS = 22  # 64 MB
 
 
 def _packed(array: NDArray[Any]) -> NDArray[Any]:
-    return np.require(array, requirements="CA")
+    return np.require(array, requirements=["C", "A"])
 
 
 @functools.lru_cache(maxsize=64)
