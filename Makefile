@@ -69,8 +69,8 @@ lint: $(VENV)/extras.done $(VENV)/lint.done ## check the Python code's style, ty
 	$(BIN)/lint-imports
 
 lint-native: $(VENV)/lint.done $(VENV)/build.done ## check the C++ and Rust code
-	$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*/*.[ch]pp tests/native/*.[ch]pp)
-	echo $(wildcard csrc/*/*.cpp tests/native/*.cpp) | xargs -n 1 -P 2 sh -c '$(BIN)/clang-tidy --quiet "$$0" -- \
+	@$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*/*.[ch]pp tests/native/*.[ch]pp)
+	@echo $(wildcard csrc/*/*.cpp tests/native/*.cpp) | xargs -n 1 -P 2 sh -c '$(BIN)/clang-tidy --quiet "$$0" -- \
 	  -std=c++20 -Icsrc -Xclang -analyzer-config -Xclang mode=shallow $$($(BIN)/python -m pybind11 --includes | sed "s/-I/-isystem /g")'
 	for crate in csrc/miracl tfhe-native; do \
 	  (cd $$crate && cargo fmt --check && cargo clippy --quiet --release --locked --all-targets -- -D warnings) || exit; \

@@ -57,4 +57,4 @@ constant-time: $(BUILD)/valgrind/constant_time $(BUILD)/memory/constant_time
 
 fuzz: fuzz-points fuzz-programs
 fuzz-%: $(BUILD)/address/fuzz_%
-	$< -seed=1 -max_len=400 -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 -artifact_prefix=$(BUILD)/
+	$< -seed=1 -max_len=400 -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=$(BUILD)/
