@@ -114,6 +114,8 @@ def _checked_body(text: str, start: int, layout: str, field: str, symmetry: str,
     rows, columns, *declared = map(int, first[1].split())
     if max(rows, columns) >= 2**31 or (symmetry != "general" and rows != columns):
         raise refuse(first.start(), f"which are not the sizes of a {symmetry} matrix")
+    if not sparse and not rows * columns:  # scipy would divide by zero, and end the process
+        raise refuse(first.start(), "so the matrix has no values")
     check_limit("max_plan_side", max(rows, columns), f"{name} has the shape {rows, columns}")
     count = declared[0] if sparse else rows * columns
     check_limit("max_elements", min(count, len(text)), f"{name} declares {count} entries")

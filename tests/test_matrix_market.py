@@ -74,3 +74,10 @@ def test_a_file_that_could_be_misread_is_refused(tmp_path, data, words):
 def test_complex_values_are_unsupported(tmp_path):
     with pytest.raises(pcmm.UnsupportedError, match="complex"):
         read(tmp_path, TEXT.replace("real", "complex"))
+
+
+@pytest.mark.parametrize("sizes", ["0 1", "1 0", "0 0"])
+def test_a_dense_matrix_with_no_values_is_refused(sizes, tmp_path):
+    (tmp_path / "m.mtx").write_text(f"%%MatrixMarket matrix array real general\n{sizes}\n")
+    with pytest.raises(pcmm.FormatError, match="has no values"):
+        read_matrix_market(tmp_path / "m.mtx")

@@ -49,7 +49,7 @@ class Tables(Target):
 
 
 class Arrays(Target):
-    """An .npy, .npz or Matrix Market file that is read holds finite numbers."""
+    """An .npy or .npz file that is read holds finite numbers, and a matrix has valid indices."""
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -74,7 +74,6 @@ class Arrays(Target):
     def check(self, data):
         if data.startswith(b"%%"):
             matrix = parse_matrix_market(data, "the matrix")
-            values = matrix.tocoo().data if hasattr(matrix, "tocoo") else matrix
+            matrix.check_format(full_check=True)
         else:
-            values = read_numbers(data, Path("data.npy"), CsvOptions()).values
-        assert np.isfinite(values).all()
+            assert np.isfinite(read_numbers(data, Path("data.npy"), CsvOptions()).values).all()
