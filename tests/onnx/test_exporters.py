@@ -33,6 +33,8 @@ class Mixed(nn.Module):
 
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_both_of_torch_s_exporters_work(check, bundle, tmp_path, dynamo):
+    if dynamo and torch.__version__ < "2.7":
+        pytest.skip("this torch cannot export a BatchNorm through a current onnxscript")
     net, path = Mixed().eval(), tmp_path / "net.onnx"
     inputs = torch.randn(2, 2, 4, 4), torch.randn(2, 3, 8)
     axes = {"images": {0: "batch"}, "memory": {0: "batch"}}
