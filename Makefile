@@ -73,7 +73,7 @@ lint-native: $(VENV)/lint.done $(VENV)/build.done ## check the C++ and Rust code
 	@echo $(wildcard csrc/*/*.cpp tests/native/*.cpp) | xargs -n 1 -P 2 sh -c '$(BIN)/clang-tidy --quiet "$$0" -- \
 	  -std=c++20 -Icsrc -Xclang -analyzer-config -Xclang mode=shallow $$($(BIN)/python -m pybind11 --includes | sed "s/-I/-isystem /g")'
 	for crate in csrc/miracl tfhe-native; do \
-	  (cd $$crate && cargo fmt --check && cargo clippy --quiet --release --locked --all-targets -- -D warnings) || exit; \
+	  (cd $$crate && cargo fmt --check && cargo clippy --quiet --release --locked --all-targets --all-features -- -D warnings) || exit; \
 	done
 
 bench: build ## measure this machine, in under a minute
@@ -123,7 +123,7 @@ $(VENV)/extras.done: pyproject.toml | $(VENV)/core.done
 	@touch $@
 
 $(VENV)/tfhe.done: $(TFHE_SOURCES) $(VENV)/venv.done
-	@echo "Building the TFHE package, which takes about ten minutes of one core."
+	@echo "Building the TFHE package, which takes a few minutes."
 	$(PIP) --force-reinstall --no-deps ./tfhe-native
 	@touch $@
 

@@ -88,9 +88,9 @@ def main() -> None:
     key = tfhe.SecretKey.generate()
     ev = key.evaluation_key()
     ev.scale(key.encrypt(1, bits=2), 3)  # unpacks the key and searches the chains
-    command = ["cargo", "run", "--quiet", "--release", "--locked", "--example", "radix"]
+    command = ["cargo", "run", "--quiet", "--release", "--locked", "--example=radix"]
     with subprocess.Popen(
-        [*command, "--manifest-path", MANIFEST],
+        [*command, "--features=radix", "--manifest-path", MANIFEST],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
