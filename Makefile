@@ -38,7 +38,7 @@ test-slow: $(VENV)/extras.done $(VENV)/test.done $(VENV)/pretrained.done $(VENV)
 test-lower-bounds: $(VENV)/release.done ## test with the oldest dependencies allowed
 	$(BIN)/python -m tests.release.lower_bounds $(ARGS)
 
-native-tools: ## install, as root on Debian, what the next five need
+native-tools: ## install, as root on Debian, what the native checks need
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends clang-19 doctest-dev \
 	  g++-aarch64-linux-gnu libclang-rt-19-dev llvm-19 qemu-user strace valgrind > /dev/null
@@ -71,7 +71,8 @@ lint: $(VENV)/extras.done $(VENV)/lint.done ## check the Python code's style, ty
 lint-native: $(VENV)/lint.done $(VENV)/build.done ## check the C++ and Rust code
 	@$(BIN)/clang-format --dry-run --Werror $(wildcard csrc/*/*.[ch]pp tests/native/*.[ch]pp)
 	@echo $(wildcard csrc/*/*.cpp tests/native/*.cpp) | xargs -n 1 -P 2 sh -c '$(BIN)/clang-tidy --quiet "$$0" -- \
-	  -std=c++20 -Icsrc -Xclang -analyzer-config -Xclang mode=shallow $$($(BIN)/python -m pybind11 --includes | sed "s/-I/-isystem /g")'
+	  -std=c++20 -Icsrc -idirafter $$(clang-19 -print-resource-dir)/include \
+	  -Xclang -analyzer-config -Xclang mode=shallow $$($(BIN)/python -m pybind11 --includes | sed "s/-I/-isystem /g")'
 	for crate in csrc/miracl tfhe-native; do \
 	  (cd $$crate && cargo fmt --check && cargo clippy --quiet --release --locked --all-targets --all-features -- -D warnings) || exit; \
 	done
@@ -111,7 +112,7 @@ $(VENV)/settings: $(VENV)/venv.done FORCE
 
 $(VENV)/core.done: $(CORE_SOURCES) pyproject.toml $(VENV)/settings
 	@echo "Building pcmm_torch. The first build downloads torch, and takes a few minutes."
-	$(PIP) --editable . $(TORCH)
+	PYTHONWARNINGS="ignore:Editable installation" $(PIP) --editable . $(TORCH)
 	@touch $@
 
 # Installing extras through pip would build the core again, so their names are read off it.

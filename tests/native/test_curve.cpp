@@ -81,8 +81,8 @@ TEST_CASE("infinity among the points of a multiplication stays so, and spoils no
 }
 
 TEST_CASE("points survive encoding, and bytes that are no point are refused") {
-  std::vector<Affine> points;
-  for (int64_t k = 0; k < 300; ++k) points.push_back(known(k % (2 * kKnown) - kKnown));
+  std::vector<Affine> points(300);
+  for (int64_t k = 0; k < 300; ++k) points[k] = known(k % (2 * kKnown) - kKnown);
   std::vector<uint8_t> bytes(points.size() * kEncodedSize);
   encode(points, bytes.data());
   on_every_backend([&](const Backend& backend) {
