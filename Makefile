@@ -51,7 +51,7 @@ test-arm: ## test neon and portable on an emulated Cortex-A76
 
 test-no-avx: build ## test on an emulated x86-64 with no AVX
 	+$(NATIVE) no-avx
-	qemu-x86_64 -cpu Nehalem $(BIN)/python tests/native/baseline_cpu.py
+	OPENBLAS_CORETYPE=Nehalem qemu-x86_64 -cpu Nehalem $(BIN)/python tests/native/baseline_cpu.py
 
 test-constant-time: ## show that no branch or address depends on a secret
 	+$(NATIVE) constant-time
