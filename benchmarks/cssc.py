@@ -6,8 +6,6 @@ grows from reading the matrix to the result, keys included. The paper's figures 
 """
 
 import multiprocessing
-import resource
-import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from benchmarks import harness
+from benchmarks.memory import peak_bytes
 from pcmm_torch import packed
 from pcmm_torch._matrix_market import read_matrix_market
 from pcmm_torch._measure import Stopwatch
@@ -101,11 +100,6 @@ class Diagonal(Job):
         raise NotImplementedError("the baseline never leaves its process")
 
     _restore = _store
-
-
-def peak_bytes() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak
 
 
 def measure(path: Path, method: str) -> dict[str, object]:

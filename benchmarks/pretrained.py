@@ -5,7 +5,6 @@ about ten minutes. Needs transformers, timm and scikit-learn.
 """
 
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -20,6 +19,7 @@ from pcmm_torch._convert.surgery import client_layers
 
 from .convert import timing_native_calls
 from .harness import Row, parser, report
+from .memory import peak_bytes
 
 REVIEWS = [
     "I loved it.",
@@ -84,11 +84,6 @@ def resnet18() -> Task:
 
 
 TASKS = {task.__name__: task for task in (minilm, distilbert, distilgpt2, resnet18)}
-
-
-def peak_bytes() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak
 
 
 def closeness(result: Tensor, expected: Tensor) -> Row:

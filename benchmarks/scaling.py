@@ -6,7 +6,6 @@ One thread. Each size runs in a process of its own, so that the peak memory is i
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from pcmm_torch._bench.workloads import WORKLOADS, Shape, inputs, measure, signe
 from pcmm_torch._tensor import wire
 
 from .harness import Row, median_seconds, parser, report
-from .targets import resident_bytes
+from .memory import Rise
 
 GROWTH = 10
 PHASES = ("encrypt_seconds", "evaluate_seconds", "decrypt_seconds")
@@ -28,10 +27,9 @@ def round_trip(backend: str, shape: Shape) -> dict[str, float]:
     torch.set_num_threads(1)
     with pcmm.use_backend(backend):
         measure(ElGamal, (1, 1, 1), budget=0)  # loads the code
-        Path("/proc/self/clear_refs").write_text("5")  # starts the high-water mark afresh
-        before = resident_bytes("VmRSS")
+        rise = Rise()
         cost = measure(ElGamal, shape, budget=2)
-    peak = resident_bytes("VmHWM") - before
+    peak = rise.peak_bytes()
     return {phase: getattr(cost, phase) for phase in PHASES} | {"peak_bytes": peak}
 
 

@@ -13,7 +13,6 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from threading import Barrier
 
 import numpy as np
@@ -25,7 +24,7 @@ from pcmm_torch import _native
 from pcmm_torch._bench.product import Product
 from pcmm_torch._bench.workloads import WORKLOADS, signed_weights
 
-from . import harness
+from . import harness, memory
 
 # (rows, columns, bits): the additions per weight that a prototype of the best planner counted.
 PROTOTYPE_ADDITIONS = {
@@ -233,25 +232,17 @@ def compiling(backends: list[str]) -> Rows:
         )
 
 
-def resident_bytes(field: str) -> int:
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", status)[0])
-
-
 def large_product(backend: str) -> tuple[float, float | None]:
     """Seconds per point addition at 512³, and on Linux the most memory above input and output."""
     torch.set_num_threads(1)
     timed, extra = Product(signed_weights(512, 512), 512), None
-    peak = Path("/proc/self/clear_refs")
-    if peak.exists():
-        peak.write_text("5")  # starts the high-water mark afresh
-        before = resident_bytes("VmRSS")
+    rise = memory.Rise() if memory.CAN_RESTART_PEAK else None
     start = time.perf_counter()
     with pcmm.use_backend(backend):
         timed.run()
     seconds = time.perf_counter() - start
-    if peak.exists():
-        extra = resident_bytes("VmHWM") - before - 512 * 512 * 128  # 128 bytes to a ciphertext
+    if rise:
+        extra = rise.peak_bytes() - 512 * 512 * 128  # 128 bytes to a ciphertext
     timed.check()
     return seconds / timed.point_additions, extra
 
