@@ -3,11 +3,13 @@
 A folder that exists is never written again. The keys in them are public, and protect nothing.
 """
 
+import pickle
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 import pcmm_torch as pcmm
@@ -19,6 +21,7 @@ WEIGHTS = torch.tensor([[3, 0, -7], [0, 0, 0], [5, 5, -127], [1, -1, 0]])
 INTEGERS = torch.tensor([[1, -2], [0, 9], [-9, 4]])
 REALS = torch.tensor([[0.5, -48.0], [-3.5, 112.0]], dtype=torch.float64)
 REAL_RANGES = torch.tensor([3.5, 112.0])  # at 4 bits, each real is a whole number of steps
+SAMPLES = ((torch.arange(12) * 5 % 11 - 5) / 7).reshape(2, 2, 3)
 
 
 def torch_model():
@@ -111,8 +114,68 @@ def tfhe(folder):
     )
 
 
+def exact_model():
+    """`torch_model` without the steps whose last bits depend on the CPU."""
+    first, _, second, _, third = torch_model()
+    return nn.Sequential(first, nn.ReLU(), second, third)
+
+
+def attention_model():
+    model = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    for index, tensor in enumerate(model.parameters()):
+        tensor.data = torch.cos(torch.arange(tensor.numel()) * 2.0 + index).reshape(tensor.shape)
+    return model.eval()
+
+
+def pickles(folder):
+    """Each thing by `pickle` and by `torch.save`, and the results that the layers gave."""
+    from pcmm_torch import paillier
+
+    release = FILES / pcmm.__version__
+    key = pcmm.SecretKey.load(release / "elgamal" / "secret")
+    things = {
+        "tensor": key.public_key.encrypt(REALS, max_abs=REAL_RANGES, bits=4),
+        "public": key.public_key,
+        "paillier-public": paillier.PublicKey.load(release / "paillier" / "public"),
+        "plan": pcmm.Plan.compile(WEIGHTS),
+        "linear": pcmm.EncryptedLinear.from_float(WEIGHTS.float(), torch.ones(4)),
+        "conv": pcmm.EncryptedConv.from_float(torch_model()[0], per_channel=True),
+        "converted": pcmm.convert(exact_model()),
+        "simulated": pcmm.convert(exact_model(), weight_bits=5, simulate=True),
+        "attention": pcmm.convert(attention_model(), weight_bits=14),
+        "loaded": pcmm.load(release / "bundles" / "pytorch.pcmm", model=torch_model()),
+        "loaded-onnx": pcmm.load(release / "bundles" / "onnx.pcmm"),
+        "evaluator": pcmm.Evaluator(release / "bundles" / "onnx.pcmm"),
+    }
+    things["report"] = pcmm.summary(things["converted"], SAMPLES)
+    enc = key.public_key.encrypt(SAMPLES, max_abs=1.0)
+    results = {name: key.decrypt(things[name](enc)) for name in ("linear", "conv")}
+    results |= {name: things[name](SAMPLES).detach() for name in ("converted", "simulated")}
+    results["loaded-onnx"] = things["loaded-onnx"](SAMPLES[0])
+    save_file(results, folder / "results.safetensors")
+    for name, thing in things.items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(thing))
+        torch.save(thing, folder / f"{name}.pt")
+
+
+def requests(folder):
+    """All that a client sends to the server of pytorch.pcmm, and the body of each reply."""
+    from tests.serve.parties import in_thread
+    from tests.serve.relay import relay_to
+
+    release = FILES / pcmm.__version__
+    key = pcmm.SecretKey.load(release / "elgamal" / "secret")
+    bundle = release / "bundles" / "pytorch.pcmm"
+    with in_thread(bundle, token=PASSWORD) as server, relay_to(server) as relay:
+        pcmm.load(relay.url, model=torch_model(), key=key, token=PASSWORD)(SAMPLES)
+    for index, exchange in enumerate(relay.exchanges):
+        head = b"\r\n".join(exchange.head.strip().splitlines())
+        (folder / f"{index}.request").write_bytes(head + b"\r\n\r\n" + exchange.request)
+        (folder / f"{index}.reply").write_bytes(exchange.reply)
+
+
 def main():
-    for make in (elgamal, paillier, plans, bundles, packed, tfhe):
+    for make in (elgamal, paillier, plans, bundles, packed, tfhe, pickles, requests):
         if not (folder := FILES / pcmm.__version__ / make.__name__).exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
