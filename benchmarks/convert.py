@@ -15,8 +15,8 @@ from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch import _native
-from pcmm_torch._measure import Stopwatch
-from pcmm_torch._mnist.networks import trained
+from pcmm_torch.cli.bench.timing import Stopwatch
+from pcmm_torch.cli.mnist.networks import trained
 
 from .harness import Row, median_seconds, parser, report
 

@@ -23,11 +23,11 @@ import torch
 
 import pcmm_torch as pcmm
 from benchmarks import harness
-from pcmm_torch._mnist import DATA
-from pcmm_torch._mnist.idx import load_digits
-from pcmm_torch._mnist.networks import as_input, mlp, trained
-from pcmm_torch._progress import ProgressBar
-from pcmm_torch.serve.client import Remote
+from pcmm_torch._client.remote import Remote
+from pcmm_torch._display.progress import ProgressBar
+from pcmm_torch.cli.mnist import DATA
+from pcmm_torch.cli.mnist.idx import load_digits
+from pcmm_torch.cli.mnist.networks import as_input, mlp, trained
 
 Model = Callable[[torch.Tensor], torch.Tensor]
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch import _container
-from pcmm_torch._bench.elgamal import ElGamal
-from pcmm_torch._bench.workloads import WORKLOADS, Shape, inputs, measure, signed_weights
+from pcmm_torch._io.container import pack, peek
 from pcmm_torch._tensor import wire
+from pcmm_torch.cli.bench.elgamal import ElGamal
+from pcmm_torch.cli.bench.workloads import WORKLOADS, Shape, inputs, measure, signed_weights
 
 from .harness import Row, median_seconds, parser, report
 from .memory import Rise
@@ -54,7 +54,7 @@ def growth(backend: str) -> Iterator[Row]:
 
 def special_requests(ordinary: bytes) -> dict[str, bytes]:
     """Requests that no `encrypt` makes, in which sums are doublings or meet infinity."""
-    container = _container.peek(ordinary)
+    container = peek(ordinary)
     points = container.array("points")
     equal = np.broadcast_to(points[0, 0, 0], points.shape)
     opposite = equal.copy()
@@ -65,9 +65,7 @@ def special_requests(ordinary: bytes) -> dict[str, bytes]:
     arrays = {"equal": equal, "opposite": opposite, "infinite": infinite, "mixed": mixed}
     scale = {"scale": container.array("scale")}
     return {
-        name: _container.pack(
-            wire.FORMAT, wire.VERSION, container.fields, scale | {"points": array}
-        )
+        name: pack(wire.FORMAT, wire.VERSION, container.fields, scale | {"points": array})
         for name, array in arrays.items()
     }
 

@@ -21,8 +21,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import pcmm_torch as pcmm
 from pcmm_torch import _native
-from pcmm_torch._bench.product import Product
-from pcmm_torch._bench.workloads import WORKLOADS, signed_weights
+from pcmm_torch.cli.bench.product import Product
+from pcmm_torch.cli.bench.workloads import WORKLOADS, signed_weights
 
 from . import harness, memory
 

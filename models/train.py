@@ -17,7 +17,7 @@ from safetensors.torch import save
 from torch import nn
 from torch.nn import functional
 
-from pcmm_torch._mnist.networks import ARCHITECTURES, as_input
+from pcmm_torch.cli.mnist.networks import ARCHITECTURES, as_input
 
 SEED = 0
 BATCH = 64

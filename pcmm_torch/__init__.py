@@ -6,6 +6,7 @@ Names are imported on first use, so that the command line starts without loading
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import _released
 from ._errors import (
     DecryptionError,
     FormatError,
@@ -17,14 +18,15 @@ from ._errors import (
 )
 
 if TYPE_CHECKING:
-    from ._backend import backends, use_backend
-    from ._convert import convert, summary
+    from ._bundle.evaluator import Evaluator
+    from ._convert.conversion import convert
     from ._deploy import export, load
-    from ._keys import PublicKey, SecretKey
-    from ._limits import get_limits, set_limits
-    from ._plan import Plan
-    from ._tensor import EncryptedTensor
-    from .bundle import Evaluator
+    from ._elgamal.backend import backends, use_backend
+    from ._elgamal.keys import PublicKey, SecretKey
+    from ._io.limits import get_limits, set_limits
+    from ._summary.summary import summary
+    from ._tensor.plan import Plan
+    from ._tensor.tensor import EncryptedTensor
     from .nn import EncryptedConv, EncryptedLinear
 
 __version__ = "0.1.0"
@@ -33,18 +35,18 @@ _HOMES = {
     "EncryptedConv": ".nn",
     "EncryptedLinear": ".nn",
     "EncryptedTensor": "._tensor",
-    "Evaluator": ".bundle",
-    "Plan": "._plan",
-    "PublicKey": "._keys",
-    "SecretKey": "._keys",
-    "backends": "._backend",
-    "convert": "._convert",
+    "Evaluator": "._bundle.evaluator",
+    "Plan": "._tensor.plan",
+    "PublicKey": "._elgamal.keys",
+    "SecretKey": "._elgamal.keys",
+    "backends": "._elgamal.backend",
+    "convert": "._convert.conversion",
     "export": "._deploy",
-    "get_limits": "._limits",
+    "get_limits": "._io.limits",
     "load": "._deploy",
-    "set_limits": "._limits",
-    "summary": "._convert",
-    "use_backend": "._backend",
+    "set_limits": "._io.limits",
+    "summary": "._summary.summary",
+    "use_backend": "._elgamal.backend",
 }
 
 __all__ = [
@@ -71,6 +73,9 @@ __all__ = [
     "summary",
     "use_backend",
 ]
+
+
+_released.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ._container import StrPath
-from ._convert.link import Evaluate, Link
-from ._convert.report import Report
-from ._convert.selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only
-from ._keys import BaseSecretKey
-from .bundle.folder import check_destination, read_half, read_manifest
-from .bundle.manifest import Manifest, check_digest
-from .bundle.pytorch import cut_module, restore_module
-from .bundle.server_half import read_kernels
-from .bundle.writing import write_bundle
+from ._bundle.folder import check_destination, read_half, read_manifest
+from ._bundle.manifest import Manifest, check_digest
+from ._bundle.selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only
+from ._bundle.server_half import read_kernels
+from ._bundle.writing import write_bundle
+from ._client.link import Evaluate, Link
+from ._convert.client_half import cut_module, restore_module
+from ._elgamal.keys import BaseSecretKey
+from ._io.container import StrPath
+from ._summary.report import Report
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -58,7 +58,7 @@ def export(
                 )
         cut = cut_module(model)
     elif isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
-        from .onnx.cutting import cut_model
+        from ._onnx.export.cutting import cut_model
 
         cut = cut_model(model, weight_bits, activation_bits, only, method)
     else:
@@ -108,7 +108,7 @@ def load(
     if is_url(source):
         if evaluator is not None:
             raise ValueError("a URL is an evaluator already. Leave out evaluator=.")
-        from .serve.client import load_remote
+        from ._client.remote import load_remote
 
         return load_remote(
             os.fspath(source),
@@ -173,6 +173,6 @@ def _link(
 def _restore(manifest: Manifest, data: bytes, model: nn.Module | None, link: Link) -> nn.Module:
     if model is not None:
         return restore_module(manifest, data, model, link)
-    from .onnx.module import OnnxModule
+    from ._onnx.run.module import OnnxModule
 
     return OnnxModule(manifest, data, link)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import pcmm_torch as pcmm
-from pcmm_torch import _container
+from pcmm_torch._io.container import peek
 from tests.isolation import isolated
 
 THREADS = 12
@@ -39,7 +39,7 @@ def in_threads(work):
 
 def first_points(data):
     """Each ciphertext's C1, which is its randomness times the generator."""
-    points = _container.peek(data).array("points").reshape(-1, 2, 33)
+    points = peek(data).array("points").reshape(-1, 2, 33)
     return [point.tobytes() for point in points[:, 0]]
 
 

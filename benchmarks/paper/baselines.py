@@ -10,7 +10,7 @@ import itertools
 import numpy as np
 
 from pcmm_torch import _native
-from pcmm_torch._bench.workloads import Matrix
+from pcmm_torch.cli.bench.workloads import Matrix
 
 
 class Circuit:

@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch._bench.elgamal import ElGamal
-from pcmm_torch._bench.workloads import WORKLOADS, Cost, measure
+from pcmm_torch.cli.bench.elgamal import ElGamal
+from pcmm_torch.cli.bench.workloads import WORKLOADS, Cost, measure
 
 from .. import harness
 from .worker import PEERS

@@ -6,7 +6,7 @@ import numpy as np
 from heu import numpy as hnp
 from heu import phe
 
-from pcmm_torch._bench.workloads import Matrix
+from pcmm_torch.cli.bench.workloads import Matrix
 
 # HEU is several times slower on negative weights, so it is given none.
 SHIFT = 128

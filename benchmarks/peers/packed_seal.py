@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from tenseal import sealapi as seal
 
-from pcmm_torch._bench.workloads import LARGEST_INPUT, Matrix, Shape
-from pcmm_torch._measure import median_seconds
+from pcmm_torch.cli.bench.timing import median_seconds
+from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, Matrix, Shape
 
 DEGREE = 2048
 _MEMORY = Path("/dev/shm")

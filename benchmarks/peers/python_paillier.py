@@ -3,7 +3,7 @@
 import numpy as np
 import phe
 
-from pcmm_torch._bench.workloads import Matrix
+from pcmm_torch.cli.bench.workloads import Matrix
 
 KEY_BITS = 3072
 # A negative weight costs `phe` a modular inversion, so it is given none.

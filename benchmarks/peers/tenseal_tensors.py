@@ -3,7 +3,7 @@
 import numpy as np
 import tenseal
 
-from pcmm_torch._bench.workloads import LARGEST_INPUT, Matrix, Scheme
+from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, Matrix, Scheme
 
 
 def prepare(weights: Matrix, columns: int) -> Scheme:

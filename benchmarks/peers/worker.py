@@ -6,7 +6,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from pcmm_torch._bench.workloads import WORKLOADS, Shape, measure
+from pcmm_torch.cli.bench.workloads import WORKLOADS, Shape, measure
 
 PEERS = {
     "packed SEAL": "packed_seal:PackedSeal",

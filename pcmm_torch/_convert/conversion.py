@@ -7,13 +7,20 @@ from typing import TypeVar, cast
 import torch
 from torch import nn
 
-from .._keys import BaseSecretKey
-from .._progress import ProgressBar
-from .._terminal import inert
-from .client import ClientLayer
-from .link import Link
-from .rounding import round_layer
-from .selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only, bits_for, choose
+from .._bundle.selection import (
+    DEFAULT_ACTIVATION_BITS,
+    DEFAULT_WEIGHT_BITS,
+    Bits,
+    Only,
+    bits_for,
+    choose,
+)
+from .._client.layer import ClientLayer
+from .._client.link import Link
+from .._client.rounding import round_layer
+from .._display.progress import ProgressBar
+from .._display.terminal import inert
+from .._elgamal.keys import BaseSecretKey
 from .sites import Site, find_sites
 from .surgery import finish, float_model, prepare, seal
 

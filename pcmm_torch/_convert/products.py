@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._client.layer import ClientLayer
+from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .._terminal import inert
-from ..nn._geometry import ConvGeometry
-from .client import ClientLayer
+from .._plan.geometry import ConvGeometry
 from .sealed import HANDLERS, SealedWeight, handles
 
 Sizes = int | Sequence[int]

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from .._client.layer import ClientLayer
+from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .._terminal import inert
-from .client import ClientLayer
 from .eager import eager
 
 Handler = Callable[..., Any]

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .._terminal import inert
-from ..nn._geometry import ConvGeometry, Geometry, LinearGeometry
+from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry
 
 _ROOT_NAME = "model"
 _CONVOLUTIONS = (

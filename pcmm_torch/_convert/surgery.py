@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._client.layer import ClientLayer
+from .._client.rounding import rounded_weight
+from .._client.watch import show_progress
+from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .._terminal import inert
 from . import products, views  # noqa: F401 (they fill the table of handlers)
-from .client import ClientLayer
 from .replica import fix_derived_weights, replicate
-from .rounding import rounded_weight
 from .sealed import SealedWeight
 from .sites import Site, find_sites, joined
-from .watch import show_progress
 
 _SEALED = "_pcmm_sealed"
 """The attribute in which a module keeps the layer name of each weight that was sealed."""

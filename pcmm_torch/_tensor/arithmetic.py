@@ -6,15 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._plain import INT64_MAX, Floats, Integers, describe_integer, peak, to_plain
-from .scales import (
-    ScaleError,
-    checked_scale,
-    common_scale,
-    compact,
-    describe_scale,
-    round_to_scale,
-)
+from .._io.plain import INT64_MAX, Floats, Integers, describe_integer, peak, to_plain
+from .scales import ScaleError, checked_scale, common_scale, compact, describe_scale, round_to_scale
 from .tensor import EncryptedTensor, implements, unsupported
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from .._matrix import Matrix, SparseMatrix
+from .._plan.matrix import Matrix, SparseMatrix
 from .arithmetic import rescale, try_aligning
 from .products import apply_along
 from .rearrange import torch_rule

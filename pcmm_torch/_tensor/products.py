@@ -8,12 +8,12 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from .._backend import Progress
+from .._elgamal.backend import Progress
+from .._elgamal.points import Layout
 from .._errors import UnsupportedError
-from .._limits import check_shape
-from .._matrix import Indices, Matrix, integer_weights
-from .._p256 import Layout
-from .._scheme import Cipher, Scheme
+from .._io.limits import check_shape
+from .._plan.matrix import Indices, Matrix, integer_weights
+from .._scheme.scheme import Cipher, Scheme
 from .arithmetic import aligned
 from .rearrange import torch_rule
 from .tensor import EncryptedTensor, implements, unsupported

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from .._limits import check_shape
-from .._plain import Floats, to_plain, torch_memory
+from .._io.limits import check_shape
+from .._io.plain import Floats, to_plain, torch_memory
 from .arithmetic import add_plain
 from .scales import compact
 from .tensor import EncryptedTensor, implements, require_encrypted, unsupported

@@ -10,7 +10,7 @@ from fractions import Fraction
 import numpy as np
 
 from .._errors import RangeError, UnsupportedError
-from .._plain import Floats, Integers, widen
+from .._io.plain import Floats, Integers, widen
 
 UNIT: Floats = np.array(1.0)
 

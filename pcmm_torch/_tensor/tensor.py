@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 import numpy as np
 import torch
 
-from .. import _container
-from .._container import Buffer, StrPath
 from .._errors import KeyMismatchError, UnsupportedError
-from .._limits import check_shape
-from .._plain import Floats, describe_integer, torch_memory
-from .._scheme import Cipher, Scheme, check_bound
+from .._io.container import Buffer, StrPath, pack, read_container, unpack, write_container
+from .._io.limits import check_shape
+from .._io.plain import Floats, describe_integer, torch_memory
+from .._scheme.scheme import Cipher, Scheme, check_bound
 from . import wire
 from .scales import describe_scale
 
 if TYPE_CHECKING:
-    from .._keys import BasePublicKey
+    from .._elgamal.keys import BasePublicKey
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -182,21 +181,21 @@ class EncryptedTensor:
 
     def to_bytes(self) -> bytes:
         """The tensor as safetensors, re-randomised if anything was computed to make it."""
-        return _container.pack(wire.FORMAT, wire.VERSION, *wire.store(self))
+        return pack(wire.FORMAT, wire.VERSION, *wire.store(self))
 
     @classmethod
     def from_bytes(cls, data: Buffer) -> Self:
         """The inverse of `to_bytes`. Every field and every ciphertext is checked."""
-        container = _container.unpack(data, wire.FORMAT, wire.VERSION, screen=wire.screen)
+        container = unpack(data, wire.FORMAT, wire.VERSION, screen=wire.screen)
         return cls(*wire.restore(container), fresh=True)
 
     def save(self, path: StrPath) -> None:
         """`to_bytes` into a file."""
-        _container.write(path, wire.FORMAT, wire.VERSION, *wire.store(self))
+        write_container(path, wire.FORMAT, wire.VERSION, *wire.store(self))
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        container = _container.read(path, wire.FORMAT, wire.VERSION, screen=wire.screen)
+        container = read_container(path, wire.FORMAT, wire.VERSION, screen=wire.screen)
         return cls(*wire.restore(container), fresh=True)
 
     def __reduce__(self) -> tuple[Any, ...]:

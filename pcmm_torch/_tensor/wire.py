@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._container import Buffer, Container, peek
 from .._errors import UnsupportedError
-from .._limits import check_shape
-from .._plain import Floats
-from .._scheme import EC_ELGAMAL, SCHEMES, Cipher
+from .._io.container import Buffer, Container, peek
+from .._io.limits import check_shape
+from .._io.plain import Floats
+from .._scheme.scheme import EC_ELGAMAL, SCHEMES, Cipher
 from .scales import broadcasts_to, compact, is_valid
 
 if TYPE_CHECKING:
-    from .._keys import BasePublicKey
+    from .._elgamal.keys import BasePublicKey
     from .tensor import EncryptedTensor
 
 FORMAT = "pcmm.tensor"

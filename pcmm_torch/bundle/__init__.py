@@ -1,11 +1,5 @@
-"""Bundles: a model cut into a server half, which has the weights, and a client half."""
+"""A bundle's server half at work. `pcmm_torch.Evaluator` is the same class."""
 
-from .evaluator import Evaluator
-from .folder import is_bundle as is_bundle
-from .folder import read_half as read_half
-from .folder import read_manifest as read_manifest
-from .manifest import Layer as Layer
-from .manifest import Manifest as Manifest
-from .manifest import check_digest as check_digest
+from .._bundle.evaluator import Evaluator
 
 __all__ = ["Evaluator"]

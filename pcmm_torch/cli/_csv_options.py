@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from . import _arguments
 
 if TYPE_CHECKING:
-    from .._data.table import CsvOptions
+    from .data.table import CsvOptions
 
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
 _MARKS = {"point": ".", "comma": ","}
@@ -44,7 +44,7 @@ def add_csv_options(parser: argparse.ArgumentParser) -> None:
 
 
 def csv_options(options: argparse.Namespace) -> CsvOptions:
-    from .._data.table import CsvOptions
+    from .data.table import CsvOptions
 
     mark = _MARKS.get(options.decimal)
     return CsvOptions(options.delimiter, mark, options.skip_lines, options.columns)

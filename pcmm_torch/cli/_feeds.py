@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._data.sources import Source
+from .data.sources import Source
 
 if TYPE_CHECKING:
-    from ..onnx.ports import Port
+    from .._onnx.run.ports import Port
 
 Shape = tuple[int | str | None, ...]
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._data.images import Picture
-from .._data.sources import Source, read_data
-from .._data.table import CsvOptions
-from .._limits import read_file
+from .._io.limits import read_file
 from ._feeds import Call, calls_for
 from ._pixels import PixelOptions, from_picture, scale_array
+from .data.images import Picture
+from .data.sources import Source, read_data
+from .data.table import CsvOptions
 
 if TYPE_CHECKING:
-    from ..onnx.ports import Port
+    from .._onnx.run.ports import Port
 
 
 class InputFile(NamedTuple):

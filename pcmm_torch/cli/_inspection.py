@@ -8,22 +8,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .. import _container, _plan
-from .._data.sources import is_safetensors
+from .._display.progress import ProgressBar
+from .._display.terminal import format_bytes, format_table, inert
 from .._errors import FormatError
-from .._limits import read_file
-from .._matrix import Matrix
-from .._plain import describe_integer, peak
-from .._progress import ProgressBar
+from .._io.container import Container, unpack
+from .._io.limits import read_file
+from .._io.plain import describe_integer, peak
+from .._plan.matrix import Matrix
+from .._tensor import plan as _plan
 from .._tensor import wire
 from .._tensor.scales import describe_scale
-from .._terminal import format_bytes, format_table, inert
 from ._key_files import KeyKind, kind_of_key, load_public_key, load_secret_key
 from ._report import counted, format_lines, format_shape
 from ._samples import Samples
+from .data.sources import is_safetensors
 
 if TYPE_CHECKING:
-    from ..bundle.manifest import Manifest
+    from .._bundle.manifest import Manifest
 
 _BASELINES = ("cussen", "schoolbook")
 
@@ -37,11 +38,11 @@ def describe_file(path: Path, password_file: Path | None) -> Description:
     data, name = read_file(path), repr(str(path))
     if kind := kind_of_key(data):
         return _key(path, kind, password_file)
-    found = _container.Container(data, name).fields.get("format") if is_safetensors(data) else None
+    found = Container(data, name).fields.get("format") if is_safetensors(data) else None
     if found == wire.FORMAT:
         return _ciphertext(Samples.parse(data, name), len(data))
     if found == _plan.FORMAT:
-        container = _container.unpack(data, _plan.FORMAT, _plan.VERSION, origin=name)
+        container = unpack(data, _plan.FORMAT, _plan.VERSION, origin=name)
         return _saved_plan(_plan.restore_plan(container), len(data))
     if path.with_name("manifest.json").exists():
         remedy = " If it is part of a bundle, give the folder."
@@ -137,8 +138,8 @@ def _saved_plan(plan: _plan.Plan, size: int) -> Description:
 
 def describe_bundle(folder: Path) -> Description:
     """Each half that is in the folder is checked. Without the server's, there are no baselines."""
-    from ..bundle.folder import read_half, read_manifest
-    from ..bundle.server_half import read_kernels
+    from .._bundle.folder import read_half, read_manifest
+    from .._bundle.server_half import read_kernels
 
     manifest = read_manifest(folder)
     baselines: dict[str, dict[str, int]] = {}
@@ -178,7 +179,7 @@ def describe_bundle(folder: Path) -> Description:
         ("Client half", format_bytes(manifest.client.size) + ", not here" * (not has_client)),
     ]
     if client is not None and manifest.source == "onnx":
-        from ..onnx.module import read_ports
+        from .._onnx.run.module import read_ports
 
         for side, ports in zip(("input", "output"), read_ports(client), strict=True):
             facts[f"{side}s"] = [

@@ -9,14 +9,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._display.terminal import is_terminal
 from .._errors import FormatError
-from .._limits import read_file
-from .._terminal import is_terminal
-from .._text import encoding_of
+from .._io.limits import read_file
+from .._io.text import encoding_of
 from ._secret_file import read_secret_line
 
 if TYPE_CHECKING:
-    from .._keys import BasePublicKey, BaseSecretKey
+    from .._elgamal.keys import BasePublicKey, BaseSecretKey
 
 SCHEMES = ("elgamal", "paillier")
 
@@ -51,9 +51,9 @@ def key_types(scheme: str) -> Any:
         from .. import paillier
 
         return paillier
-    from .. import _keys
+    from .._elgamal import keys
 
-    return _keys
+    return keys
 
 
 def public_path(secret_path: Path) -> Path:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._data.images import Picture, resized
-from .._data.sources import Source
 from ._feeds import Shape, describe_port, has_batch_axis
+from .data.images import Picture, resized
+from .data.sources import Source
 
 if TYPE_CHECKING:
-    from ..onnx.ports import Port
+    from .._onnx.run.ports import Port
 
 _CHANNELS = (1, 3, 4)
 

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-from .._terminal import inert
+from .._display.terminal import inert
 
 
 def print_notes(notes: Iterable[str]) -> None:

@@ -8,19 +8,20 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from .. import _container
-from .._backend import Progress
-from .._data.sources import Source, is_safetensors
+from .._elgamal.backend import Progress
+from .._elgamal.keys import BasePublicKey
 from .._errors import FormatError, KeyMismatchError, RangeError
-from .._keys import BasePublicKey
-from .._limits import read_file
-from .._plain import Floats, Integers, describe_integer, peak, widen
-from .._tensor import EncryptedTensor, wire
+from .._io.container import unpack, write_container
+from .._io.limits import read_file
+from .._io.plain import Floats, Integers, describe_integer, peak, widen
+from .._tensor import wire
 from .._tensor.arithmetic import aligned, multiply_integers, rescale
 from .._tensor.scales import checked_scale
+from .._tensor.tensor import EncryptedTensor
 from ._key_files import kind_of_key
 from ._report import counted
 from ._titles import TITLE_BYTES, Titles
+from .data.sources import Source, is_safetensors
 
 _CHUNK_BYTES = 2**22  # of ciphertext, between reports of progress
 
@@ -60,9 +61,7 @@ class Samples(NamedTuple):
             raise FormatError(
                 f"{name} is not a ciphertext. Give what `pcmm encrypt` or `pcmm apply` wrote."
             )
-        container = _container.unpack(
-            data, wire.FORMAT, wire.VERSION, origin=name, screen=wire.screen
-        )
+        container = unpack(data, wire.FORMAT, wire.VERSION, origin=name, screen=wire.screen)
         tensor = EncryptedTensor(*wire.restore(container), fresh=True)
         samples, columns = cls.of(tensor), tuple(tensor.shape[-1:])
         if "limits" in container.names:
@@ -81,7 +80,7 @@ class Samples(NamedTuple):
             arrays["limits"] = self.limits
         if self.titles:
             arrays["titles"] = np.array([*map(list, self.titles)], np.uint8)
-        _container.write(path, wire.FORMAT, wire.VERSION, fields, arrays)
+        write_container(path, wire.FORMAT, wire.VERSION, fields, arrays)
 
     def reordered(self, order: list[int]) -> "Samples":
         return Samples(self.tensor[..., order], self.limits[order])

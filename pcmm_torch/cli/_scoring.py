@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._backend import Progress
+from .._elgamal.backend import Progress
+from .._elgamal.keys import giant_steps
 from .._errors import RangeError
-from .._keys import giant_steps
-from .._limits import check_shape, limit
-from .._matrix import MAX_WEIGHT, Matrix, SparseMatrix
-from .._plain import Floats
-from .._scheme import EC_ELGAMAL
-from .._tensor import EncryptedTensor
+from .._io.limits import check_shape, limit
+from .._io.plain import Floats
+from .._plan.matrix import MAX_WEIGHT, Matrix, SparseMatrix
+from .._scheme.scheme import EC_ELGAMAL
 from .._tensor.products import layout_along, run_matrix
 from .._tensor.scales import checked_scale
+from .._tensor.tensor import EncryptedTensor
 from ._samples import Samples, require_room
 from ._weights import Weights
 

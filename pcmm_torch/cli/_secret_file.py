@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from .._text import encoding_of
+from .._io.text import encoding_of
 
 _MAX_BYTES = 4096
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..serve._extras import require
-from ..serve._protocol import Limits
+from .._bundle.protocol import Limits
+from .._io.extras import require
 from . import _arguments
 from ._token import read_token
 
@@ -43,7 +43,7 @@ def serve(
 ) -> None:
     """Serve until a signal comes. `bundle` is called once the quick checks have passed."""
     require("serve", "fastapi", "uvicorn", "prometheus_client", purpose="a server")
-    from ..serve._listener import Listener
+    from .._server.listener import Listener
 
     token = read_token(options.token_file)
     listener = Listener(
@@ -62,7 +62,7 @@ def serve(
         stack.callback(_log.removeHandler, handler)
         _log.setLevel(logging.INFO)
 
-        from ..serve._server import open_server
+        from .._server.server import open_server
 
         server = stack.enter_context(
             open_server(bundle(), listener, limits=limits, token=token, **settings)

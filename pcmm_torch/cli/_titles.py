@@ -2,7 +2,7 @@
 
 import hashlib
 
-from .._data.sources import Source
+from .data.sources import Source
 
 TITLE_BYTES = 8
 

@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _container, _plan
-from .._data.sources import is_safetensors, read_numbers
-from .._data.table import CsvOptions
 from .._errors import FormatError
-from .._limits import read_file
-from .._matrix import Indices, Matrix
-from .._matrix_market import is_matrix_market, parse_matrix_market
-from .._plain import Floats
+from .._io.container import Container, unpack
+from .._io.limits import read_file
+from .._io.matrix_market import is_matrix_market, parse_matrix_market
+from .._io.plain import Floats
+from .._plan.matrix import Indices, Matrix
+from .._tensor import plan as _plan
 from .._tensor import wire
 from ._titles import Titles, titles_of
+from .data.sources import is_safetensors, read_numbers
+from .data.table import CsvOptions
 
 
 class Weights(NamedTuple):
@@ -62,9 +63,9 @@ def read_weights(path: Path, options: CsvOptions) -> Weights:
 
 
 def _from_plan(data: bytes, name: str) -> Weights:
-    if _container.Container(data, name).fields.get("format") == wire.FORMAT:
+    if Container(data, name).fields.get("format") == wire.FORMAT:
         raise FormatError(f"{name} is a ciphertext. Give the weights first, then the ciphertexts.")
-    container = _container.unpack(data, _plan.FORMAT, _plan.VERSION, origin=name)
+    container = unpack(data, _plan.FORMAT, _plan.VERSION, origin=name)
     matrix = _plan.restore_plan(container)._matrix
     rows, columns, values = matrix.entries()
     return Weights(name, matrix.shape, rows, columns, values.astype(np.float64), matrix)

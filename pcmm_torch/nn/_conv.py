@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from torch import nn
 
-from .._plain import check_integer
-from .._tensor import EncryptedTensor, require_encrypted
-from ._geometry import ConvGeometry
+from .._io.plain import check_integer
+from .._plan.geometry import ConvGeometry
+from .._tensor.tensor import EncryptedTensor, require_encrypted
 from ._layer import EncryptedLayer, require_standard
 
 _TORCH_CLASSES: dict[tuple[int, bool], Any] = {

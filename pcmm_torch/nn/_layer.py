@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 from .._errors import UnsupportedError
-from .._matrix import check_method
-from .._plain import Floats, peak, to_plain
-from .._tensor import EncryptedTensor, require_encrypted
+from .._io.plain import Floats, peak, to_plain
+from .._plan.geometry import Geometry
+from .._plan.kernel import Kernel
+from .._plan.matrix import check_method
+from .._plan.quantize import check_weight_bits, quantize_weights
 from .._tensor.arithmetic import add_plain, rescale
 from .._tensor.scales import UNIT, broadcasts_to, checked_scale, compact, is_valid, round_to_scale
-from ._geometry import Geometry
-from ._kernel import Kernel
-from ._quantize import check_weight_bits, quantize_weights
+from .._tensor.tensor import EncryptedTensor, require_encrypted
 
 
 class _Rounding(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .._plain import to_numpy
-from .._tensor import EncryptedTensor
-from ._geometry import LinearGeometry
+from .._io.plain import to_numpy
+from .._plan.geometry import LinearGeometry
+from .._tensor.tensor import EncryptedTensor
 from ._layer import EncryptedLayer, require_standard
 
 

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from .._container import Container
-from .._limits import check_limit
+from .._io.container import Container
+from .._io.limits import check_limit
 from ._slots import SLOTS
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._container import Container
 from .._errors import FormatError, KeyMismatchError
-from .._message import Message
+from .._io.container import Container
+from .._io.message import Message
 from ._checks import check_ciphertexts, require
 from ._keys import EvaluationKey, PublicKey, SecretKey
 from ._matrix import EncryptedMatrix

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tenseal import sealapi
 
-from .. import _container
-from .._container import Buffer, Container
-from .._message import Content, Message, read_fingerprint
-from .._secret import Secret, restore_secret, store_secret
+from .._io.container import Buffer, Container, pack, unpack
+from .._io.message import Content, Message, read_fingerprint
+from .._scheme.secret import Secret, restore_secret, store_secret
 from ._seal import SCHEMES, Scheme, SealMachine, galois_element, scheme_named, serialize
 from ._slots import SLOTS
 
@@ -109,11 +108,11 @@ class SecretKey(Secret):
         salt, secret = store_secret(
             serialize(self._key).tobytes(), password, self.public_key._data.tobytes()
         )
-        return _container.pack(self._FORMAT, self._VERSION, fields | salt, {**arrays, **secret})
+        return pack(self._FORMAT, self._VERSION, fields | salt, {**arrays, **secret})
 
     @classmethod
     def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:
-        container = _container.unpack(data, cls._FORMAT, cls._VERSION, origin=origin)
+        container = unpack(data, cls._FORMAT, cls._VERSION, origin=origin)
         public_key = PublicKey._restore(container)
         secret = restore_secret(container, password, public_key._data.tobytes(), origin)
         return cls(public_key._scheme.read("SecretKey", container, "secret", secret), public_key)

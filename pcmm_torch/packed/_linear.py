@@ -7,9 +7,9 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 
-from .._container import Container
 from .._errors import FormatError, RangeError
-from .._message import Content, Message
+from .._io.container import Container
+from .._io.message import Content, Message
 from ._keys import EvaluationKey, PublicKey, SecretKey
 from ._matmul import Matmul
 from ._matrix import EncryptedMatrix

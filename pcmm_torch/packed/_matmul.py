@@ -9,10 +9,10 @@ from typing import Any, Literal, Self
 
 import torch
 
-from .._container import Container
 from .._errors import KeyMismatchError, RangeError
-from .._limits import LimitError, check_shape
-from .._message import Content
+from .._io.container import Container
+from .._io.limits import LimitError, check_shape
+from .._io.message import Content
 from ._bicyclic import Shape, Sizes, face
 from ._checks import read_sizes
 from ._job import Job, read_max_abs

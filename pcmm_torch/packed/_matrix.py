@@ -9,10 +9,10 @@ from typing import Literal, Self, cast, get_args
 import numpy as np
 import torch
 
-from .._container import Container
 from .._errors import DecryptionError, KeyMismatchError, RangeError, UnsupportedError
-from .._limits import check_shape
-from .._message import Content, Message, read_fingerprint
+from .._io.container import Container
+from .._io.limits import check_shape
+from .._io.message import Content, Message, read_fingerprint
 from ._bicyclic import Shape, bicyclic
 from ._checks import check_ciphertexts, read_digest, read_sizes, require
 from ._keys import EvaluationKey, SecretKey, read_scheme

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from .._limits import limit
+from .._io.limits import limit
 from ._bicyclic import Blocked, BmmOne, BmmTwo, Sizes
 from ._segmented import BmmThree, SegLks
 from ._slots import ROLES, ceil_div

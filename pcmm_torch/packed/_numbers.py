@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._errors import RangeError
-from .._limits import check_shape
+from .._io.limits import check_shape
 from ._seal import PLAIN_MODULUS
 
 LARGEST_RESULT = (PLAIN_MODULUS - 1) // 2

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tenseal import sealapi
 
-from .._container import Buffer, Container
 from .._errors import DecryptionError
+from .._io.container import Buffer, Container
 from ._slots import SLOTS, Packed, route
 
 SCHEMES = ("bfv", "ckks")

@@ -11,11 +11,11 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from .._container import Container
 from .._errors import UnsupportedError
-from .._limits import check_shape
-from .._matrix_market import read_matrix_market
-from .._message import Content
+from .._io.container import Container
+from .._io.limits import check_shape
+from .._io.matrix_market import read_matrix_market
+from .._io.message import Content
 from ._checks import check_ciphertexts, read_digest, read_sizes
 from ._cssc import Aggregation, Chunk, Cssc
 from ._job import Job, read_max_abs

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._backend import Progress
+from .._elgamal.backend import Progress
+from .._elgamal.points import Layout
 from .._errors import FormatError
+from .._io.plain import Integers
 from .._native import Program
-from .._p256 import Layout
-from .._plain import Integers
-from .._runner import run_program
-from .._scheme import PAILLIER, Cipher, Scheme
+from .._plan.runner import run_program
+from .._scheme.scheme import PAILLIER, Cipher, Scheme
 
 Number = Any  # gmpy2.mpz
 

@@ -9,13 +9,12 @@ from typing import Any, Self
 import gmpy2
 import numpy as np
 
-from .. import _container
-from .._container import Buffer, Container
+from .._elgamal.keys import BasePublicKey, BaseSecretKey
 from .._errors import DecryptionError
-from .._keys import BasePublicKey, BaseSecretKey
-from .._plain import INT64_MAX, Integers, check_integer, describe_integer
-from .._scheme import Cipher
-from .._secret import restore_secret, store_secret
+from .._io.container import Buffer, Container, pack, unpack
+from .._io.plain import INT64_MAX, Integers, check_integer, describe_integer
+from .._scheme.scheme import Cipher
+from .._scheme.secret import restore_secret, store_secret
 from ._arithmetic import Paillier, as_objects, powers
 
 _PUBLIC_FORMAT = "pcmm.paillier.public"
@@ -61,11 +60,11 @@ class PublicKey(BasePublicKey):
         return import_phe().PaillierPublicKey(self._n)
 
     def to_bytes(self) -> bytes:
-        return _container.pack(_PUBLIC_FORMAT, _VERSION, {"n": self._scheme.key_bytes.hex()}, {})
+        return pack(_PUBLIC_FORMAT, _VERSION, {"n": self._scheme.key_bytes.hex()}, {})
 
     @classmethod
     def _parse(cls, data: Buffer, origin: str) -> Self:
-        return cls._restore(_container.unpack(data, _PUBLIC_FORMAT, _VERSION, origin=origin))
+        return cls._restore(unpack(data, _PUBLIC_FORMAT, _VERSION, origin=origin))
 
     @classmethod
     def _restore(cls, container: Container) -> Self:
@@ -139,11 +138,11 @@ class SecretKey(BaseSecretKey):
     def _serialize(self, password: bytes | None) -> bytes:
         modulus = self._public_key._scheme.key_bytes
         fields, arrays = store_secret(self._p.to_bytes(len(modulus)), password, modulus)
-        return _container.pack(_SECRET_FORMAT, _VERSION, fields | {"n": modulus.hex()}, arrays)
+        return pack(_SECRET_FORMAT, _VERSION, fields | {"n": modulus.hex()}, arrays)
 
     @classmethod
     def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:
-        container = _container.unpack(data, _SECRET_FORMAT, _VERSION, origin=origin)
+        container = unpack(data, _SECRET_FORMAT, _VERSION, origin=origin)
         n = PublicKey._restore(container).n
         p = int.from_bytes(restore_secret(container, password, container.hex("n"), origin))
         if not p or n % p:

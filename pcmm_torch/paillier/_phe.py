@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from .._errors import KeyMismatchError, RangeError, UnsupportedError
-from .._fixed_point import stated_range
-from .._plain import describe_integer, peak, widen
-from .._scheme import check_bound
-from .._tensor import EncryptedTensor, require_encrypted
+from .._io.plain import describe_integer, peak, widen
+from .._scheme.scheme import check_bound
 from .._tensor.arithmetic import multiply_integers
+from .._tensor.fixed_point import stated_range
 from .._tensor.scales import checked_scale
+from .._tensor.tensor import EncryptedTensor, require_encrypted
 from ._arithmetic import as_objects
 from ._keys import PublicKey, import_phe
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._container import Container
-from .._limits import check_shape
-from .._message import Content, Message
-from .._plain import INT64_MAX, check_integer
-from .._plan import Plan
-from .._runner import run_program
+from .._io.container import Container
+from .._io.limits import check_shape
+from .._io.message import Content, Message
+from .._io.plain import INT64_MAX, check_integer
+from .._plan.runner import run_program
+from .._tensor.plan import Plan
 from . import _addition, _comparison, _products
 from ._circuit import Circuit, Job
 from ._formats import Numbers, labelled, read_label

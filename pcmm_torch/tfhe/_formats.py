@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._container import Arrays, Container
 from .._errors import FormatError, UnsupportedError
-from .._limits import check_shape
-from .._message import Content, read_fingerprint
+from .._io.container import Arrays, Container
+from .._io.limits import check_shape
+from .._io.message import Content, read_fingerprint
 from ._circuit import Digit, Wire
 from ._number import Number
 from ._primitives import native

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._errors import RangeError
-from .._limits import check_shape
+from .._io.limits import check_shape
 
 MAX_BITS = 64
 

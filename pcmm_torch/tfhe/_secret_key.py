@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import _container
-from .._container import Buffer
 from .._errors import DecryptionError, RangeError
-from .._plain import check_integer
-from .._secret import Secret, restore_secret, store_secret
+from .._io.container import Buffer, pack, unpack
+from .._io.plain import check_integer
+from .._scheme.secret import Secret, restore_secret, store_secret
 from ._evaluation_key import EvaluationKey
 from ._formats import Stored, labelled, read_label
 from ._number import Number
@@ -95,11 +94,11 @@ class SecretKey(Secret):
     def _serialize(self, password: bytes | None) -> bytes:
         salt, secret = store_secret(self._secret, password, self.fingerprint.encode())
         fields, arrays = labelled(self.fingerprint, secret)
-        return _container.pack(self._FORMAT, self._VERSION, fields | salt, arrays)
+        return pack(self._FORMAT, self._VERSION, fields | salt, arrays)
 
     @classmethod
     def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:
-        container = _container.unpack(data, cls._FORMAT, cls._VERSION, origin=origin)
+        container = unpack(data, cls._FORMAT, cls._VERSION, origin=origin)
         fingerprint = read_label(container)
         secret = restore_secret(container, password, fingerprint.encode(), origin)
         if len(secret) != native.SECRET_KEY_BYTES or max(secret) > 1:

@@ -6,11 +6,10 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import torch
 
-from .. import _container
-from .._container import Buffer, Container, StrPath
 from .._errors import KeyMismatchError, UnsupportedError
-from .._message import Content, Message
-from .._plain import INT64_MAX, check_integer
+from .._io.container import Buffer, Container, StrPath, read_container, unpack
+from .._io.message import Content, Message
+from .._io.plain import INT64_MAX, check_integer
 from ._formats import Numbers, Stored, labelled, read_label, restore_digits, store_digits
 
 _MAX_DIGITS = 1 << 16  # a gigabyte once expanded
@@ -81,12 +80,12 @@ class EncryptedIntegers(Message):
     @classmethod
     def from_bytes(cls, data: Buffer, *, max_digits: int = _MAX_DIGITS) -> Self:
         """Read what `to_bytes` wrote, unless it has over `max_digits` digits, of 16 kB each."""
-        return cls._restore(_container.unpack(data, cls._FORMAT, cls._VERSION), max_digits)
+        return cls._restore(unpack(data, cls._FORMAT, cls._VERSION), max_digits)
 
     @classmethod
     def load(cls, path: StrPath, *, max_digits: int = _MAX_DIGITS) -> Self:
         """`from_bytes` for a file."""
-        return cls._restore(_container.read(path, cls._FORMAT, cls._VERSION), max_digits)
+        return cls._restore(read_container(path, cls._FORMAT, cls._VERSION), max_digits)
 
     def _store(self) -> Content:
         stored = self._stored or Stored.of(self._numbers, self._bits)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pcmm_torch._bench.workloads import inputs, signed_weights
+from pcmm_torch.cli.bench.workloads import inputs, signed_weights
 
 pytest.importorskip("tenseal")
 

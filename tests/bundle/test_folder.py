@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import pcmm_torch as pcmm
-from pcmm_torch.bundle import folder, read_manifest, writing
+from pcmm_torch._bundle import folder, writing
+from pcmm_torch._bundle.folder import read_manifest
 
 
 def contents(root):

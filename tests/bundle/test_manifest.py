@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pcmm_torch as pcmm
-from pcmm_torch.bundle import Manifest, read_manifest
+from pcmm_torch._bundle.folder import read_manifest
+from pcmm_torch._bundle.manifest import Manifest
 
 
 def sealed(fields):

@@ -9,13 +9,13 @@ import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch._convert.surgery import client_layers
-from pcmm_torch._mnist import DATA
-from pcmm_torch._mnist.idx import load_digits
-from pcmm_torch._mnist.networks import as_input, trained
-from pcmm_torch._mnist.picture import side_by_side
-from pcmm_torch._mnist.trial import Trial
 from pcmm_torch.cli import main
-from tests.serve.parties import TOKEN, in_process, in_thread, network
+from pcmm_torch.cli.mnist import DATA
+from pcmm_torch.cli.mnist.idx import load_digits
+from pcmm_torch.cli.mnist.networks import as_input, trained
+from pcmm_torch.cli.mnist.picture import side_by_side
+from pcmm_torch.cli.mnist.trial import Trial
+from tests.server.parties import TOKEN, in_process, in_thread, network
 
 
 def demo(capsys, *arguments):

@@ -187,7 +187,7 @@ def test_a_bundle_from_pytorch_is_described_but_needs_python_to_run(sh):
 
 
 def test_a_server_gives_the_local_result_to_a_client_with_its_token_and_digest(sh, monkeypatch):
-    from tests.serve.parties import TOKEN, in_thread
+    from tests.server.parties import TOKEN, in_thread
 
     digest = export(sh, [1, 1, 4, 5])
     np.save("x.npy", BATCH)

@@ -9,7 +9,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_pem_public_key
 
 import pcmm_torch as pcmm
-from pcmm_torch import _container
+from pcmm_torch._io.container import write_container
 from pcmm_torch.cli._token import read_token
 
 ENCRYPT = "encrypt x.csv --max-abs 9 -o x.enc --key"
@@ -89,7 +89,7 @@ def test_a_keys_content_in_place_of_its_path_is_not_quoted(sh):
 
 
 def test_a_key_of_another_scheme_is_refused_by_name_and_never_overwritten(sh):
-    _container.write("other", "pcmm.tfhe.secret", 1, {}, {})
+    write_container("other", "pcmm.tfhe.secret", 1, {}, {})
     assert "tfhe" in sh.fails("decrypt x.enc --key other")
     assert "is a key" in sh.fails("apply x.csv x.enc -o other")
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import pcmm_torch as pcmm
-from pcmm_torch._convert import client
-from pcmm_torch._convert.client import ClientLayer
-from pcmm_torch._convert.link import Link
+from pcmm_torch._client import layer as client
+from pcmm_torch._client.layer import ClientLayer
+from pcmm_torch._client.link import Link
 from pcmm_torch._convert.surgery import client_layers
-from pcmm_torch.nn._geometry import LinearGeometry
-from pcmm_torch.nn._kernel import Kernel
+from pcmm_torch._plan.geometry import LinearGeometry
+from pcmm_torch._plan.kernel import Kernel
 
 
 def mlp():

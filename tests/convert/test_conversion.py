@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import pcmm_torch as pcmm
-from pcmm_torch._convert.link import Link
+from pcmm_torch._client.link import Link
 from pcmm_torch._convert.surgery import client_layers, install, plain_tensors
 
 

@@ -7,9 +7,9 @@ import threading
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch.serve._listener import Listener
-from pcmm_torch.serve._protocol import Limits
-from pcmm_torch.serve._server import open_server
+from pcmm_torch._bundle.protocol import Limits
+from pcmm_torch._server.listener import Listener
+from pcmm_torch._server.server import open_server
 
 from .bundles import export
 from .mutation import mutate_container

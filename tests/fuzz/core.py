@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch import _container
+from pcmm_torch._io.container import peek
 
 from .mutation import mutate_bytes, mutate_container
 from .target import Target
 
 
 def ciphertexts(data):
-    container = _container.peek(data)
+    container = peek(data)
     if container.text("scheme") == "paillier":
         array = container.array("ciphertexts")
         return [row.tobytes() for row in array.reshape(-1, array.shape[-1])]

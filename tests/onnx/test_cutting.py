@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import pcmm_torch as pcmm
-from pcmm_torch.bundle import read_manifest
+from pcmm_torch._bundle.folder import read_manifest
 from tests.onnx.models import normal, parse
 
 W, X = normal(4, 4), normal(3, 4)

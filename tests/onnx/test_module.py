@@ -18,9 +18,9 @@ from onnx import helper, numpy_helper
 
 import pcmm_torch as pcmm
 from pcmm_torch import paillier
+from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._deploy import build_client
-from pcmm_torch.bundle import read_manifest
-from pcmm_torch.onnx.module import read_ports
+from pcmm_torch._onnx.run.module import read_ports
 from tests.onnx.models import normal, parse
 
 X, INDEX = torch.from_numpy(normal(1, 4)), torch.tensor([2, 0])

@@ -8,7 +8,8 @@ import pytest
 import scipy.sparse
 
 import pcmm_torch as pcmm
-from pcmm_torch import _container, packed
+from pcmm_torch import packed
+from pcmm_torch._io.container import pack
 from tests.packed.parties import key_for
 
 
@@ -34,7 +35,7 @@ def rewritten(message, changes):
     fields, arrays = map(dict, message._store())
     for name, value in changes.items():
         (fields if isinstance(value, str) else arrays)[name] = value
-    return type(message).from_bytes(_container.pack(message._FORMAT, 1, fields, arrays))
+    return type(message).from_bytes(pack(message._FORMAT, 1, fields, arrays))
 
 
 def test_a_saved_secret_key_is_private_and_still_decrypts(messages, tmp_path):

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcmm_torch as pcmm
-from pcmm_torch import _container, packed
+from pcmm_torch import packed
+from pcmm_torch._io.container import peek
 from tests.packed.parties import assert_right, exchange, integers, key_for, sent
 
 BYTES = (127, 127)
@@ -105,8 +106,8 @@ def test_a_job_takes_new_values_within_its_pattern_only():
 def test_each_party_gets_only_what_it_needs():
     job, key = job_for(SMALL), key_for("bfv")
     vector_owner, server = sent(job.for_vector_owner()), sent(job.for_server())
-    assert set(_container.peek(server.to_bytes()).names) == {"chunks"}
-    assert set(_container.peek(vector_owner.to_bytes()).names) == {"chunks", "column_index"}
+    assert set(peek(server.to_bytes()).names) == {"chunks"}
+    assert set(peek(vector_owner.to_bytes()).names) == {"chunks", "column_index"}
     with pytest.raises(pcmm.UnsupportedError, match="column indices, which the server's view"):
         server.encrypt_right(integers(4), key.public_key)
     with pytest.raises(pcmm.UnsupportedError, match="row order, which the vector owner's view"):

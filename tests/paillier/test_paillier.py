@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import pcmm_torch as pcmm
-from pcmm_torch import _container
-from pcmm_torch._plan import METHODS
-from pcmm_torch._tensor import read_header
+from pcmm_torch._io.container import pack, peek
+from pcmm_torch._plan.matrix import METHODS
+from pcmm_torch._tensor.wire import read_header
 
 phe = pytest.importorskip("phe")
 paillier = pytest.importorskip("pcmm_torch.paillier", exc_type=ImportError)
@@ -135,10 +135,10 @@ def test_results_leave_with_fresh_randomness():
 def test_a_number_that_is_no_ciphertext_is_refused(number):
     with pytest.raises(pcmm.FormatError, match="ciphertext 0 is not a unit"):
         paillier.from_phe([phe.EncryptedNumber(PHE_PUBLIC, number)], max_abs=1)
-    fields = _container.peek(encrypt(1, max_abs=1).to_bytes()).fields
+    fields = peek(encrypt(1, max_abs=1).to_bytes()).fields
     arrays = {"ciphertexts": np.frombuffer(number.to_bytes(128), np.uint8), "scale": np.array(1.0)}
     with pytest.raises(pcmm.FormatError, match="ciphertext 0 is not a unit"):
-        pcmm.EncryptedTensor.from_bytes(_container.pack("pcmm.tensor", 1, fields, arrays))
+        pcmm.EncryptedTensor.from_bytes(pack("pcmm.tensor", 1, fields, arrays))
 
 
 def test_keys_and_ranges_that_do_not_fit_are_refused():
@@ -182,9 +182,7 @@ def test_keys_come_back_from_their_files(tmp_path):
 def test_a_file_that_holds_no_key_is_refused_without_showing_its_prime(n, p, problem):
     fields, secret = {"n": n.to_bytes(1200).hex()}, np.frombuffer(p.to_bytes(64), np.uint8)
     with pytest.raises(pcmm.FormatError, match=problem) as caught:
-        paillier.SecretKey.from_bytes(
-            _container.pack("pcmm.paillier.secret", 1, fields, {"secret": secret})
-        )
+        paillier.SecretKey.from_bytes(pack("pcmm.paillier.secret", 1, fields, {"secret": secret}))
     assert not re.search("[0-9a-f]{8}", str(caught.value))
 
 

@@ -160,8 +160,8 @@ def pickles(folder):
 
 def requests(folder):
     """All that a client sends to the server of pytorch.pcmm, and the body of each reply."""
-    from tests.serve.parties import in_thread
-    from tests.serve.relay import relay_to
+    from tests.server.parties import in_thread
+    from tests.server.relay import relay_to
 
     release = FILES / pcmm.__version__
     key = pcmm.SecretKey.load(release / "elgamal" / "secret")

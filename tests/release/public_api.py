@@ -8,7 +8,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-from pcmm_torch._convert.report import LayerReport, Report, Totals
+from pcmm_torch._summary.report import LayerReport, Report, Totals
 
 RECORD = Path(__file__).with_name("public_api.txt")
 MODULES = ("pcmm_torch", "pcmm_torch.paillier", "pcmm_torch.packed", "pcmm_torch.tfhe")

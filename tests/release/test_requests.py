@@ -12,7 +12,7 @@ from .golden import FILES, PASSWORD
 
 pytest.importorskip("fastapi")
 
-from tests.serve.parties import in_thread
+from tests.server.parties import in_thread
 
 
 @pytest.mark.parametrize("release", sorted(FILES.iterdir()), ids=lambda path: path.name)

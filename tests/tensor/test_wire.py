@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import pcmm_torch as pcmm
-from pcmm_torch import _container
-from pcmm_torch._tensor import read_header
+from pcmm_torch._io.container import pack, peek
+from pcmm_torch._tensor.wire import read_header
 
 KEY = pcmm.SecretKey.generate()
 encrypt = KEY.public_key.encrypt
@@ -26,8 +26,8 @@ def points(enc):
 def rewritten(enc, fields=(), **arrays):
     """The tensor's bytes with other content under a correct checksum."""
     data = enc.to_bytes()
-    fields = _container.peek(data).fields | dict(fields)
-    return _container.pack("pcmm.tensor", 1, fields, safetensors.numpy.load(data) | arrays)
+    fields = peek(data).fields | dict(fields)
+    return pack("pcmm.tensor", 1, fields, safetensors.numpy.load(data) | arrays)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])

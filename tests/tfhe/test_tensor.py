@@ -5,17 +5,18 @@ import pytest
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch import _container, tfhe
+from pcmm_torch import tfhe
+from pcmm_torch._io.container import pack, peek
 
 read_tensor = tfhe.EncryptedIntegers.from_bytes
 
 
 def rewritten(data, fields=(), **arrays):
     """The message with some parts replaced, under a checksum that is right."""
-    old = _container.peek(data)
+    old = peek(data)
     kept = {name: old.fields[name] for name in ("scheme", "fingerprint")}
     arrays = {name: old.array(name) for name in old.names} | arrays
-    return _container.pack(old.fields["format"], 1, kept | dict(fields), arrays)
+    return pack(old.fields["format"], 1, kept | dict(fields), arrays)
 
 
 def test_rearranging_matches_torch(model_keys):
@@ -115,7 +116,7 @@ def test_sizes_and_indices_are_checked_under_a_right_checksum(keys):
         read_tensor(rewritten(fresh, {"scheme": "other"}))
     with pytest.raises(pcmm.FormatError, match="has shape"):
         ev.from_bytes(rewritten(ev.to_bytes(), key=np.zeros(9, np.uint8)))
-    secret = _container.peek(key.to_bytes()).array("secret")
+    secret = peek(key.to_bytes()).array("secret")
     for wrong in (secret[:9], 2 * secret):
         with pytest.raises(pcmm.FormatError, match="bytes of 0 or 1"):
             key.from_bytes(rewritten(key.to_bytes(), secret=wrong))
@@ -124,7 +125,7 @@ def test_sizes_and_indices_are_checked_under_a_right_checksum(keys):
 def test_a_ciphertext_of_noise_gives_no_number(real_keys):
     key, _ = real_keys
     data = key.encrypt([7], bits=8)[:].to_bytes()
-    shape = _container.peek(data).shape("ciphertexts")
+    shape = peek(data).shape("ciphertexts")
     noise = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     with pytest.raises(pcmm.DecryptionError):
         key.decrypt(read_tensor(rewritten(data, ciphertexts=noise)))

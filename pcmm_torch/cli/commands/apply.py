@@ -8,8 +8,8 @@ short decimals do, and are otherwise rounded to 12 bits, or to as few as 8 to fi
 import argparse
 from pathlib import Path
 
-from ..._progress import ProgressBar
-from ..._terminal import format_bytes
+from ..._display.progress import ProgressBar
+from ..._display.terminal import format_bytes
 from .. import _arguments
 from .._csv_options import add_csv_options, csv_options
 from .._destination import check_output

@@ -7,7 +7,7 @@ import argparse
 import json
 from typing import Any
 
-from ..._terminal import format_bytes, format_seconds, format_table
+from ..._display.terminal import format_bytes, format_seconds, format_table
 from .. import _arguments
 
 SUMMARY = "measure this machine, beside the paper's Raspberry Pi 5"
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     import torch
 
-    from ..._bench.survey import survey
+    from ..bench.survey import survey
 
     torch.set_num_threads(options.threads)
     results = survey(options.seconds)

@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..._display.progress import ProgressBar
 from ..._errors import KeyMismatchError
-from ..._progress import ProgressBar
 from .. import _arguments
 from .._destination import check_output
 from .._key_files import add_password_file, load_secret_key
@@ -17,8 +17,8 @@ from .._report import format_shape, print_report
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from ..._keys import BaseSecretKey
-    from ..._tensor import EncryptedTensor
+    from ..._elgamal.keys import BaseSecretKey
+    from ..._tensor.tensor import EncryptedTensor
 
 SUMMARY = "decrypt a ciphertext with the secret key"
 EXAMPLES = """
@@ -67,9 +67,9 @@ def _decrypt(key: BaseSecretKey, x: EncryptedTensor) -> NDArray[Any]:
     """`key.decrypt`, a part at a time so as to show progress."""
     import numpy as np
 
-    from ..._fixed_point import from_fixed_point
-    from ..._keys import check_search
-    from ..._scheme import EC_ELGAMAL
+    from ..._elgamal.keys import check_search
+    from ..._scheme.scheme import EC_ELGAMAL
+    from ..._tensor.fixed_point import from_fixed_point
     from .._samples import chunk_size
 
     count, size = x.numel(), chunk_size(x.public_key)

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._terminal import format_bytes, format_seconds, inert
+from ..._display.terminal import format_bytes, format_seconds, inert
 from .. import _arguments, _serving
 from .._token import add_token_file, read_token
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import nn
 
-    from ..._mnist.trial import Trial
+    from ..mnist.trial import Trial
 
 SUMMARY = "classify encrypted MNIST digits"
 EXAMPLES = """
@@ -108,8 +108,8 @@ def _check_role(options: argparse.Namespace) -> None:
 
 def _converted(options: argparse.Namespace) -> tuple[nn.Module, dict[str, Any]]:
     """The private model, and the choices that made it."""
-    from ..._convert import convert
-    from ..._mnist.networks import trained
+    from ..._convert.conversion import convert
+    from ..mnist.networks import trained
 
     chosen = {name: getattr(options, name) or default for name, default in _DEFAULT_MODEL.items()}
     model = trained(chosen["model"])
@@ -117,7 +117,7 @@ def _converted(options: argparse.Namespace) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def _serve(options: argparse.Namespace) -> None:
-    from ...serve._protocol import Limits
+    from ..._bundle.protocol import Limits
 
     with tempfile.TemporaryDirectory(prefix="pcmm-demo-") as folder:
 
@@ -132,14 +132,14 @@ def _serve(options: argparse.Namespace) -> None:
 
 def _trial(options: argparse.Namespace) -> tuple[Trial, dict[str, Any]]:
     """The client, and what is known of its server."""
-    from ..._mnist.networks import ARCHITECTURES, architecture_with
-    from ..._mnist.trial import Trial
+    from ..mnist.networks import ARCHITECTURES, architecture_with
+    from ..mnist.trial import Trial
 
     if options.server is None:
         private, chosen = _converted(options)
         return Trial(private), chosen
 
-    from ...serve.client import Remote
+    from ..._client.remote import Remote
 
     given = {name: getattr(options, name) for name in _CONNECTING}
     remote = Remote(
@@ -167,9 +167,9 @@ def _classify(options: argparse.Namespace) -> None:
 
     import torch
 
-    from ..._backend import current_backend
-    from ..._mnist.networks import trained
-    from ..._mnist.picture import side_by_side
+    from ..._elgamal.backend import current_backend
+    from ..mnist.networks import trained
+    from ..mnist.picture import side_by_side
 
     trial, facts = _trial(options)
     request, digit = trial.first_look(images[0])  # which also builds the key's tables
@@ -186,8 +186,8 @@ def _classify(options: argparse.Namespace) -> None:
 
 
 def _digits(folder: Path | None, count: int | None) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    from ..._mnist import DATA
-    from ..._mnist.idx import load_digits
+    from ..mnist import DATA
+    from ..mnist.idx import load_digits
 
     images, labels = load_digits(DATA if folder is None else folder.expanduser())
     if count is not None and count > len(images):

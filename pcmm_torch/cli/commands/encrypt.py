@@ -9,9 +9,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..._limits import read_file
-from ..._progress import ProgressBar
-from ..._terminal import format_bytes
+from ..._display.progress import ProgressBar
+from ..._display.terminal import format_bytes
+from ..._io.limits import read_file
 from .. import _arguments
 from .._csv_options import add_csv_options, csv_options
 from .._destination import check_output
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..._data.sources import read_numbers
+    from ..data.sources import read_numbers
 
     check_output(options.output, [options.data])
     source = read_numbers(read_file(options.data), options.data, csv_options(options))

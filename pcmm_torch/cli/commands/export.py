@@ -8,7 +8,7 @@ import argparse
 import json
 from pathlib import Path
 
-from ..._terminal import format_bytes
+from ..._display.terminal import format_bytes
 from .. import _arguments
 from .._report import format_lines
 
@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     options.model.stat()  # a mistyped name need not wait for torch
 
+    from ..._bundle.folder import read_manifest
     from ..._deploy import export
-    from ...bundle.folder import read_manifest
 
     report = export(
         options.model,

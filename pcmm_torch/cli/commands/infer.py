@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._progress import ProgressBar
+from ..._display.progress import ProgressBar
 from .. import _arguments
 from .._csv_options import add_csv_options, csv_options
 from .._destination import check_output
@@ -98,9 +98,9 @@ def _add_pixel_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..._data.sources import Source
     from .._inputs import plan_calls, read_input
     from .._pixels import PixelOptions
+    from ..data.sources import Source
 
     files = [read_input(text, csv_options(options)) for text in options.inputs]
     sources = [file.path for file in files] + [options.token_file, options.ca_file]
@@ -156,8 +156,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _load(options: argparse.Namespace) -> Any:
+    from ..._bundle.folder import read_manifest
     from ..._deploy import is_url, load
-    from ...bundle.folder import read_manifest
 
     if is_url(options.bundle):
         if options.simulate:

@@ -10,9 +10,9 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
-from ..._terminal import format_count
-from ...serve._extras import require
-from ...serve._protocol import PAILLIER_BITS, Limits
+from ..._bundle.protocol import PAILLIER_BITS, Limits
+from ..._display.terminal import format_count
+from ..._io.extras import require
 from .. import _arguments, _serving
 from .._token import add_token_file
 

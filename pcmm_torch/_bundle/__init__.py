@@ -1,0 +1,1 @@
+"""Bundles: a model cut into a server half, which has the weights, and a client half."""

@@ -1,0 +1,78 @@
+"""`Evaluator`: the server half at work. It holds the weights, and never a secret key."""
+
+import dataclasses
+import functools
+
+from .._elgamal.backend import Progress
+from .._io.container import StrPath
+from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry
+from .._plan.kernel import Kernel
+from .._tensor.tensor import EncryptedTensor, require_encrypted
+from .folder import read_manifest
+from .server_half import read_kernels
+
+_KEPT_BLOCKS = 64
+
+
+class Evaluator:
+    """A bundle's server half, as a function from a layer's name and a ciphertext to a ciphertext.
+
+    It reads `manifest.json` and `server.safetensors` only. It keeps nothing between calls, so any
+    number of threads and clients may share one.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self._manifest = read_manifest(path)
+        self._kernels = read_kernels(path, self._manifest)
+        self._blocks: dict[tuple[str, range], Kernel] = {}
+
+    def __call__(
+        self, name: str, enc: EncryptedTensor, *, progress: Progress | None = None
+    ) -> EncryptedTensor:
+        """The layer's integer weights applied to `enc`. The client adds the scales and the bias."""
+        self._check(name, enc)
+        return self._kernels[name](enc, progress)
+
+    def _check(self, name: str, enc: EncryptedTensor) -> None:
+        layer = self._manifest.layer(name)
+        self._manifest.check_scheme(require_encrypted(enc, "an evaluator")._scheme.name)
+        layer.output_shape(enc.shape)
+
+    def _block(self, name: str, rows: range, enc: EncryptedTensor) -> EncryptedTensor:
+        """The output features in `rows` alone, which is one of the layer's `row_blocks`."""
+        self._check(name, enc)
+        whole = self._kernels[name]
+        if rows == range(whole.geometry.channel_shape[0]):
+            return whole(enc)
+        geometry, inputs = _part(whole.geometry, rows)
+        if (kernel := self._blocks.get((name, rows))) is None:
+            weights = whole.geometry.by_output(whole.weights)[rows.start : rows.stop]
+            kernel = Kernel(geometry, geometry.from_output(weights), whole.method)
+            if len(self._blocks) >= _KEPT_BLOCKS * len(self._kernels):
+                self._blocks.clear()
+            self._blocks[name, rows] = kernel
+        if inputs is not None:
+            enc = enc[(..., inputs, *[slice(None)] * (geometry.sample_dims - 1))]
+        return kernel(enc)
+
+    def __repr__(self) -> str:
+        return f"Evaluator(layers={len(self._kernels)}, digest={self._manifest.digest!r})"
+
+
+def _part(geometry: Geometry, rows: range) -> tuple[Geometry, slice | None]:
+    """The geometry of a block of output features, and the input channels if it reads only some."""
+    features = geometry.channel_shape[0]
+    groups = geometry.groups if isinstance(geometry, ConvGeometry) else 1
+    unit = features // groups if groups > 1 else 1
+    if rows.step != 1 or not 0 <= rows.start < rows.stop <= features:
+        raise ValueError(f"{rows} is not a block of the layer's {features} output features")
+    if rows.start % unit or rows.stop % unit:
+        raise ValueError(f"{rows} splits one of the layer's groups of {unit} output features")
+    if not isinstance(geometry, ConvGeometry):
+        return LinearGeometry(geometry.weight_shape[1], len(rows)), None
+    block = functools.partial(dataclasses.replace, geometry, out_channels=len(rows))
+    if groups == 1:
+        return block(), None
+    first, last, width = rows.start // unit, rows.stop // unit, geometry.in_channels // groups
+    inputs = slice(first * width, last * width)
+    return block(in_channels=(last - first) * width, groups=last - first), inputs

@@ -1,0 +1,276 @@
+"""A bundle's manifest: the public facts about its layers, and the hashes that bind its halves."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+from .._display.terminal import inert
+from .._errors import FormatError, UnsupportedError
+from .._io.limits import check_limit
+from .._io.record import REMEDY, Record
+from .._plan.geometry import ConvGeometry, Geometry, Shape, geometry_from_json
+from .._scheme.scheme import SCHEMES
+from .._summary.report import LayerReport, Report
+
+FORMAT = "pcmm.bundle"
+VERSION = 1
+
+MANIFEST_NAME = "manifest.json"
+SERVER_NAME = "server.safetensors"
+CLIENT_NAMES = {"onnx": "client.onnx", "pytorch": "client.safetensors"}
+
+_SHA256 = re.compile("[0-9a-f]{64}")
+
+
+def power_of_two(bound: int) -> int:
+    """The least power of two that is not below `bound`."""
+    return 1 << max(bound - 1, 0).bit_length()
+
+
+class Half(NamedTuple):
+    """The file of the server half or of the client half."""
+
+    name: str
+    size: int
+    sha256: str
+
+    def verify(self, data: bytes, origin: str) -> None:
+        """Refuse bytes that are not this file's."""
+        if len(data) != self.size:
+            raise FormatError(
+                f"{origin} has {len(data)} bytes, where its manifest says {self.size}: it is cut, "
+                f"altered or from another bundle. {REMEDY}"
+            )
+        if hashlib.sha256(data).hexdigest() != self.sha256:
+            raise FormatError(
+                f"{origin} does not match the checksum in its manifest: it is altered or from "
+                f"another bundle. {REMEDY}"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerFacts:
+    """What both parties know of an encrypted layer.
+
+    A client's request has `input_bound`, and the reply to it is written with `output_bound`.
+    `plan` is a position in the server half, which tied layers share, and `additions` is that
+    plan's count for one row or patch.
+    """
+
+    name: str
+    geometry: Geometry
+    weight_bits: int
+    activation_bits: int
+    input_bound: int
+    output_bound: int
+    plan: int
+    method: str
+    additions: int
+
+    @property
+    def gain(self) -> int:
+        """An upper limit of the weights' largest L1 norm, which itself is not published."""
+        return self.output_bound // self.input_bound
+
+    def reply_bound(self, request_bound: int) -> int:
+        return power_of_two(self.gain * request_bound)
+
+    def output_shape(self, shape: Sequence[int]) -> Shape:
+        try:
+            return self.geometry.output_shape(shape)
+        except ValueError as error:
+            raise ValueError(f"layer '{inert(self.name)}': {error}") from None
+
+    def reply_values(self, shape: Sequence[int]) -> int:
+        return math.prod(self.output_shape(shape))
+
+    def footprint(self, shape: Sequence[int]) -> int:
+        """The ciphertexts that an input of `shape` causes to be made, the reply included."""
+        return self.geometry.footprint(shape)
+
+    def work(self, shape: Sequence[int]) -> int:
+        """An upper limit of the ciphertext additions for an input of `shape`."""
+        geometry, per_column = self.geometry, self.additions
+        if isinstance(geometry, ConvGeometry) and geometry.transposed:  # overlaps are summed
+            per_column += geometry.out_channels * math.prod(geometry.kernel_size)
+        return per_column * geometry.columns(shape)
+
+    def row_blocks(self, count: int) -> list[range]:
+        """The output features in at most `count` even blocks, none of which splits a group."""
+        features = self.geometry.channel_shape[0]
+        groups = self.geometry.groups if isinstance(self.geometry, ConvGeometry) else 1
+        units = groups if groups > 1 else features
+        count = min(max(count, 1), units)
+        edges = (units * part // count * (features // units) for part in range(count + 1))
+        return [range(start, stop) for start, stop in pairwise(edges)]
+
+    @classmethod
+    def parse(cls, record: Record) -> Self:
+        fields = record.get("geometry", dict)
+        try:
+            geometry = geometry_from_json(fields)
+        except FormatError as error:
+            raise record.error("geometry", f"is refused ({inert(error, limit=300)})") from None
+        output_bound = record.integer("output_bound", 1, 2**63)
+        if output_bound != power_of_two(output_bound):
+            raise record.error("output_bound", f"is {output_bound}, not a power of two")
+        return cls(
+            record.get("name", str),
+            geometry,
+            record.integer("weight_bits", 2, 64),
+            record.integer("activation_bits", 2, 32),
+            record.integer("input_bound", 1, 2**32),
+            output_bound,
+            record.integer("plan", 0, 2**31),
+            record.get("method", str),
+            record.integer("additions", 0, 2**63),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """`plain` gives the kind of each part that keeps its weights at the client, and `exposed` the
+    client's tensor for each encrypted layer whose weight the client needs as well.
+    """
+
+    source: str
+    schemes: tuple[str, ...]
+    layers: Mapping[str, LayerFacts]
+    plain: Mapping[str, str]
+    exposed: Mapping[str, str]
+    server: Half
+    client: Half
+
+    def layer(self, name: str) -> LayerFacts:
+        if not isinstance(name, str):
+            raise TypeError(f"a layer's name is a str, not a {type(name).__name__}.")
+        if name not in self.layers:
+            some = ", ".join(f"'{inert(known, limit=80)}'" for known in [*self.layers][:3])
+            raise ValueError(
+                f"the bundle has no layer '{inert(name, limit=200)}'. Its layers are {some}"
+                f"{' and others' if len(self.layers) > 3 else ''}."
+            )
+        return self.layers[name]
+
+    def check_scheme(self, scheme: str) -> None:
+        if scheme not in self.schemes:
+            raise UnsupportedError(
+                f"the bundle serves {inert(' and '.join(self.schemes), limit=200)}, not "
+                f"{inert(scheme, limit=80)}. Use a key of a scheme that it serves, or export it "
+                "with fewer bits."
+            )
+
+    def report(self) -> Report:
+        layers = [
+            LayerReport(
+                layer.name,
+                layer.geometry.weight_shape,
+                layer.weight_bits,
+                layer.activation_bits,
+                layer.method,
+                layer.additions,
+            )
+            for layer in self.layers.values()
+        ]
+        return Report(layers, self.plain, exposed=self.exposed)
+
+    def _content(self) -> dict[str, Any]:
+        layers = self.layers.values()
+        halves = {"server": self.server, "client": self.client}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "source": self.source,
+            "schemes": list(self.schemes),
+            **{key: {"size": half.size, "sha256": half.sha256} for key, half in halves.items()},
+            "layers": [vars(layer) | {"geometry": layer.geometry.to_json()} for layer in layers],
+            "plain": [{"name": name, "kind": kind} for name, kind in self.plain.items()],
+            "exposed": dict(self.exposed),
+        }
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The bundle's identity. It covers the manifest and, through their hashes, both halves."""
+        return _digest(self._content())
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self._content() | {"digest": self.digest}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def parse(cls, data: bytes, *, origin: str = "the manifest") -> Self:
+        check_limit("max_header_bytes", len(data), f"{origin} has {len(data)} bytes")
+        record = Record.parse(bytes(data), origin)
+        record.choice("format", [FORMAT])
+        if (version := record.integer("version", 1, 2**31)) > VERSION:
+            raise FormatError(
+                f"{origin} has version {version} of {FORMAT!r}, and this release reads up to "
+                f"version {VERSION}. Upgrade pcmm-torch."
+            )
+        schemes = tuple(record.list_of("schemes", str))
+        if not SCHEMES.keys() & schemes:
+            raise UnsupportedError(
+                f"{origin} lists the schemes {reprlib.repr(list(schemes))}, and this release knows "
+                f"only {' and '.join(SCHEMES)}. Upgrade pcmm-torch."
+            )
+        source = record.choice("source", CLIENT_NAMES)
+        manifest = cls(
+            source,
+            schemes,
+            _parse_layers(record, origin),
+            {part.get("name", str): part.get("kind", str) for part in record.records("plain")},
+            record.map_of("exposed", str),
+            _parse_half(record.record("server"), SERVER_NAME, "the server half"),
+            _parse_half(record.record("client"), CLIENT_NAMES[source], "the client half"),
+        )
+        if record.get("digest", str) != manifest.digest:
+            raise record.error("digest", "does not match the content, which has been altered")
+        if record.fields != manifest._content() | {"digest": manifest.digest}:
+            raise FormatError(f"{origin} has fields that its digest does not cover. {REMEDY}")
+        return manifest
+
+
+def _digest(content: Mapping[str, Any]) -> str:
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _parse_layers(record: Record, origin: str) -> dict[str, LayerFacts]:
+    count = len(record.get("layers", list))
+    check_limit("max_layers", count, f"{origin} has {count} layers")
+    layers = {layer.name: layer for layer in map(LayerFacts.parse, record.records("layers"))}
+    if not layers or len(layers) < count:
+        raise record.error("layers", "has two layers of one name" if layers else "is empty")
+    return layers
+
+
+def _parse_half(record: Record, name: str, what: str) -> Half:
+    size = record.integer("size", 1, 2**63)
+    check_limit("max_file_bytes", size, f"{what} has {size} bytes")
+    if not _SHA256.fullmatch(sha256 := record.get("sha256", str)):
+        raise record.error("sha256", "is not 64 hexadecimal digits")
+    return Half(name, size, sha256)
+
+
+def check_digest(manifest: Manifest, digest: str | None) -> None:
+    """Refuse a bundle that is not the one that `digest` names, if one is given."""
+    if digest is None:
+        return
+    if not isinstance(digest, str):
+        raise TypeError(f"digest must be a str, not a {type(digest).__name__}.")
+    if not _SHA256.fullmatch(wanted := digest.strip().lower().removeprefix("sha256:")):
+        raise ValueError(
+            f"the digest must be 64 hexadecimal digits, not {reprlib.repr(digest)}. `pcmm inspect` "
+            "prints a bundle's."
+        )
+    if wanted != manifest.digest:
+        raise FormatError(
+            f"the bundle has the digest {manifest.digest}, not the expected {wanted}. It is "
+            "another model, or has been changed; ask its owner which one is right."
+        )

@@ -1,0 +1,95 @@
+"""What client and server agree on: the routes, the limits, and how a request is weighed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+if TYPE_CHECKING:
+    from .manifest import LayerFacts
+
+HEALTH = "/healthz"
+METRICS = "/metrics"
+DOCS = "/docs"
+OPENAPI = "/openapi.json"
+MANIFEST = "/v1/manifest"
+CLIENT = "/v1/client"
+LIMITS = "/v1/limits"
+LAYER = "/v1/layers/{index}"
+
+DIGEST_HEADER = "pcmm-digest"
+BINARY = "application/octet-stream"
+
+FRAME_BYTES = 8192
+"""The most that a stored tensor may have besides its ciphertexts."""
+
+CHUNK_BYTES = 2**18
+"""A transfer that has not moved this much within its time-out is given up."""
+
+PAILLIER_BITS = range(2048, 4096 + 1)
+"""A smaller key does not protect the client, and a larger one costs the server too much."""
+
+_CURVE_BITS = 256
+
+
+class Cost(NamedTuple):
+    """What one request asks of a server. The sizes are upper bounds, within `FRAME_BYTES`."""
+
+    body: int
+    reply: int
+    work: int
+
+
+@functools.lru_cache(maxsize=1024)
+def cost(layer: LayerFacts, shape: tuple[int, ...], key_bits: int) -> Cost:
+    """The cost of a layer on an input of `shape`, which a client can tell without the weights.
+
+    Work is counted in additions of EC-ElGamal ciphertexts: those of the plan, and `key_bits` more
+    for each ciphertext made, which pays for re-randomising it. Paillier's addition is a modular
+    product, about 128 times as dear at 2048 bits and growing with the square of the key's size.
+    """
+    if key_bits == _CURVE_BITS:
+        size, weight = 66, 1
+    else:
+        size, weight = 2 * math.ceil(key_bits / 8), key_bits**2 // 2**15
+    return Cost(
+        body=FRAME_BYTES + size * math.prod(shape),
+        reply=FRAME_BYTES + size * layer.reply_values(shape),
+        work=weight * (layer.work(shape) + key_bits * layer.footprint(shape)),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """A server's limits. Each is an option of `pcmm serve`, with hyphens for underscores."""
+
+    max_body: int = 128_000_000
+    max_reply: int = 256_000_000
+    max_work: int = 2_000_000_000
+    max_queue: int = 64
+    max_queue_bytes: int = 512_000_000
+    upload_timeout: float = 30
+
+    @classmethod
+    def from_json(cls, fields: object) -> Self:
+        """Limits as a server states them. A later release may state more, which are ignored."""
+        if not isinstance(fields, dict):
+            raise ValueError("they are not a JSON object")
+        known = {field.name: fields.get(field.name) for field in dataclasses.fields(cls)}
+        for name, value in known.items():
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise ValueError(f"{name} is not a positive number")
+        return cls(**known)  # type: ignore[arg-type]
+
+    def excess(self, asked: Cost) -> str | None:
+        """The first limit that `asked` is past, in words."""
+        for amount, most, claim, option in (
+            (asked.body, self.max_body, "a body of {:,} bytes", "--max-body"),
+            (asked.reply, self.max_reply, "a reply of {:,} bytes", "--max-reply"),
+            (asked.work, self.max_work, "{:,} units of work", "--max-work"),
+        ):
+            if amount > most:
+                return f"{claim.format(amount)}, past the server's limit of {most:,} ({option})"
+        return None

@@ -1,0 +1,1 @@
+"""The key holder's side of a layer: round, batch, ask, check and rescale."""

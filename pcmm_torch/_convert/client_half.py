@@ -1,0 +1,160 @@
+"""The client half of a PyTorch model: every tensor but the encrypted weights, and no code."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._bundle.client_layer import client_layer
+from .._bundle.exposure import find_exposed
+from .._bundle.manifest import Manifest
+from .._bundle.writing import Cut
+from .._client.link import Link
+from .._display.terminal import inert
+from .._errors import UnsupportedError
+from .._io.container import Container, write_container
+from .._io.record import Record
+from .outline import check_outline, has_fixed_shape, outline
+from .sealed import SealedWeight
+from .sites import joined
+from .surgery import client_layers, install, plain_parts, plain_tensors, sealed_weights, uncompiled
+
+FORMAT = "pcmm.client"
+VERSION = 1
+
+_SCALES = ".scales.{}"  # no tensor of a model has a name that begins with a dot
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+}
+
+
+def cut_module(private: nn.Module) -> Cut:
+    private = uncompiled(private)
+    _check_exportable(private)
+    layers, weights = client_layers(private), sealed_weights(private).values()
+    attributes = dict(_tensor_attributes(private))
+    tensors = plain_tensors(private) | attributes
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    stored = {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
+    for name, tensor in stored.items():
+        if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+            raise UnsupportedError(
+                f"the tensor '{inert(name)}' is sparse, quantized or on the meta device, and a "
+                "bundle holds ordinary tensors only. Replace it by a dense one with its values."
+            )
+    description = {
+        "modules": outline(private),
+        "aliases": {n: first_names[id(t)] for n, t in tensors.items() if n not in stored},
+        "dtypes": {w.layers[0].name: str(w.dtype).removeprefix("torch.") for w in weights},
+    }
+    arrays = stored | {_SCALES.format(index): layer.scale for index, layer in enumerate(layers)}
+
+    def write(path: Path) -> None:
+        fields = {"model": json.dumps(description, separators=(",", ":"))}
+        write_container(path, FORMAT, VERSION, fields, arrays)
+
+    plain = plain_parts(private) | {name: "Tensor" for name in attributes if name in stored}
+    exposed = find_exposed((weight.layers for weight in weights), stored.items())
+    return Cut("pytorch", layers, write, plain, exposed)
+
+
+def _tensor_attributes(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Tensors that a module holds without registering them. A skeleton's would differ too."""
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and not isinstance(value, SealedWeight):
+                yield joined(path, name), value
+
+
+def _check_exportable(model: nn.Module) -> None:
+    if not (layers := client_layers(model)):
+        raise ValueError(
+            f"this {type(model).__name__} has no encrypted layer. Export the result of "
+            "pcmm_torch.convert(model)."
+        )
+    if not sealed_weights(model):
+        raise UnsupportedError(
+            "this module was loaded from an ONNX bundle. Copy that bundle's folder, or export the "
+            "ONNX file again."
+        )
+    names: set[str] = set()
+    for layer in layers:
+        if layer.name not in layer.link.kernels:
+            raise UnsupportedError(
+                f"only the evaluator has the weights of layer '{inert(layer.name)}'. Export the "
+                "model that convert returned."
+            )
+        if layer.name in names:
+            raise ValueError(
+                f"the model has two layers named '{inert(layer.name)}', from separate calls of "
+                "convert. Convert the whole model in one call."
+            )
+        names.add(layer.name)
+    for path, module in model.named_modules():
+        packed = any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
+        if packed or type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise UnsupportedError(
+                f"the {type(module).__name__} at '{inert(path)}' has state that is not a tensor, "
+                "which a bundle cannot hold. Keep that state in buffers."
+            )
+
+
+@torch.inference_mode(False)
+def restore_module(manifest: Manifest, data: bytes, skeleton: nn.Module, link: Link) -> nn.Module:
+    """A copy of `skeleton` with the client half's tensors, and its layers behind `link`."""
+    origin = "the client half"
+    container = Container(data, origin)
+    container.expect(FORMAT, VERSION)
+    description = Record.parse(container.text("model"), origin)
+    layers = [
+        client_layer(layer, container.tensor(_SCALES.format(index)), link)
+        for index, layer in enumerate(manifest.layers.values())
+    ]
+    dtypes = description.record("dtypes")
+    model = install(
+        skeleton,
+        layers,
+        dtypes={name: _DTYPES[dtypes.choice(name, _DTYPES)] for name in dtypes.fields},
+        check=lambda replica: check_outline(replica, description.records("modules")),
+    )
+    _fill(model, container, description.map_of("aliases", str))
+    return model
+
+
+def _fill(model: nn.Module, container: Container, aliases: Mapping[str, str]) -> None:
+    """Replace every tensor of `model` by the stored one, keeping the ties that were stored."""
+    tensors: dict[str, Tensor] = {}
+    parameters: dict[str, nn.Parameter] = {}
+    for path, module in model.named_modules():
+        held = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+        for name, old in (held | module._buffers | module._parameters).items():
+            full_name = joined(path, name)
+            key = aliases.get(full_name, full_name)
+            optional = old is None or (name in held and not old.is_meta)
+            if isinstance(old, SealedWeight) or (optional and key not in container.names):
+                continue
+            if key not in container.names:
+                raise ValueError(
+                    f"model= has a tensor '{inert(full_name)}', which the bundle lacks. Build it "
+                    "as the exported model was built."
+                )
+            if key not in tensors:
+                tensors[key] = container.tensor(key)
+            value = tensors[key]
+            fixed = old is not None and name not in held and has_fixed_shape(module, name, old)
+            if fixed and _form(value) != _form(old):
+                raise container.error(key, f"holds {_form(value)}, but the model has {_form(old)}")
+            if isinstance(old, nn.Parameter):
+                trainable = old.requires_grad and (value.is_floating_point() or value.is_complex())
+                value = parameters.setdefault(key, nn.Parameter(value, trainable))
+            setattr(module, name, value)
+
+
+def _form(tensor: Any) -> str:
+    """What must agree between a skeleton's tensor and the stored one. Precision need not."""
+    kind = "floats" if tensor.is_floating_point() else "integers"
+    return f"{'complex numbers' if tensor.is_complex() else kind} of shape {tuple(tensor.shape)}"

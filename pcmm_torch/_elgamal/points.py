@@ -1,0 +1,159 @@
+"""EC-ElGamal on P-256 over numpy arrays: the native calls, and the tables that they keep.
+
+An array of ciphertexts is uint64 of shape `(*shape, 2, 8)`, the same for every backend. All zeros
+is an encryption of 0 with no randomness. A public key is 33 bytes (SEC 1, compressed) and a secret
+key 32 big-endian bytes. Bounds are public, and callers keep them within `MAX_BOUND`.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _native
+from .._errors import DecryptionError, FormatError
+from .backend import Progress, current_backend, job
+
+Ciphertexts = NDArray[np.uint64]
+Integers = NDArray[np.int64]
+Layout = tuple[Integers, Integers]
+"""Where a matrix lies in a flat array: entry (i, j) is at `rows[i] + columns[j]`."""
+
+MAX_BOUND: int = _native.MAX_BOUND
+
+_MIN_LOG_BITS = 10
+_MAX_LOG_BITS = 22  # 64 MB
+
+
+def _packed(array: NDArray[Any]) -> NDArray[Any]:
+    return np.require(array, requirements=["C", "A"])
+
+
+@functools.lru_cache(maxsize=64)
+def _key_table(backend: str, public_key: bytes) -> _native.BaseTable:
+    return _native.BaseTable(backend, decode(np.frombuffer(public_key, np.uint8)))
+
+
+@functools.cache
+def _generator_table(backend: str) -> _native.BaseTable:
+    return _native.BaseTable(backend)
+
+
+def _tables(public_key: bytes) -> tuple[_native.BaseTable, _native.BaseTable]:
+    backend = current_backend()
+    return _generator_table(backend), _key_table(backend, public_key)
+
+
+def log_bits(width: int, bound: int) -> int:
+    """The size of table, as a power of two, for searching ranges of ±`bound` and of `width` in all.
+
+    With 2**bits baby steps the search takes width / 2**(bits + 1) giant steps, and an entry of the
+    table costs about as much as a step.
+    """
+    return max(min(width.bit_length() // 2, bound.bit_length(), _MAX_LOG_BITS), _MIN_LOG_BITS)
+
+
+class _BabySteps:
+    """One backend's logarithm table, which grows with the work that it has been given.
+
+    Sizing it to all the work so far keeps the total cost within a small factor of the least,
+    whether that work came as one call or as many.
+    """
+
+    def __init__(self, backend: str) -> None:
+        self._generator = _generator_table(backend)
+        self._width = 0
+        self._table: _native.LogTable | None = None
+
+    def table_for(self, count: int, bound: int) -> _native.LogTable:
+        self._width += count * 2 * bound
+        bits = log_bits(self._width, bound)
+        table = self._table
+        if table is None or table.bits < bits:
+            table = self._table = _native.LogTable(job(), self._generator, bits)
+        return table
+
+
+_baby_steps = functools.cache(_BabySteps)
+
+
+def encrypt(public_key: bytes, values: Integers, bound: int) -> Ciphertexts:
+    """Encrypt integers that lie within ±`bound`."""
+    return _native.encrypt(job(), *_tables(public_key), _packed(values), bound)
+
+
+def rerandomize(public_key: bytes, cipher: Ciphertexts) -> Ciphertexts:
+    """The same values under fresh randomness."""
+    return _native.rerandomize(job(), *_tables(public_key), _packed(cipher))
+
+
+def decrypt(secret_key: bytes, cipher: Ciphertexts, bound: int) -> Integers:
+    """The integers inside, each confirmed and within ±`bound`."""
+    backend = current_backend()
+    logs = _baby_steps(backend).table_for(cipher.size // 16, bound)
+    try:
+        return _native.decrypt(
+            job(), _generator_table(backend), logs, secret_key, _packed(cipher), bound
+        )
+    except _native.NoLogarithmError:
+        raise DecryptionError(
+            f"a ciphertext holds no integer within its bound of ±{bound}. It was altered, or made "
+            "for another key or with a larger bound; get it again from its sender."
+        ) from None
+
+
+def add(a: Ciphertexts, b: Ciphertexts) -> Ciphertexts:
+    """The sums of two arrays of one shape."""
+    return _native.add(job(), _packed(a), _packed(b))
+
+
+def negate(cipher: Ciphertexts) -> Ciphertexts:
+    return _native.negate(_packed(cipher))
+
+
+def add_plain(cipher: Ciphertexts, values: Integers, bound: int) -> Ciphertexts:
+    """Add one plain integer within ±`bound` to each ciphertext."""
+    generator = _generator_table(current_backend())
+    return _native.add_plain(job(), generator, _packed(cipher), _packed(values), bound)
+
+
+def scale(cipher: Ciphertexts, factors: Integers) -> Ciphertexts:
+    """Multiply each ciphertext by its own integer."""
+    return _native.scale(job(), _packed(cipher), _packed(factors))
+
+
+def run(
+    program: _native.Program,
+    source: Ciphertexts,
+    source_layout: Layout,
+    target: Ciphertexts,
+    target_layout: Layout,
+    progress: Progress | None = None,
+) -> None:
+    """Write the program's matrix times a matrix in `source` to a matrix in `target`.
+
+    Both arrays are read as flat lists of ciphertexts, and `target` must be contiguous. Offsets
+    describe a batch, a transpose or the patches of a convolution without a copy.
+    """
+
+    def in_points(layout: Layout) -> Layout:
+        rows, columns = layout
+        return _packed(2 * rows), (2 * columns[:, None] + np.arange(2)).ravel()
+
+    program.run(
+        job(progress), _packed(source), *in_points(source_layout), target, *in_points(target_layout)
+    )
+
+
+def encode(points: NDArray[np.uint64]) -> NDArray[np.uint8]:
+    """Each point as 33 bytes: SEC 1 compressed, or zeros for infinity."""
+    return _native.encode(_packed(points))
+
+
+def decode(data: NDArray[np.uint8]) -> NDArray[np.uint64]:
+    """The inverse of `encode`, refusing whatever is not on the curve."""
+    try:
+        return _native.decode(job(), _packed(data))
+    except _native.BadPointError as error:
+        raise FormatError(f"{error}. The data is damaged; get it again from its sender.") from None

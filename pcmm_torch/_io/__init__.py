@@ -1,0 +1,1 @@
+"""What comes from outside: files, messages and plain numbers, and the limits on them."""

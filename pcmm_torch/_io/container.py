@@ -1,0 +1,370 @@
+"""The safetensors container of every binary file and message: versioned, checksummed, atomic.
+
+The layout is read and written here because the `safetensors` package gives no metadata for bytes
+in memory, copies every array, and orders its header at random. The tests hold the two together.
+"""
+
+import hashlib
+import json
+import math
+import os
+import reprlib
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from .._errors import FormatError, UnsupportedError
+from .limits import check_limit, known_size, read_rest
+from .plain import torch_memory
+
+StrPath = str | os.PathLike[str]
+Buffer = bytes | bytearray | memoryview
+Arrays = Mapping[str, NDArray[Any] | torch.Tensor]
+
+_CODES = {
+    "bool": "BOOL",
+    "uint8": "U8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
+    "int8": "I8",
+    "int16": "I16",
+    "int32": "I32",
+    "int64": "I64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float32": "F32",
+    "float64": "F64",
+    "complex64": "C64",
+}
+_TORCH_DTYPES: dict[str, torch.dtype] = {
+    code: getattr(torch, name) for name, code in _CODES.items()
+}
+_ONLY_IN_TORCH = ("float8_e4m3fn", "float8_e5m2", "bfloat16")
+_NUMPY_DTYPES = {
+    code: np.dtype(name) for name, code in _CODES.items() if name not in _ONLY_IN_TORCH
+}
+_NUMPY_CODES = {dtype: code for code, dtype in _NUMPY_DTYPES.items()}
+_TORCH_CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
+
+_MAX_HEADER = 100_000_000  # the limit of the safetensors format
+_MAX_DIMS = 32
+_REMEDY = "Get it again from its source."
+
+
+class _Entry(NamedTuple):
+    code: str
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+def _entry(name: str, array: NDArray[Any] | torch.Tensor) -> _Entry:
+    if isinstance(array, torch.Tensor):
+        code = _TORCH_CODES.get(array.dtype)
+        flat = array.detach().cpu().reshape(-1)
+        if flat.stride() != (1,):
+            flat = flat.clone(memory_format=torch.contiguous_format)
+        data = flat.view(torch.uint8).numpy()
+    else:
+        code = _NUMPY_CODES.get(array.dtype)
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if code is None:
+        raise UnsupportedError(f"{name!r} has dtype {array.dtype}, which safetensors cannot hold")
+    return _Entry(code, tuple(array.shape), data.data)
+
+
+def _checksum(fields: Mapping[str, str], entries: Mapping[str, _Entry]) -> str:
+    """Covers the content and not its arrangement, so any safetensors writer may copy a file."""
+    names = sorted(entries)
+    outline = [
+        {name: value for name, value in fields.items() if name != "checksum"},
+        [[name, entries[name].code, entries[name].shape] for name in names],
+    ]
+    digest = hashlib.sha256(json.dumps(outline, sort_keys=True, separators=(",", ":")).encode())
+    for name in names:
+        digest.update(entries[name].data)
+    return digest.hexdigest()
+
+
+def _chunks(
+    format: str, version: int, fields: Mapping[str, str], arrays: Arrays
+) -> tuple[list[Buffer], str]:
+    entries = {name: _entry(name, array) for name, array in arrays.items()}
+    metadata = {"format": format, "version": str(version), **dict(sorted(fields.items()))}
+    checksum = metadata["checksum"] = _checksum(metadata, entries)
+    # With the widest elements first, every array is aligned.
+    names = sorted(entries, key=lambda name: (-_TORCH_DTYPES[entries[name].code].itemsize, name))
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        code, shape, data = entries[name]
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + len(data)]}
+        end += len(data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little"), text, *(entries[n].data for n in names)], checksum
+
+
+def pack(format: str, version: int, fields: Mapping[str, str], arrays: Arrays) -> bytes:
+    """A container as bytes. The same content always gives the same bytes."""
+    return b"".join(_chunks(format, version, fields, arrays)[0])
+
+
+def write_container(
+    path: StrPath, format: str, version: int, fields: Mapping[str, str], arrays: Arrays
+) -> str:
+    """Write a container with no copy of its arrays, and return its checksum."""
+    chunks, checksum = _chunks(format, version, fields, arrays)
+    write_atomically(path, chunks)
+    return checksum
+
+
+def write_atomically(path: StrPath, chunks: Iterable[Buffer], *, private: bool = False) -> None:
+    """Replace `path` whole or not at all. A private file has mode 0600 from its first byte."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(f"{os.fspath(path)!r} is a device or a pipe; give the path of a file")
+    draft = target.parent / f".pcmm-{secrets.token_hex(8)}.tmp"
+    try:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with os.fdopen(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except BaseException as error:
+        if draft.exists():
+            draft.unlink()
+        if isinstance(error, OSError) and error.errno:  # name the caller's path, not the draft
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def _are_sizes(values: object) -> bool:
+    return isinstance(values, list) and all(type(v) is int and v >= 0 for v in values)
+
+
+def _header_length(start: bytes, origin: str) -> int:
+    """From the first 9 bytes or more."""
+    length = int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{" or length > _MAX_HEADER:
+        raise FormatError(
+            f"{origin} ({f'starting {start[:9]!r}' if start else 'empty'}) is not in the "
+            "safetensors format. Give what `save` or `to_bytes` wrote."
+        )
+    check_limit("max_header_bytes", length, f"{origin} has a header of {length} bytes")
+    return length
+
+
+class Container:
+    """Bytes whose layout has been checked, with typed access that names whatever is wrong.
+
+    Given `size`, `data` is only the header of that many bytes, and the arrays cannot be read.
+    """
+
+    def __init__(self, data: Buffer, origin: str, size: int | None = None) -> None:
+        if not isinstance(data, Buffer):
+            raise TypeError(f"expected bytes, not {type(data).__name__}; `load` reads a path")
+        self.origin = origin
+        data = memoryview(data).cast("B")
+        size = size or len(data)
+        check_limit("max_file_bytes", size, f"{origin} has {size} bytes")
+        header, body = self._split(data)
+        room = size - (len(data) - len(body))
+        self.fields: dict[str, str] = header.pop("__metadata__", {})
+        if not isinstance(self.fields, dict) or not all(
+            isinstance(value, str) for value in self.fields.values()
+        ):
+            raise self.error("__metadata__", "is not a map of strings")
+        self._entries: dict[str, _Entry] = {}
+        end = 0
+        for start, stop, name in sorted(self._span(name, item) for name, item in header.items()):
+            if start != end:
+                raise self.error(name, f"starts at byte {start} of the data, not at {end}")
+            if stop > room:
+                raise self.error(name, f"is cut short by {stop - room} bytes")
+            item, end = header[name], stop
+            self._entries[name] = _Entry(item["dtype"], tuple(item["shape"]), body[start:stop])
+        if end != room:
+            raise FormatError(f"{origin} has {room - end} bytes past its end. {_REMEDY}")
+
+    def _split(self, data: memoryview) -> tuple[dict[str, Any], memoryview]:
+        length = _header_length(bytes(data[:9]), self.origin)
+        if 8 + length > len(data):
+            raise self.error("header", f"is cut short by {8 + length - len(data)} bytes")
+        try:
+            return json.loads(str(data[8 : 8 + length], "utf-8")), data[8 + length :]
+        except (ValueError, RecursionError):
+            raise self.error("header", "is not valid JSON") from None
+
+    def _span(self, name: str, item: object) -> tuple[int, int, str]:
+        if not isinstance(item, dict):
+            raise self.error(name, "does not describe an array")
+        code, shape, offsets = (item.get(key, ()) for key in ("dtype", "shape", "data_offsets"))
+        if not isinstance(code, str) or code not in _TORCH_DTYPES:
+            raise self.error(name, f"has the unknown dtype {reprlib.repr(code)}")
+        # An empty array has no bytes to limit its other axes, so they get a limit of their own.
+        if not _are_sizes(shape) or len(shape) > _MAX_DIMS or math.prod(filter(None, shape)) >> 48:
+            raise self.error(name, f"has the impossible shape {reprlib.repr(shape)}")
+        size = math.prod(shape) * _TORCH_DTYPES[code].itemsize
+        if not _are_sizes(offsets) or len(offsets) != 2 or offsets[1] - offsets[0] != size:
+            raise self.error(name, f"needs {size} bytes but has offsets {reprlib.repr(offsets)}")
+        return offsets[0], offsets[1], name
+
+    def expect(self, format: str, version: int) -> None:
+        """Refuse another format, or a version past `version`."""
+        found = self.fields.get("format")
+        if found != format:
+            kind = "no 'format' field" if found is None else f"the format {reprlib.repr(found)}"
+            raise FormatError(f"{self.origin} has {kind}, where {format!r} is needed.")
+        if (found_version := self.integer("version", 1, 2**31)) > version:
+            raise FormatError(
+                f"{self.origin} has version {found_version} of {format!r}, and this release reads "
+                f"up to version {version}. Upgrade pcmm-torch."
+            )
+
+    def verify(self) -> None:
+        """Refuse content that does not match its checksum."""
+        if self.checksum != _checksum(self.fields, self._entries):
+            raise self.error("checksum", "does not match the content, which has been altered")
+
+    def error(self, name: str, problem: str) -> FormatError:
+        """The error for a field or an array that is wrong."""
+        return FormatError(f"in {self.origin}, {name[:200]!r} {problem}. {_REMEDY}")
+
+    @property
+    def names(self) -> Collection[str]:
+        """The names of the arrays."""
+        return self._entries.keys()
+
+    @property
+    def checksum(self) -> str:
+        return self.text("checksum")
+
+    def text(self, name: str) -> str:
+        if name not in self.fields:
+            raise self.error(name, "is missing")
+        return self.fields[name]
+
+    def integer(self, name: str, low: int, high: int) -> int:
+        text = self.text(name)
+        digits = text.removeprefix("-")
+        if digits.isascii() and digits.isdigit() and len(digits) < 4000:
+            value = int(text)
+            if low <= value <= high:
+                return value
+        raise self.error(
+            name, f"is {reprlib.repr(text)}, not an integer from {low} to {reprlib.repr(high)}"
+        )
+
+    def choice(self, name: str, options: Collection[str]) -> str:
+        if (text := self.text(name)) not in options:
+            raise self.error(name, f"is {reprlib.repr(text)}, not one of {', '.join(options)}")
+        return text
+
+    def hex(self, name: str) -> bytes:
+        text = self.text(name)
+        try:
+            return bytes.fromhex(text)
+        except ValueError:
+            raise self.error(name, "is not hexadecimal") from None
+
+    def json(self, name: str) -> Any:
+        text = self.text(name)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise self.error(name, "is not valid JSON") from None
+
+    def _find(self, name: str) -> _Entry:
+        if name not in self._entries:
+            raise self.error(name, "is missing")
+        return self._entries[name]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._find(name).shape
+
+    def array(
+        self,
+        name: str,
+        dtype: DTypeLike | tuple[DTypeLike, ...] | None = None,
+        shape: tuple[int | None, ...] | None = None,
+    ) -> NDArray[Any]:
+        """A read-only view, given its dtype or dtypes and its shape, where None is any size."""
+        entry = self._find(name)
+        allowed: Collection[str] = _NUMPY_DTYPES
+        if dtype is not None:
+            options: tuple[Any, ...] = dtype if isinstance(dtype, tuple) else (dtype,)
+            allowed = [_NUMPY_CODES[np.dtype(option)] for option in options]
+        if entry.code not in allowed:
+            raise self.error(name, f"has dtype {entry.code}, not {' or '.join(allowed)}")
+        if shape is not None and (
+            len(shape) != len(entry.shape)
+            or any(size not in (None, got) for size, got in zip(shape, entry.shape, strict=True))
+        ):
+            raise self.error(name, f"has shape {entry.shape}, not {shape}".replace("None", "any"))
+        view = np.frombuffer(entry.data.toreadonly(), _NUMPY_DTYPES[entry.code])
+        return np.require(view, requirements="A").reshape(entry.shape)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """A copy of an array of any dtype, those that numpy lacks included."""
+        code, shape, data = self._find(name)
+        with torch_memory():
+            tensor = torch.empty(math.prod(shape), dtype=_TORCH_DTYPES[code], device="cpu")
+        tensor.view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
+        return tensor.reshape(shape)
+
+
+Screen = Callable[[Container], object]
+"""Refuses a container by its header alone, before its arrays are read or hashed."""
+
+
+def peek(data: Buffer) -> Container:
+    """Check the layout only, at a cost that does not grow with the arrays."""
+    return Container(data, "the data")
+
+
+def unpack(
+    data: Buffer,
+    format: str,
+    version: int,
+    *,
+    origin: str = "the data",
+    screen: Screen | None = None,
+) -> Container:
+    """Check the layout, the format, the version and the checksum."""
+    container = Container(data, origin)
+    container.expect(format, version)
+    if screen:
+        screen(container)
+    container.verify()
+    return container
+
+
+def read_container(
+    path: StrPath, format: str, version: int, *, screen: Screen | None = None
+) -> Container:
+    """`unpack` for a file, which is read whole only if its header gives no cause to refuse it."""
+    origin = repr(os.fspath(path))
+    with Path(path).open("rb") as file:
+        start = file.read(9)
+        start += file.read(max(_header_length(start, origin) - 1, 0))
+        if size := known_size(file):
+            outline = Container(start, origin, size)
+            outline.expect(format, version)
+            if screen:
+                screen(outline)
+        data = read_rest(file, "max_file_bytes", origin, start)
+    return unpack(data, format, version, origin=origin, screen=screen)

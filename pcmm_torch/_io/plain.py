@@ -1,0 +1,128 @@
+"""Plain numbers as callers give them, brought to numpy with no loss."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._errors import RangeError, UnsupportedError
+
+Integers = NDArray[Any]
+"""int64, or Python integers in an array of objects where they need not fit."""
+
+Floats = NDArray[np.float64]
+
+INT64_MAX = 2**63 - 1
+
+
+class DtypeError(UnsupportedError, TypeError):
+    """A plain operand is of a type that has no exact place in the operation."""
+
+
+class Plain(NamedTuple):
+    """An operand's values, and the dtype that a result inherits from it."""
+
+    values: NDArray[Any]
+    dtype: torch.dtype
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype == torch.int64
+
+
+@contextlib.contextmanager
+def torch_memory() -> Iterator[None]:
+    """Raise `MemoryError` where torch runs out of memory, which it calls a `RuntimeError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error) or "bad_alloc" in str(error):
+            raise MemoryError(str(error)) from None
+        raise
+
+
+def to_numpy(value: object, what: str) -> NDArray[Any]:
+    """Real numbers of any origin as an array, without a copy where possible."""
+    if isinstance(value, torch.Tensor):
+        if value.is_meta or value.is_quantized or value.is_nested:
+            raise DtypeError(f"{what} must be an ordinary tensor, not meta, quantized or nested")
+        with torch_memory():
+            tensor = value.detach().cpu().to_dense()
+            if tensor.is_floating_point() and tensor.itemsize < 4:
+                tensor = tensor.float()
+        array = tensor.numpy(force=True)
+    elif np.ma.is_masked(value):
+        raise DtypeError(f"{what} has masked entries; fill them first")
+    else:
+        array = np.asarray(value)
+        if array.size and array.dtype.kind == "f" and isinstance(value, list | tuple):
+            # numpy turns a list that mixes negative integers with huge ones into floats.
+            objects = np.array(value, dtype=object)
+            array = objects if _all_integers(objects) else array
+    if array.dtype.kind not in "biuf" and not (array.dtype == object and _all_integers(array)):
+        raise DtypeError(
+            f"{what} must hold integers or real numbers, but it is a {type(value).__name__} of "
+            f"dtype {array.dtype}"
+        )
+    return array
+
+
+def _all_integers(objects: NDArray[Any]) -> bool:
+    return all(isinstance(item, int | np.integer) for item in objects.flat)
+
+
+def to_plain(value: object, what: str) -> Plain:
+    """Integers as `Integers`, and anything else as finite float64."""
+    array = to_numpy(value, what)
+    if array.dtype.kind != "f":
+        return Plain(widen(array), torch.int64)
+    if not (finite := np.isfinite(array)).all():
+        index = first_index(~finite)
+        raise RangeError(
+            f"{what} holds {array[index]}{describe_index(index)}, and only finite numbers can be "
+            "used. Replace it first, for instance with torch.nan_to_num."
+        )
+    # As in torch, Python's floats have no width of their own.
+    double = array.itemsize >= 8 and isinstance(value, torch.Tensor | np.ndarray)
+    return Plain(array.astype(np.float64, copy=False), torch.float64 if double else torch.float32)
+
+
+def widen(array: NDArray[Any]) -> Integers:
+    """Whole numbers of any dtype as `Integers`."""
+    if array.dtype.kind in "bi" or peak(array) <= INT64_MAX:
+        return array.astype(np.int64, copy=False)
+    return np.array([int(item) for item in array.flat], dtype=object).reshape(array.shape)
+
+
+def peak(array: NDArray[Any]) -> int:
+    """The largest magnitude among whole numbers. `abs` would wrap at a dtype's least value."""
+    return max(int(array.max()), -int(array.min())) if array.size else 0
+
+
+def first_index(mask: NDArray[np.bool_]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
+
+
+def describe_index(index: tuple[int, ...]) -> str:
+    return f" at index {list(index)}" if index else ""
+
+
+def describe_integer(value: int) -> str:
+    """A magnitude for a message: in full when short, otherwise as a power of two."""
+    if value < 2**32:
+        return str(value)
+    exponent = f"{math.log2(value):.1f}" if value & (value - 1) else value.bit_length() - 1
+    return f"{value} (2**{exponent})" if value < 2**64 else f"2**{exponent}"
+
+
+def check_integer(name: str, value: object, low: int, high: int) -> int:
+    """An option that must be a whole number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+    return int(value)

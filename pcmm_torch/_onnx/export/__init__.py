@@ -1,0 +1,1 @@
+"""Cuts an ONNX model into encrypted layers and the client's graph."""

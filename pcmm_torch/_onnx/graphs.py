@@ -1,0 +1,135 @@
+"""Walks over ONNX graphs: what a node reads, what a value depends on, and an order to run in."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from .._display.terminal import inert
+from .._errors import FormatError
+
+ML = "ai.onnx.ml"
+MICROSOFT = "com.microsoft"
+
+_Step = TypeVar("_Step")
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+def named(name: object) -> str:
+    """A name from a model, in quotes, for a message."""
+    return f"'{inert(name, limit=120)}'"
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    values = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
+
+
+def optional_input(node: NodeProto, index: int) -> str:
+    """The input's name, which is empty if it is left out."""
+    return node.input[index] if index < len(node.input) else ""
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for item in node.attribute:
+        if item.HasField("g"):
+            yield item.g
+        yield from item.graphs
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those of their subgraphs at any depth."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def all_tensors(message: Any) -> Iterator[TensorProto]:
+    """Every tensor in a protobuf message. It follows the schema, so it can miss no place."""
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for item in [value] if hasattr(value, "ListFields") else value:
+                yield from all_tensors(item)
+
+
+def reads(node: NodeProto) -> list[str]:
+    """The node's inputs, and the values that its subgraphs take from outside themselves."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own |= {sparse.values.name for sparse in graph.sparse_initializer}
+        own |= {name for inner in graph.node for name in inner.output}
+        used = [name for inner in graph.node for name in reads(inner)]
+        names += [name for name in (*used, *(v.name for v in graph.output)) if name not in own]
+    return names
+
+
+def writes(node: NodeProto) -> list[str]:
+    return [name for name in node.output if name]
+
+
+def constant_names(nodes: Iterable[NodeProto], initializers: Iterable[str]) -> set[str]:
+    """The values that are the same in every run, given the nodes in order."""
+    constants = set(initializers)
+    for node in nodes:
+        if constants.issuperset(reads(node)) and not any(map(_is_random, all_nodes([node]))):
+            constants.update(writes(node))
+    return constants
+
+
+def _is_random(node: NodeProto) -> bool:
+    return node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and len(node.input) > 2)
+
+
+def needed(
+    nodes: Sequence[NodeProto], wanted: Iterable[str], given: Container[str] = ()
+) -> tuple[list[NodeProto], set[str]]:
+    """Those of `nodes`, in order, that `wanted` depends on, and all the values involved."""
+    names, kept = set(wanted), []
+    for node in reversed(nodes):
+        if any(name in names and name not in given for name in writes(node)):
+            kept.append(node)
+            names.update(reads(node))
+    return kept[::-1], names
+
+
+def in_order(
+    steps: Sequence[_Step],
+    given: Iterable[str],
+    ends: Callable[[_Step], tuple[Sequence[str], Sequence[str]]],
+) -> list[_Step]:
+    """`steps`, moved only as far as it takes for each to follow those whose values it reads.
+
+    `ends` gives the names that a step reads and those that it writes.
+    """
+    pairs = [ends(step) for step in steps]
+    known = set(given)
+    missing = [set(inputs) - known for inputs, _ in pairs]
+    waiting = defaultdict(list)
+    for index, names in enumerate(missing):
+        for name in names:
+            waiting[name].append(index)
+    ready, ordered = [index for index, names in enumerate(missing) if not names], []
+    while ready:
+        index = heapq.heappop(ready)
+        ordered.append(steps[index])
+        for name in pairs[index][1]:
+            if name in known:
+                raise FormatError(f"the ONNX graph defines the value {named(name)} twice.")
+            known.add(name)
+            for reader in waiting.pop(name, ()):
+                missing[reader].discard(name)
+                if not missing[reader]:
+                    heapq.heappush(ready, reader)
+    if waiting:
+        raise FormatError(
+            f"the ONNX graph reads the value {named(next(iter(waiting)))}, which nothing before it "
+            "defines. Export the model again from its framework."
+        )
+    return ordered

@@ -1,0 +1,1 @@
+"""Runs the client's graph, stopping for each encrypted layer."""

@@ -1,0 +1,83 @@
+"""`client.onnx`: a standard graph, in which each call's input is an output and its output an input.
+
+Its metadata lists the calls, and it has an initializer for each layer's weight scales.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+
+import torch
+from onnx import ModelProto, TensorProto, ValueInfoProto
+
+from ..._bundle.manifest import LayerFacts
+from ..._errors import FormatError
+from ..._io.record import REMEDY, Record
+from ..export.reading import parse_model, to_array
+from ..graphs import named
+from ..runtime import external_tensors, first_custom
+from .calls import Call, parse_call
+from .ports import Port
+from .stages import Stages
+
+_KEY = "pcmm.client"
+_VERSION = 1
+_ORIGIN = "the client half"
+
+
+def describe(model: ModelProto, calls: Sequence[Call], scales: Mapping[str, str]) -> None:
+    """Note the calls in `model`, and the initializer that has the scales of each layer."""
+    fields = {"version": _VERSION, "calls": [call.to_json() for call in calls], "scales": scales}
+    model.metadata_props.add(key=_KEY, value=json.dumps(fields, separators=(",", ":")))
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientHalf:
+    """A graph that is safe to give to onnxruntime, wherever it came from."""
+
+    model: ModelProto
+    description: Record
+
+    @classmethod
+    def parse(cls, data: bytes) -> "ClientHalf":
+        model = parse_model(data, _ORIGIN)
+        risk = f"which could read this machine's files. {REMEDY}"
+        for tensor in external_tensors(model):
+            raise FormatError(f"{_ORIGIN} has external data in {named(tensor.name)}, {risk}")
+        for function in model.functions:
+            raise FormatError(
+                f"{_ORIGIN} defines the custom operator {named(function.name)}, {risk}"
+            )
+        if custom := first_custom(model.graph.node):
+            raise FormatError(f"{_ORIGIN} has the custom operator {custom}, {risk}")
+        metadata = Record({entry.key: entry.value for entry in model.metadata_props}, _ORIGIN)
+        description = Record.parse(metadata.get(_KEY, str), f"the metadata of {_ORIGIN}")
+        description.integer("version", 1, _VERSION)
+        return cls(model, description)
+
+    def ports(self) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+        """The inputs and the outputs of the model that was exported."""
+
+        def own(values: Sequence[ValueInfoProto], end: str) -> tuple[Port, ...]:
+            inner = {call.get(end, str) for call in self.description.records("calls")}
+            return tuple(Port.of(value) for value in values if value.name not in inner)
+
+        return own(self.model.graph.input, "output"), own(self.model.graph.output, "input")
+
+    def calls(self, layers: Mapping[str, LayerFacts]) -> list[Call]:
+        return [parse_call(record, layers) for record in self.description.records("calls")]
+
+    def stages(self, calls: Sequence[Call]) -> Stages:
+        return Stages(self.model, calls, [port.name for port in self.ports()[1]])
+
+    def scales(self, layers: Mapping[str, LayerFacts]) -> dict[str, torch.Tensor]:
+        names = self.description.record("scales")
+        stored = {
+            t.name: t for t in self.model.graph.initializer if t.data_type == TensorProto.DOUBLE
+        }
+        scales = {}
+        for layer in layers:
+            if (name := names.get(layer, str)) not in stored:
+                raise names.error(layer, "names no float64 initializer")
+            scales[layer] = torch.tensor(to_array(stored[name]))
+        return scales

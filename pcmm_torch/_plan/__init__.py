@@ -1,0 +1,1 @@
+"""Integer weights, compiled to additions, and the layers' shapes in which they are applied."""

@@ -1,0 +1,1 @@
+"""What an additively homomorphic scheme must offer, and the list of schemes."""

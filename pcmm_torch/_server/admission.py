@@ -1,0 +1,40 @@
+"""Sizes a request up from its header, so that one past the limits costs no work."""
+
+from .._bundle.manifest import LayerFacts
+from .._bundle.protocol import FRAME_BYTES, PAILLIER_BITS, Cost, Limits, cost
+from .._io.container import peek
+from .._scheme.scheme import EC_ELGAMAL, PAILLIER
+from .._tensor import wire
+from .refusal import Refusal
+
+
+def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> Cost:
+    """The cost of `body`. It raises a `Refusal`, or the error of whichever parser objects."""
+    # Parsing JSON holds the interpreter, so a long header would hold up health checks.
+    if FRAME_BYTES < (length := int.from_bytes(body[:8], "little")) <= len(body):
+        raise Refusal(400, f"the tensor's header has {length:,} bytes, over {FRAME_BYTES:,}")
+    container = peek(body)
+    header = wire.header_of(container)
+    if header.scheme != EC_ELGAMAL and not (paillier and header.scheme == PAILLIER):
+        raise Refusal(
+            422,
+            f"this server does not take the scheme {header.scheme!r}. Use a pcmm_torch.SecretKey, "
+            "or start the server with --paillier.",
+        )
+    if header.scheme == PAILLIER and header.key_bits not in PAILLIER_BITS:
+        raise Refusal(
+            422,
+            f"the Paillier key has {header.key_bits} bits, and this server takes "
+            f"{PAILLIER_BITS[0]} to {PAILLIER_BITS[-1]}. Generate another key.",
+        )
+    # An empty tensor weighs nothing, however long its other axes are.
+    if 0 in header.shape:
+        raise Refusal(422, f"the tensor of shape {header.shape} is empty; send a sample or more")
+    if shape := container.shape("scale"):
+        raise Refusal(
+            422, f"the tensor has scales of shape {shape}. Send integers, and keep the scales."
+        )
+    asked = cost(layer, header.shape, header.key_bits)._replace(body=len(body))
+    if excess := limits.excess(asked):
+        raise Refusal(413, f"the request asks for {excess}. Send fewer or smaller samples.")
+    return asked

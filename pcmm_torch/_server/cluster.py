@@ -1,0 +1,222 @@
+"""An engine that spreads each large request over Ray actors, which keep their plans loaded."""
+
+import contextlib
+import copy
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._bundle.evaluator import Evaluator
+from .._display.terminal import inert
+from .._errors import PcmmError, ServerError
+from .._plan.kernel import Kernel
+from .._tensor.plan import Plan
+from . import ray_node
+from .engine import Heed, LocalEngine
+from .metrics import Metrics
+from .shards import Shard, Split
+
+_log = logging.getLogger("pcmm_torch.serve")
+
+_LEAST_WORK = 1_000_000  # some 20 ms, below which the trip to a worker is not worth making
+_TRIES = 3  # workers that may die with one shard before it is computed here
+_POLL_SECONDS = 0.2
+_MUSTER_SECONDS = 2.0
+_START_SECONDS = 600.0
+
+
+class Worker:
+    """The actor."""
+
+    def load(self, model: tuple[Evaluator, dict[str, Plan]], threads: int) -> None:
+        torch.set_num_threads(threads)  # Ray sets OMP_NUM_THREADS=1
+        evaluator, plans = model
+        for name, layer in evaluator._manifest.layers.items():
+            evaluator._kernels[name] = Kernel.from_matrix(layer.geometry, plans[name]._matrix)
+        self._engine = LocalEngine(evaluator)
+
+    def answer(self, name: str, request: bytes, rows: range | None) -> bytes | Exception:
+        """A fault in the request is returned, so that whatever is raised is the worker's own."""
+        try:
+            return self._engine.answer(name, request, rows)
+        except (PcmmError, ValueError, MemoryError) as error:
+            return error
+
+
+@dataclass(eq=False)
+class _Member:
+    """An actor, as the server knows it."""
+
+    actor: Any
+    loaded: Any  # the reference to its `load` call
+    ready: bool = False
+    failed: bool = False
+
+
+class _Pool:
+    """Keeps `per_node` workers on every node that has CPUs, as nodes and workers come and go."""
+
+    def __init__(self, evaluator: Evaluator, per_node: int) -> None:
+        import ray
+
+        # A kernel travels without its program, and a plan with it, so no worker has to compile.
+        emptied = copy.copy(evaluator)
+        emptied._kernels = {}
+        plans = {name: kernel.plan for name, kernel in evaluator._kernels.items()}
+        self._model, self._per_node = ray.put((emptied, plans)), per_node
+        self._actor_class: Any = ray.remote(Worker)
+        self._members: dict[tuple[str, int], _Member] = {}  # replaced whole, so threads may read it
+
+    @property
+    def size(self) -> int:
+        return len(self._members)
+
+    def ready(self) -> list[_Member]:
+        return [member for member in self._members.values() if member.ready and not member.failed]
+
+    def muster(self) -> list[Exception]:
+        """Start the workers that are missing, note who is ready, and return why any has failed."""
+        import ray
+
+        faults: list[Exception] = []
+        for member in self._members.values():
+            if not member.ready and ray.wait([member.loaded], timeout=0)[0]:
+                try:
+                    ray.get(member.loaded)
+                    member.ready = True
+                except ray.exceptions.RayError as error:
+                    member.failed = True
+                    faults.append(error)
+        members = {}
+        for node in ray.nodes():
+            if node["Alive"] and (cpus := int(node["Resources"].get("CPU", 0))):
+                for place in ((node["NodeID"], index) for index in range(self._per_node)):
+                    known = self._members.get(place)
+                    members[place] = (
+                        known if known and not known.failed else self._start(place[0], cpus)
+                    )
+        before, self._members = self._members, members
+        for member in set(before.values()) - set(members.values()):
+            ray.kill(member.actor)
+        return faults
+
+    def _start(self, node: str, cpus: int) -> _Member:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        # It reserves no CPU, or it would wait for ever on a node that other jobs have filled.
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        actor = self._actor_class.options(num_cpus=0, scheduling_strategy=there).remote()
+        return _Member(actor, actor.load.remote(self._model, max(cpus // self._per_node, 1)))
+
+    def await_all(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not (faults := self.muster()) and len(self.ready()) < self.size:
+            if time.monotonic() > deadline:
+                raise ServerError(f"Ray's workers did not start within {_START_SECONDS:g} s")
+            time.sleep(_POLL_SECONDS)
+        if faults:
+            raise ServerError(
+                f"a Ray worker could not load the model ({_last_line(faults[0])}). Every node "
+                "needs this version of pcmm-torch."
+            )
+        if not self.size:
+            raise ServerError("the Ray cluster has no node with a CPU. Add one with `ray start`.")
+
+    def keep(self, closing: threading.Event) -> None:
+        while not closing.wait(_MUSTER_SECONDS):
+            try:
+                faults = self.muster()
+            except Exception as error:  # the head may be away for a while
+                faults = [error]
+            for fault in faults:
+                _log.warning("A Ray worker could not be started: %s", _last_line(fault))
+
+
+class ClusterEngine:
+    """A shard whose worker dies goes to another. With none left, it is computed here."""
+
+    def __init__(self, evaluator: Evaluator, pool: _Pool, metrics: Metrics) -> None:
+        self._manifest, self._local = evaluator._manifest, LocalEngine(evaluator)
+        self._pool, self._outcomes = pool, metrics.shards
+
+    def __call__(self, name: str, request: bytes, work: int, heed: Heed) -> bytes:
+        if work < _LEAST_WORK:
+            return self._local(name, request, work, heed)
+        # By the pool's size and not by who is ready, so that a death changes no block of rows.
+        split = Split(self._manifest.layer(name), request, max(self._pool.size, 1))
+        replies: dict[int, bytes] = {}
+        missing = dict(enumerate(split.shards))
+        for _ in range(_TRIES):
+            if missing and (members := self._pool.ready()):
+                replies |= self._dispatch(name, missing, members, heed)
+                missing = {index: shard for index, shard in missing.items() if index not in replies}
+        for index, shard in missing.items():
+            replies[index] = self._local.answer(name, *shard, heed=heed)
+            self._outcomes.labels("local").inc()
+        return split.join([replies[index] for index in range(len(split.shards))])
+
+    def _dispatch(
+        self, name: str, shards: dict[int, Shard], members: list[_Member], heed: Heed
+    ) -> dict[int, bytes]:
+        """The replies of the workers that live to give one. A shard's place picks its worker."""
+        import ray
+
+        calls, replies = {}, {}
+        for index, shard in shards.items():
+            member = members[index % len(members)]
+            calls[member.actor.answer.remote(name, *shard)] = index, member
+        try:
+            while calls:
+                heed()
+                for call in ray.wait(list(calls), timeout=_POLL_SECONDS)[0]:
+                    index, member = calls.pop(call)
+                    if (reply := self._collect(call, member)) is not None:
+                        replies[index] = reply
+        finally:
+            for call in calls:  # or requests that were given up would pile up at the workers
+                ray.cancel(call)
+        return replies
+
+    def _collect(self, call: Any, member: _Member) -> bytes | None:
+        import ray
+
+        try:
+            reply: bytes | Exception = ray.get(call)
+        except ray.exceptions.RayError as error:
+            member.failed = True
+            self._outcomes.labels("lost").inc()
+            _log.warning("A Ray worker was lost: %s", _last_line(error))
+            return None
+        if isinstance(reply, Exception):
+            raise reply
+        self._outcomes.labels("answered").inc()
+        return reply
+
+
+def _last_line(error: Exception) -> str:
+    return inert(str(error).strip().rpartition("\n")[2], limit=200)
+
+
+@contextlib.contextmanager
+def cluster_engine(
+    evaluator: Evaluator, address: str, per_node: int | None, metrics: Metrics
+) -> Iterator[ClusterEngine]:
+    """Joins the cluster, and waits until every worker has its plans."""
+    with ray_node.connected(address):
+        pool = _Pool(evaluator, per_node or (2 if address == ray_node.LOCAL else 1))
+        pool.await_all()
+        _log.info("Ray has %d worker%s ready.", pool.size, "s" * (pool.size != 1))
+        metrics.workers.set_function(lambda: len(pool.ready()))
+        closing = threading.Event()
+        keeper = threading.Thread(target=pool.keep, args=[closing], daemon=True)
+        keeper.start()
+        try:
+            yield ClusterEngine(evaluator, pool, metrics)
+        finally:
+            closing.set()
+            keeper.join(_MUSTER_SECONDS)

@@ -1,0 +1,145 @@
+"""`summary`: a simulated forward pass that learns what the encrypted one would cost."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._client.layer import ClientLayer, rehearsal
+from .._client.rounding import float_product
+from .._convert.surgery import client_layers, plain_parts, uncompiled
+from .._display.progress import ProgressBar
+from .._display.terminal import inert
+from .._errors import UnsupportedError
+from .estimate import Request, estimate
+from .plain_work import PlainWork
+from .report import LayerReport, Report, Totals, describe, layer_report, planned
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass
+class _Use:
+    """All that one layer was asked for in the pass."""
+
+    shape: Shape = ()
+    requests: list[tuple[Shape, int]] = dataclasses.field(default_factory=list)
+    distance: float = 0.0
+    length: float = 0.0
+    compared: bool = False
+
+    @property
+    def error(self) -> float | None:
+        if not self.compared:
+            return None
+        return self.distance / max(self.length, self.distance) if self.distance else 0.0
+
+
+class _Rehearsal:
+    def __init__(self) -> None:
+        self.uses: defaultdict[ClientLayer, _Use] = defaultdict(_Use)
+        self.plain = PlainWork()
+
+    def begin(self, layer: ClientLayer, shape: Shape) -> None:
+        self.uses[layer].shape = self.uses[layer].shape or shape
+
+    def product(self, layer: ClientLayer, integers: Tensor, bound: int) -> Tensor:
+        if layer.name not in layer.link.kernels:
+            raise UnsupportedError(
+                f"summary simulates the model, but only the evaluator has the weights of layer "
+                f"'{inert(layer.name)}'. Run it on the converted model, or on one loaded from a "
+                "folder with both halves."
+            )
+        self.uses[layer].requests.append((tuple(integers.shape), bound))
+        with self.plain.not_counting():
+            return layer.link.simulated(layer.name, integers, bound)
+
+    def count_plain(self, macs: int) -> None:
+        self.plain.macs += macs
+
+    def compare(self, layer: ClientLayer, x: Tensor, y: Tensor, bias: Tensor | None) -> None:
+        with self.plain.not_counting():
+            exact = float_product(layer, x)
+        if exact is not None:
+            exact = exact if bias is None else exact + bias
+            use = self.uses[layer]
+            use.compared = True
+            use.distance = math.hypot(use.distance, torch.dist(y, exact).item())
+            use.length = math.hypot(use.length, exact.norm().item())
+
+
+def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
+    """What `private(*inputs, **kwargs)` would cost, learnt without encrypting the input.
+
+    The report prints as a table: each layer's shapes, bits (weights/activations), method,
+    additions, bytes each way and rounding error, then the rounds, an estimate of the seconds on
+    this machine, the share of the work that is encrypted, and what stays plain. With no input it
+    lists the layers alone.
+    """
+    if not isinstance(private, nn.Module):
+        raise TypeError(f"summary takes a converted model, not a {type(private).__name__}.")
+    private = uncompiled(private)
+    if not (layers := client_layers(private)):
+        raise ValueError(
+            f"this {type(private).__name__} has no encrypted layer. Pass the model that convert "
+            "or load returned."
+        )
+    if not inputs and not kwargs:
+        return describe(layers, plain_parts(private))
+
+    observer = _Rehearsal()
+    token = rehearsal.set(observer)
+    try:
+        with torch.no_grad(), observer.plain.counting():
+            private(*inputs, **kwargs)
+    finally:
+        rehearsal.reset(token)
+
+    reports, requests = [], []
+    with ProgressBar("Planning", len(observer.uses), unit="layers") as bar:
+        for layer, use in observer.uses.items():
+            report, its_requests = _costed(layer, use)
+            reports.append(report)
+            requests += its_requests
+            bar.advance()
+    totals = Totals(
+        additions=sum(request.additions for request in requests),
+        rounds=len(requests),
+        bytes_sent=sum(report.bytes_sent or 0 for report in reports),
+        bytes_received=sum(report.bytes_received or 0 for report in reports),
+        encrypted_macs=sum(request.macs for request in requests),
+        plain_macs=observer.plain.macs,
+        **estimate(layers[0].link.key, requests)._asdict(),
+    )
+    unused = [layer.name for layer in layers if layer not in observer.uses]
+    return Report(reports, plain_parts(private), unused=unused, totals=totals)
+
+
+def _costed(layer: ClientLayer, use: _Use) -> tuple[LayerReport, list[Request]]:
+    kernel, geometry = planned(layer), layer.geometry
+    requests = [
+        Request(
+            inputs=math.prod(shape),
+            outputs=math.prod(geometry.output_shape(shape)),
+            bound=layer.gain * bound,
+            additions=kernel.additions(shape),
+            columns=geometry.columns(shape),
+            macs=geometry.work(shape),
+        )
+        for shape, bound in use.requests
+    ]
+    size = layer.link.key.public_key._scheme.ciphertext_bytes
+    report = dataclasses.replace(
+        layer_report(layer, kernel),
+        additions=sum(request.additions for request in requests),
+        input_shape=use.shape,
+        output_shape=geometry.output_shape(use.shape),
+        rounds=len(requests),
+        bytes_sent=size * sum(request.inputs for request in requests),
+        bytes_received=size * sum(request.outputs for request in requests),
+        error=use.error,
+    )
+    return report, requests

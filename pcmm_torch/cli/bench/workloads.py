@@ -1,0 +1,116 @@
+"""Four standard products, and how any scheme is timed on one. Needs numpy but not torch."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .timing import Stopwatch
+
+Matrix = NDArray[np.int64]
+Shape = tuple[int, int, int]
+"""The rows and columns of the weights, then the columns of the input."""
+
+WORKLOADS: dict[str, Shape] = {
+    "layer": (128, 784, 1),
+    "batch": (128, 784, 64),
+    "square": (128, 128, 128),
+    "search": (10000, 384, 1),
+}
+LARGEST_INPUT = 127
+
+
+def signed_weights(rows: int, columns: int, bits: int = 8) -> Matrix:
+    largest = 2 ** (bits - 1) - 1
+    return np.random.default_rng(0).integers(-largest, largest + 1, (rows, columns))
+
+
+def inputs(rows: int, columns: int) -> Matrix:
+    return np.random.default_rng(1).integers(-LARGEST_INPUT, LARGEST_INPUT + 1, (rows, columns))
+
+
+class Scheme(Protocol):
+    """A client and a server that exchange bytes. Keys and weights are prepared beforehand."""
+
+    key_bytes: int
+    """What the server must be sent once, beyond what comes with each request."""
+    tolerance: float
+    """How far a result may be from the true product: 0 if the scheme is exact."""
+
+    def encrypt(self, values: Matrix) -> list[bytes]: ...
+    def receive(self, request: list[bytes]) -> Any: ...
+    def multiply(self, received: Any) -> list[bytes]: ...
+    def decrypt(self, reply: list[bytes]) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One round trip. Every phase includes its own reading and writing of bytes."""
+
+    encrypt_seconds: float
+    evaluate_seconds: float
+    decrypt_seconds: float
+    total_seconds: float
+    up_bytes: int
+    down_bytes: int
+    key_bytes: int
+    largest_error: float
+    extrapolated: bool
+
+
+def measure(
+    prepare: Callable[[Matrix, int], Scheme],
+    shape: Shape,
+    *,
+    part: Shape | None = None,
+    budget: float = 1.0,
+) -> Cost:
+    """Time round trips of `prepare(weights, columns)` for `budget` seconds, checking every result.
+
+    With `part`, that smaller product is run, and each phase is scaled by its own share of the work.
+    """
+    rows, inner, columns = part or shape
+    weights, values = signed_weights(rows, inner), inputs(inner, columns)
+    expected = weights @ values
+    scheme = prepare(weights, columns)
+    trips: list[dict[str, float]] = []
+    deadline = time.perf_counter() + budget
+    while not trips or time.perf_counter() < deadline:
+        watch = Stopwatch()
+        with watch("encrypt"):
+            request = scheme.encrypt(values)
+        with watch("receive"):
+            received = scheme.receive(request)
+        with watch("multiply"):
+            reply = scheme.multiply(received)
+        with watch("decrypt"):
+            result = scheme.decrypt(reply)
+        error = float(np.abs(result - expected).max())
+        if not error <= scheme.tolerance:
+            raise ArithmeticError(f"{type(scheme).__name__} is off by {error} at the size {shape}")
+        trips.append(watch.seconds)
+
+    def typical(phase: str) -> float:  # the first trip builds tables, so it counts only if alone
+        return statistics.median(trip[phase] for trip in trips[1:] or trips)
+
+    growth = shape[0] / rows, shape[1] / inner, shape[2] / columns
+    more_inputs, more_outputs = growth[1] * growth[2], growth[0] * growth[2]
+    encrypt = typical("encrypt") * more_inputs
+    evaluate = typical("receive") * more_inputs + typical("multiply") * math.prod(growth)
+    decrypt = typical("decrypt") * more_outputs
+    return Cost(
+        encrypt_seconds=encrypt,
+        evaluate_seconds=evaluate,
+        decrypt_seconds=decrypt,
+        total_seconds=encrypt + evaluate + decrypt,
+        up_bytes=round(sum(map(len, request)) * more_inputs),
+        down_bytes=round(sum(map(len, reply)) * more_outputs),
+        key_bytes=scheme.key_bytes,
+        largest_error=error,
+        extrapolated=(rows, inner, columns) != shape,
+    )

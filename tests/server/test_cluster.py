@@ -1,0 +1,124 @@
+"""`pcmm serve --ray` on real clusters, on loopback. Ray is imported only in child processes."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import pcmm_torch as pcmm
+from pcmm_torch._io.container import peek
+from pcmm_torch._server import ray_node
+from tests.server.parties import PATIENCE, TOKEN, altered, in_process, integers, wait_until
+
+
+def network():
+    """One sample is enough work to be spread."""
+    return nn.Sequential(nn.Conv2d(8, 16, 5))
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    path = tmp_path_factory.mktemp("served") / "wide.pcmm"
+    pcmm.export(pcmm.convert(network()), path)
+    return path
+
+
+def shards(server, outcome):
+    return server.metric("pcmm_ray_shards_total", outcome=outcome)
+
+
+@pytest.fixture
+def two_nodes():
+    """The cluster's facts, and a function that gives it a command."""
+    program = [sys.executable, "-P", Path(__file__).with_name("two_nodes.py")]
+    with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ray:
+
+        def command(line):
+            print(line, file=ray.stdin, flush=True)
+            assert ray.stdout.readline() == "done\n"
+
+        yield json.loads(ray.stdout.readline()), command
+    assert ray.returncode == 0
+
+
+def test_two_nodes_give_one_machines_result_and_survive_the_loss_of_either(two_nodes, wide, key):
+    """One test, because a cluster is dear to start and each loss leaves less of it."""
+    cluster, command = two_nodes
+    local, x = pcmm.load(wide, model=network(), simulate=True), torch.randn(3, 8, 20, 20)
+    arguments = ["serve", wide, "--port", 0, "--ray", cluster["address"]]
+    with (
+        in_process(*arguments, variables=cluster["variables"]) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        private = pcmm.load(server.url, model=network(), token=TOKEN, timeout=PATIENCE)
+        assert server.metric("pcmm_ray_workers") == 2
+        for batch in (x, x[:1]):  # by columns, and by rows
+            assert torch.equal(private(batch), local(batch))
+        assert shards(server, "answered") == 4
+        assert torch.equal(private(x[..., :5, :5]), local(x[..., :5, :5]))  # too small to spread
+        assert shards(server, "answered") == 4
+
+        body = key.public_key.encrypt(integers(2, 8, 20, 20)).to_bytes()
+        refused = server.evaluate(0, altered(body, points=peek(body).array("points") | 4))
+        assert (refused.status_code, server.metric("pcmm_ray_workers")) == (400, 2)
+
+        def survives(loss, batch):
+            """The workers are frozen, so the loss comes while they hold the request."""
+            lost = shards(server, "lost")
+            command("freeze the workers")
+            result = pool.submit(private, batch)
+            wait_until(lambda: server.metric("pcmm_queue_requests") == 1)
+            assert server.get("/healthz").status_code == 200
+            command(loss)
+            command("thaw the workers")
+            assert torch.equal(result.result(), local(batch))
+            assert shards(server, "lost") > lost
+
+        survives("kill a worker", x[:2])
+        wait_until(lambda: server.metric("pcmm_ray_workers") == 2)
+        survives("kill a node", x[:1])
+        assert shards(server, "local") == 0
+        survives("kill the workers", x[:1])
+        assert shards(server, "local") > 0
+
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+        assert "Traceback" not in server.process.stderr.read()
+
+
+def test_a_local_cluster_gets_a_private_home_and_token_and_leaves_neither():
+    before = dict(os.environ)
+    with ray_node.private_environment():
+        home = Path(os.environ["HOME"])
+        assert (home.stat().st_mode & 0o777, os.environ["RAY_TMPDIR"]) == (0o700, str(home))
+        assert (home / "ray_bootstrap_config.yaml").read_text() == "{}\n"
+        assert os.environ["RAY_USAGE_STATS_REPORT_URL"].startswith("http://127.0.0.1:")
+        assert os.environ["RAY_AUTH_TOKEN"] != before.get("RAY_AUTH_TOKEN")
+    assert (dict(os.environ), home.exists()) == (before, False)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
+def test_a_local_cluster_uses_no_address_but_loopback_and_ends_with_the_server(wide, tmp_path):
+    trace, x = tmp_path / "trace", torch.randn(2, 8, 20, 20)
+    strace = ["strace", "-D", "-f", "-qq", "--seccomp-bpf", "-s0", "-o", trace]
+    strace += ["-e", "trace=bind,connect,sendto,sendmsg,sendmmsg"]
+    with in_process("serve", wide, "--port", 0, "--ray", "local", prefix=strace) as server:
+        got = pcmm.load(server.url, model=network(), token=TOKEN, timeout=PATIENCE)(x)
+        assert shards(server, "answered") == 2
+        server.process.send_signal(signal.SIGTERM)
+        server.process.communicate(timeout=PATIENCE)  # strace holds the pipes until all have ended
+        assert server.process.returncode == 0
+    assert torch.equal(got, pcmm.load(wide, model=network(), simulate=True)(x))
+    addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert "127.0.0.1" in addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
