@@ -11,6 +11,7 @@ namespace pcmm {
 enum class Guard : uint8_t {
   kComplete,  // all, in constant time
   kDistinct,  // infinity, in constant time; the caller has shown that finite points differ in x
+  kNone,      // none; the caller has shown that the points are finite and differ in x
   kVartime,   // all, but only for vectors that seem to need it: for public points
 };
 
@@ -40,7 +41,7 @@ class Adder {
     Loose run = doubling ? F::add(a.y, a.y) : F::sub(a.x, b.x);
 
     bool may_collide = guard == Guard::kComplete;
-    addition.masked = true;
+    addition.masked = guard != Guard::kNone;
     if constexpr (guard == Guard::kVartime) {
       may_collide = F::may_be_zero_vartime(run);
       addition.masked = may_collide || F::may_be_zero_vartime(a.y) || F::may_be_zero_vartime(b.y);

@@ -32,7 +32,7 @@ class Slots {
   // `points` has `width` entries for each listed slot.
   virtual void write(std::span<const uint32_t> slots, const Affine* points) = 0;
   virtual void read(std::span<const uint32_t> slots, Affine* points) const = 0;
-  // Runs steps of which none reads or writes another's sum.
+  // Runs steps of which none reads or writes another's sum. Any doublings come last.
   virtual void add_vartime(std::span<const Step> steps, size_t worker) = 0;
 };
 
@@ -50,7 +50,7 @@ class Backend {
   // points[i] *= scalar, of kFullScalar bits.
   virtual void multiply(std::span<Affine> points, const Scalar& scalar) const = 0;
   virtual std::unique_ptr<BaseTable> base_table(const Affine& base) const = 0;
-  // `width` is 2 or a multiple of `lanes`.
+  // Any width runs; a multiple of `lanes` is the fastest.
   virtual std::unique_ptr<Slots> slots(size_t count, size_t width, size_t workers) const = 0;
 
   // Gives each x one of its two y, or y = 0 if no point has that x.

@@ -40,8 +40,8 @@ class LaneBackend final : public Backend {
   }
 
   std::unique_ptr<Slots> slots(size_t count, size_t width, size_t workers) const override {
-    if constexpr (F::kLanes > 2) {
-      if (width == 2) return std::make_unique<NarrowSlots<F>>(count, workers);
+    if constexpr (F::kLanes > 1) {
+      if (width % F::kLanes != 0) return std::make_unique<NarrowSlots<F>>(count, width, workers);
     }
     return std::make_unique<WideSlots<F>>(count, width, workers);
   }

@@ -53,55 +53,50 @@ class WideSlots final : public Slots {
   std::vector<std::unique_ptr<Adder<F>>> adders_;
 };
 
-// For two columns of points. Several steps are gathered into one vector, and scattered afterwards.
+// For any other width. Points are stored one by one, and lanes run over the columns of one step and
+// then of the next: operands are gathered into vectors, and sums scattered afterwards.
 template <class F>
 class NarrowSlots final : public Slots {
  public:
-  NarrowSlots(size_t count, size_t workers) : pairs_(count) {
-    const size_t most = std::min(count / kSteps + 2, F::kBatch);
+  NarrowSlots(size_t count, size_t width, size_t workers) : width_(width), pairs_(count * width) {
+    const size_t most = std::min(pairs_.size() / F::kLanes + 2, F::kBatch);
     for (size_t i = 0; i < workers; ++i) benches_.push_back(std::make_unique<Bench>(most));
   }
 
   void write(std::span<const uint32_t> slots, const Affine* points) override {
-    for (size_t i = 0; i < slots.size(); i += kSteps) {
-      const size_t count = std::min(kSteps, slots.size() - i);
-      Affine lanes[F::kLanes];
-      for (size_t lane = 0; lane < F::kLanes; ++lane) {
-        lanes[lane] = points[2 * (i + std::min(lane / 2, count - 1)) + lane % 2];
-      }
-      const auto point = Point<F>::load(lanes, F::kLanes);
-      F::scatter(point.x, point.y, pairs_at(slots.subspan(i, count), std::identity{}).data());
-    }
+    for_each_vector(slots, [&](const Lanes& lanes, size_t first) {
+      const auto point = Point<F>::load(points + first, slots.size() * width_ - first);
+      F::scatter(point.x, point.y, pairs_at(lanes, slots, std::identity{}));
+    });
   }
 
   void read(std::span<const uint32_t> slots, Affine* points) const override {
-    for (size_t i = 0; i < slots.size(); i += kSteps) {
-      const size_t count = std::min(kSteps, slots.size() - i);
+    for_each_vector(slots, [&](const Lanes& lanes, size_t first) {
       Point<F> point;
-      F::gather(pairs_at(slots.subspan(i, count), std::identity{}).data(), point.x, point.y);
-      point.store(points + 2 * i, 2 * count);
-    }
+      F::gather(pairs_at(lanes, slots, std::identity{}), point.x, point.y);
+      point.store(points + first, slots.size() * width_ - first);
+    });
   }
 
   void add_vartime(std::span<const Step> steps, size_t worker) override {
     Bench& bench = *benches_[worker];
-    while (!steps.empty()) {
-      size_t filled = 0;
-      for (; filled < bench.bundles.size() && !steps.empty(); ++filled) {
-        steps = steps.subspan(queue(steps, bench.bundles[filled], bench.adder));
-      }
-      bench.adder.flush();
-      for (const Bundle& bundle : bench.bundles.all().first(filled)) {
-        F::scatter(bundle.a.x, bundle.a.y, bundle.sums.data());
-      }
-    }
+    const size_t additions = std::ranges::partition_point(steps, adds) - steps.begin();
+    queue(steps.first(additions), bench);
+    queue(steps.subspan(additions), bench);
+    flush(bench);
   }
 
  private:
-  static constexpr size_t kSteps = F::kLanes / 2;
-  using Pairs = std::array<typename F::Pair*, kSteps>;
+  using Pairs = std::array<typename F::Pair*, F::kLanes>;
 
-  // The operands of up to kSteps steps, all doublings or none. The sum replaces a.
+  // A column of one of a list of slots or steps.
+  struct Place {
+    size_t item;
+    size_t column;
+  };
+  using Lanes = std::array<Place, F::kLanes>;
+
+  // The operands of a vector of additions. The sum replaces a.
   struct Bundle {
     Point<F> a;
     Point<F> b;
@@ -112,43 +107,68 @@ class NarrowSlots final : public Slots {
     explicit Bench(size_t most) : adder(most), bundles(most) {}
     Adder<F> adder;
     Buffer<Bundle> bundles;
+    size_t filled = 0;
   };
 
-  // Spare lanes repeat the last item, and so write the same value to the same slot.
+  static bool adds(Step step) { return !step.doubles(); }
+
+  // Calls `visit` with each vector's places, and the number of the first. Spare lanes repeat the
+  // last place, and so write the same value to it.
+  template <class Item, class Visit>
+  void for_each_vector(std::span<const Item> items, Visit visit) const {
+    const size_t count = items.size() * width_;
+    Place place{};
+    for (size_t first = 0; first < count; first += F::kLanes) {
+      Lanes lanes;
+      for (size_t lane = 0; lane < F::kLanes; ++lane) {
+        lanes[lane] = place;
+        if (first + lane + 1 < count && ++place.column == width_) place = {place.item + 1, 0};
+      }
+      visit(lanes, first);
+    }
+  }
+
   template <class Item, class SlotOf>
-  Pairs pairs_at(std::span<const Item> items, SlotOf slot_of) const {
+  Pairs pairs_at(const Lanes& lanes, std::span<const Item> items, SlotOf slot_of) const {
     Pairs pairs;
-    for (size_t i = 0; i < kSteps; ++i) {
-      pairs[i] = &pairs_[std::invoke(slot_of, items[std::min(i, items.size() - 1)])];
+    for (size_t lane = 0; lane < F::kLanes; ++lane) {
+      pairs[lane] = &pairs_[slot_of(items[lanes[lane].item]) * width_ + lanes[lane].column];
     }
     return pairs;
   }
 
-  // Bundles the first few steps, and returns how many.
-  size_t queue(std::span<const Step> steps, Bundle& bundle, Adder<F>& adder) const {
-    const bool doubling = steps[0].doubles();
-    size_t count = 1;
-    while (count < std::min(kSteps, steps.size()) && steps[count].doubles() == doubling) ++count;
-    for (size_t i = 2 * kSteps; i < std::min(3 * kSteps, steps.size()); ++i) {
-      prefetch(pairs_[steps[i].a()]);
-      prefetch(pairs_[steps[i].b()]);
-    }
-    steps = steps.first(count);
-    typename F::Lane subtract[F::kLanes];
-    for (size_t lane = 0; lane < F::kLanes; ++lane) {
-      subtract[lane] =
-          0 - static_cast<typename F::Lane>(steps[std::min(lane / 2, count - 1)].subtracts());
-    }
-    bundle.sums = pairs_at(steps, [](Step step) { return step.sum(); });
-    F::gather(pairs_at(steps, [](Step step) { return step.a(); }).data(), bundle.a.x, bundle.a.y);
-    if (!doubling) {
-      F::gather(pairs_at(steps, [](Step step) { return step.b(); }).data(), bundle.b.x, bundle.b.y);
-    }
-    adder.template push<Guard::kVartime>(bundle.a, bundle.a, doubling ? bundle.a : bundle.b,
-                                         from_lanes<F>(subtract));
-    return count;
+  // The steps are all doublings, or none.
+  void queue(std::span<const Step> steps, Bench& bench) const {
+    for_each_vector(steps, [&](const Lanes& lanes, size_t /*first*/) {
+      if (bench.filled == bench.bundles.size()) flush(bench);
+      Bundle& bundle = bench.bundles[bench.filled++];
+      typename F::Lane subtract[F::kLanes];
+      for (size_t lane = 0; lane < F::kLanes; ++lane) {
+        const auto [item, column] = lanes[lane];
+        subtract[lane] = 0 - static_cast<typename F::Lane>(steps[item].subtracts());
+        const Step ahead = steps[std::min(item + F::kLanes, steps.size() - 1)];
+        prefetch(pairs_[ahead.a() * width_ + column]);
+        prefetch(pairs_[ahead.b() * width_ + column]);
+      }
+      bundle.sums = pairs_at(lanes, steps, [](Step step) { return step.sum(); });
+      F::gather(pairs_at(lanes, steps, [](Step step) { return step.a(); }), bundle.a.x, bundle.a.y);
+      Point<F>& b = adds(steps[0]) ? bundle.b : bundle.a;
+      if (adds(steps[0])) {
+        F::gather(pairs_at(lanes, steps, [](Step step) { return step.b(); }), b.x, b.y);
+      }
+      bench.adder.template push<Guard::kVartime>(bundle.a, bundle.a, b, from_lanes<F>(subtract));
+    });
   }
 
+  static void flush(Bench& bench) {
+    bench.adder.flush();
+    for (const Bundle& bundle : bench.bundles.all().first(bench.filled)) {
+      F::scatter(bundle.a.x, bundle.a.y, bundle.sums);
+    }
+    bench.filled = 0;
+  }
+
+  size_t width_;
   Buffer<typename F::Pair> pairs_;
   std::vector<std::unique_ptr<Bench>> benches_;
 };

@@ -12,7 +12,6 @@
 namespace pcmm {
 namespace {
 
-constexpr size_t kNarrow = 2;                    // the width at which lanes run across steps
 constexpr size_t kMostLivePoints = 1U << 16;     // a tile is not widened past this
 constexpr size_t kLeastWorkPerThread = 4096;     // additions that pay for starting a thread
 constexpr size_t kLeastSharePerLevel = 256;      // additions that pay for one more inversion
@@ -20,8 +19,7 @@ constexpr size_t kMostWorkBetweenPolls = 65536;  // additions
 constexpr size_t kPointsPerTransfer = 512;
 
 struct Tile {
-  size_t first;    // column
-  size_t columns;  // that exist; any more lanes repeat the last
+  size_t first;  // column
   size_t width;
 };
 
@@ -85,25 +83,20 @@ class Execution {
   // A tile is one vector wide, or more where levels are too thin to share an inversion well.
   std::vector<Tile> cut_tiles(size_t threads) const {
     const size_t columns = source_.columns.size();
-    const size_t unit = std::max(backend_.lanes(), kNarrow);
+    const size_t unit = backend_.lanes();
     const size_t wanted =
         std::min(backend_.batch() / level_width_, kMostLivePoints / program_.slots());
-    // Columns short of a vector go two at a time, unless the inversions would cost more than
-    // filling the vector up.
-    const bool fill_up = columns > kNarrow && level_width_ * kNarrow < kLeastSharePerLevel;
-    const size_t units = fill_up ? ceil_div(columns, unit) : columns / unit;
+    const size_t units = columns / unit;
     const size_t rounds = ceil_div(units, std::max<size_t>(wanted / unit, 1) * threads);
 
     std::vector<Tile> tiles;
     size_t first = 0;
-    const auto add = [&](size_t width) {
-      tiles.push_back({first, std::min(width, columns - first), width});
-      first += width;
-    };
     for (size_t left = std::min(rounds * threads, units); left > 0; --left) {
-      add(ceil_div(units - first / unit, left) * unit);
+      tiles.push_back({first, ceil_div(units - first / unit, left) * unit});
+      first += tiles.back().width;
     }
-    while (first < columns) add(kNarrow);
+    // Columns short of a vector are one more tile, whose lanes run across steps.
+    if (first < columns) tiles.push_back({first, columns - first});
     return tiles;
   }
 
@@ -124,7 +117,7 @@ class Execution {
         for (size_t begin = words.size() * part / team; begin < end; begin += most) {
           const auto some = words.subspan(begin, std::min(most, end - begin));
           action(some);
-          worker.advance(some.size() * tile.columns);
+          worker.advance(some.size() * tile.width);
         }
       };
       if (team == 1) {
@@ -159,8 +152,7 @@ class Execution {
   void fetch(const Tile& tile, std::span<const Step> loads, Affine* points) const {
     for (const Step word : loads) {
       for (size_t lane = 0; lane < tile.width; ++lane) {
-        *points++ =
-            source_.at(Transfer{word}.index(), tile.first + std::min(lane, tile.columns - 1));
+        *points++ = source_.at(Transfer{word}.index(), tile.first + lane);
       }
     }
   }
@@ -168,7 +160,7 @@ class Execution {
   void deliver(const Tile& tile, std::span<const Step> stores, const Affine* points) const {
     for (const Step word : stores) {
       const Transfer store{word};
-      for (size_t lane = 0; lane < tile.columns; ++lane) {
+      for (size_t lane = 0; lane < tile.width; ++lane) {
         target_.at(store.index(), tile.first + lane) =
             store.negates() ? negated(points[lane]) : points[lane];
       }

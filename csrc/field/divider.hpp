@@ -27,6 +27,13 @@ class Divider {
     fraction.value = F::mul(earlier, numerator);
   }
 
+  // The same for a numerator of one, which spares a multiplication.
+  [[gnu::always_inline]] void push(const Loose& denominator) {
+    Fraction& fraction = fractions_[size_++];
+    fraction = {product_, denominator};
+    product_ = F::mul(fraction.value, denominator);
+  }
+
   // Divides all that was pushed, and starts a new batch.
   void solve() {
     auto lanes = F::to_words(product_);

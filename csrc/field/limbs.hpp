@@ -7,6 +7,8 @@
 // A build with PCMM_CHECK_RANGES asserts both.
 #pragma once
 
+#include <algorithm>
+
 #include "base/secret.hpp"
 #include "field/words.hpp"
 
@@ -29,9 +31,10 @@ struct Limbs {
   };
   struct Element : Loose {};
 
-  // Two lanes of two elements, limb by limb: how a slot of a one-column product is stored.
+  // One lane of two elements, with their limbs in turn: how a point is stored on its own.
+  static constexpr size_t kQuads = (kLimbs + 1) / 2;
   struct Pair {
-    typename Isa::Quad quad[kLimbs];
+    typename Isa::Quad quad[kQuads];
   };
 
   static Element one() { return broadcast(power_of_two(kBits * kLimbs)); }
@@ -101,30 +104,42 @@ struct Limbs {
     return {carry(t)};
   }
 
-  // Fills lanes 2i and 2i + 1 of x and y from pairs[i].
-  static void gather(const Pair* const* pairs, Element& x, Element& y) {
-#pragma GCC unroll 9
-    for (size_t i = 0; i < kLimbs; ++i) {
-      if constexpr (kLanes == 4) {
-        transpose(pairs[0]->quad[i], pairs[1]->quad[i], x.limb[i], y.limb[i]);
-      } else {
-        transpose(Isa::join(pairs[0]->quad[i], pairs[2]->quad[i]),
-                  Isa::join(pairs[1]->quad[i], pairs[3]->quad[i]), x.limb[i], y.limb[i]);
+  // Fills lane i of x and y from pairs[i].
+  static void gather(const std::array<Pair*, kLanes>& pairs, Element& x, Element& y) {
+    const std::array<Pair*, kLanes> from = pairs;  // which the stores below cannot change
+#pragma GCC unroll 5
+    for (size_t q = 0; q < kQuads; ++q) {
+      Vector rows[4];
+#pragma GCC unroll 4
+      for (size_t i = 0; i < 4; ++i) {
+        if constexpr (kLanes == 4) {
+          rows[i] = from[i]->quad[q];
+        } else {
+          rows[i] = Isa::join(from[i]->quad[q], from[i + 4]->quad[q]);
+        }
       }
+      transpose(rows);
+      x.limb[2 * q] = rows[0];
+      y.limb[2 * q] = rows[1];
+      if (2 * q == kTop) break;
+      x.limb[2 * q + 1] = rows[2];
+      y.limb[2 * q + 1] = rows[3];
     }
   }
 
-  static void scatter(const Element& x, const Element& y, Pair* const* pairs) {
-    Vector even;
-    Vector odd;
-#pragma GCC unroll 9
-    for (size_t i = 0; i < kLimbs; ++i) {
-      transpose(x.limb[i], y.limb[i], even, odd);
-      pairs[0]->quad[i] = __builtin_shufflevector(even, even, 0, 1, 2, 3);
-      pairs[1]->quad[i] = __builtin_shufflevector(odd, odd, 0, 1, 2, 3);
-      if constexpr (kLanes == 8) {
-        pairs[2]->quad[i] = __builtin_shufflevector(even, even, 4, 5, 6, 7);
-        pairs[3]->quad[i] = __builtin_shufflevector(odd, odd, 4, 5, 6, 7);
+  static void scatter(const Element& x, const Element& y, const std::array<Pair*, kLanes>& pairs) {
+    const std::array<Pair*, kLanes> to = pairs;
+#pragma GCC unroll 5
+    for (size_t q = 0; q < kQuads; ++q) {
+      const size_t next = std::min(2 * q + 1, kTop);
+      Vector rows[4] = {x.limb[2 * q], y.limb[2 * q], x.limb[next], y.limb[next]};
+      transpose(rows);
+#pragma GCC unroll 4
+      for (size_t i = 0; i < 4; ++i) {
+        to[i]->quad[q] = __builtin_shufflevector(rows[i], rows[i], 0, 1, 2, 3);
+        if constexpr (kLanes == 8) {
+          to[i + 4]->quad[q] = __builtin_shufflevector(rows[i], rows[i], 4, 5, 6, 7);
+        }
       }
     }
   }
@@ -215,15 +230,26 @@ struct Limbs {
     return (i < kTop ? kMask + 1 : 0) - (i > first ? 1 : 0);
   }
 
-  // Transposes pairs of lanes within each group of four.
-  static void transpose(Vector a, Vector b, Vector& first, Vector& second) {
+  // The lanes i, j, k and l of a and b side by side, numbered 0 to 7, within each group of four.
+  template <int i, int j, int k, int l>
+  static Vector pick(Vector a, Vector b) {
     if constexpr (kLanes == 4) {
-      first = __builtin_shufflevector(a, b, 0, 1, 4, 5);
-      second = __builtin_shufflevector(a, b, 2, 3, 6, 7);
+      return __builtin_shufflevector(a, b, i, j, k, l);
     } else {
-      first = __builtin_shufflevector(a, b, 0, 1, 8, 9, 4, 5, 12, 13);
-      second = __builtin_shufflevector(a, b, 2, 3, 10, 11, 6, 7, 14, 15);
+      constexpr auto at = [](int lane) { return lane + (lane & 4); };
+      return __builtin_shufflevector(a, b, at(i), at(j), at(k), at(l), at(i) + 4, at(j) + 4,
+                                     at(k) + 4, at(l) + 4);
     }
+  }
+
+  // Transposes each group of four lanes.
+  [[gnu::always_inline]] static void transpose(Vector (&rows)[4]) {
+    const Vector low[2] = {pick<0, 4, 1, 5>(rows[0], rows[1]), pick<0, 4, 1, 5>(rows[2], rows[3])};
+    const Vector high[2] = {pick<2, 6, 3, 7>(rows[0], rows[1]), pick<2, 6, 3, 7>(rows[2], rows[3])};
+    rows[0] = pick<0, 1, 4, 5>(low[0], low[1]);
+    rows[1] = pick<2, 3, 6, 7>(low[0], low[1]);
+    rows[2] = pick<0, 1, 4, 5>(high[0], high[1]);
+    rows[3] = pick<2, 3, 6, 7>(high[0], high[1]);
   }
 
   static void check_below([[maybe_unused]] const Loose& a, [[maybe_unused]] Lane limbs,

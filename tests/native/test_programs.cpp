@@ -72,8 +72,14 @@ TEST_CASE("every planner's program gives the integer product, at every width of 
   }
 }
 
+TEST_CASE("any count of columns short of a vector, or past one, gives the integer product") {
+  for (size_t columns = 1; columns <= 9; ++columns) {
+    check_product({7, 10, columns, 127, columns % 2 == 0 ? 1 : 1 << 20}, "auto", 1);
+  }
+}
+
 TEST_CASE("threads give the same product whether they take a tile each or share one") {
-  check_product({96, 128, 2, 127, 1 << 20}, "auto", 2);
+  check_product({96, 128, 1, 127, 1 << 20}, "auto", 2);
   check_product({96, 128, 2, 127, 1}, "auto", 3);
   check_product({32, 64, 26, 127, 1 << 20}, "auto", 2);
 }
