@@ -33,6 +33,9 @@ class Job:
 class BadPointError(ValueError): ...
 class NoLogarithmError(ValueError): ...
 
+class WipedError(RuntimeError):
+    """A key, or what derives from it, was used after `wipe`; or nonces were used twice."""
+
 def encode(points: _Points) -> _Bytes: ...
 def decode(job: Job, data: _Bytes) -> _Points: ...
 def negate(points: _Points) -> _Points: ...
@@ -51,7 +54,7 @@ class BaseTable:
 
 @final
 class LogTable:
-    """The `2**bits` baby steps of the discrete logarithm, for the job's backend."""
+    """The `2**bits` baby steps of the logarithm to a table's point, for the job's backend."""
 
     def __init__(self, job: Job, generator: BaseTable, bits: int) -> None: ...
     @property
@@ -67,7 +70,83 @@ def add_plain(
 def scale(job: Job, cipher: _Points, factors: _Integers) -> _Points: ...
 def decrypt(
     job: Job, generator: BaseTable, logs: LogTable, secret: bytes, cipher: _Points, bound: int
-) -> _Integers: ...
+) -> _Integers:
+    """The integers inside. It does all its work before it raises `NoLogarithmError`."""
+
+@final
+class CompactKey:
+    """The secret base H of compact ciphertexts, drawn at random. Threads may share it.
+
+    This class, `LayerKey`, `Nonces` and the tables never show their secrets to Python, cannot be
+    pickled or copied, and wipe their memory when they are destroyed.
+    """
+
+    def __init__(self) -> None: ...
+    def table(self, backend: str) -> BaseTable:
+        """A new table of H, which only `LogTable`, `mask` and `unmask` accept."""
+
+    def wipe(self) -> None:
+        """Wipe the key, its tables, and each `LogTable` made from one of them.
+
+        A call that is running on another thread keeps what it needs until it ends.
+        """
+
+@final
+class LayerKey:
+    """One layer's random r, one for each channel, and after set-up d = W r mod q.
+
+    It keeps 32 bytes for each channel, and for each tap of each output. A linear layer has one tap
+    and one position. Threads may share a key once it is set up.
+    """
+
+    def __init__(self, channels: int) -> None: ...
+    def request(self, job: Job, generator: BaseTable, limb_bits: int) -> tuple[bytes, _Points]:
+        """A fresh public key of 33 bytes, and r encrypted for it, as (limbs, channels, 2, 8).
+
+        There are `256 // limb_bits + 1` limbs, the lowest first, each within
+        ±`2**(limb_bits - 1)`. `limb_bits` is 2 to 31. A second request replaces the first.
+        """
+
+    def learn(
+        self, job: Job, generator: BaseTable, logs: LogTable, reply: _Points, bound: int
+    ) -> None:
+        """Find d from the weights times the request, of shape (limbs, outputs, taps, 2, 8).
+
+        A request takes one reply, and its secret key is then wiped. If any value is not within
+        ±`bound`, the whole key is wiped and `NoLogarithmError` is raised.
+        """
+
+    def wipe(self) -> None:
+        """Wipe the key and all its nonces, in the way of `CompactKey.wipe`."""
+
+@final
+class Nonces:
+    """The s of one call of `mask`, for each sample and position. `unmask` uses them up."""
+
+    def wipe(self) -> None: ...
+
+def mask(
+    job: Job, table: BaseTable, layer_key: LayerKey, values: _Integers, bound: int
+) -> tuple[_Points, Nonces]:
+    """The point (x + r[c] s[p]) H for each x of (samples, channels, positions), under fresh s."""
+
+def unmask(
+    job: Job,
+    table: BaseTable,
+    logs: LogTable,
+    layer_key: LayerKey,
+    nonces: Nonces,
+    reply: _Points,
+    sources: _Integers,
+    bound: int,
+) -> _Integers:
+    """The integers in a reply of shape (samples, outputs, places, 8), each within ±`bound`.
+
+    Tap t of place p reads the position `sources[p, t]`, or padding where that is -1. So the mask
+    of output o is the sum of `d[o, t] * s[sources[p, t]]`. All the work is done before
+    `NoLogarithmError` is raised, and the caller must then wipe both keys.
+    """
+
 def cussen_lengths(values: _Integers) -> list[int]:
     """The length of a column after each of the four rounds of Cussen's compression."""
 

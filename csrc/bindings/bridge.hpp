@@ -72,6 +72,7 @@ std::function<void()> signal_check();
 
 void bind_jobs(py::module_& module);
 void bind_points(py::module_& module);
+void bind_compact(py::module_& module);
 void bind_programs(py::module_& module);
 
 }  // namespace pcmm::bindings

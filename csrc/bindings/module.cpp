@@ -81,5 +81,6 @@ void bind_jobs(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   pcmm::bindings::bind_jobs(module);
   pcmm::bindings::bind_points(module);
+  pcmm::bindings::bind_compact(module);
   pcmm::bindings::bind_programs(module);
 }

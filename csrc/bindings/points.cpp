@@ -1,21 +1,17 @@
 // Bindings for points and ciphertexts.
+#include "bindings/points.hpp"
+
 #include <pybind11/stl.h>
 
 #include <optional>
 
 #include "base/buffer.hpp"
-#include "bindings/bridge.hpp"
 #include "curve/encoding.hpp"
 #include "elgamal/elgamal.hpp"
 
 namespace pcmm::bindings {
 namespace {
 
-using Points = Array<uint64_t>;
-using Integers = Array<int64_t>;
-using Bytes = Array<uint8_t>;
-
-constexpr py::ssize_t kPointWords = 8;
 constexpr py::ssize_t kScalarBytes = 32;
 constexpr auto kPointBytes = static_cast<py::ssize_t>(kEncodedSize);
 
@@ -23,22 +19,11 @@ Points copy_of(const Points& points) {
   return copy_to_array(reshaped(points, {}, {}), points.data());
 }
 
-void check_bound(uint64_t bound) { require(bound <= kMaxBound, "the bound is over 2**40"); }
-
 // One integer for each ciphertext.
 const int64_t* matching(const Integers& values, const Points& cipher) {
   require(reshaped(values, {}, {2, kPointWords}) == reshaped(cipher, {}, {}),
           "the integers and the ciphertexts differ in shape");
   return view<int64_t>(values).data();
-}
-
-// A value past the bound would be cut short silently. Only whether there is one shows in the time.
-const int64_t* within(const Integers& values, uint64_t bound) {
-  check_bound(bound);
-  uint64_t beyond = 0;
-  for (const uint64_t value : view<uint64_t>(values)) beyond |= (bound - value) | (bound + value);
-  require(beyond >> 63 == 0, "a value is beyond the bound");
-  return values.data();
 }
 
 class SecretScalar {
@@ -57,12 +42,11 @@ class SecretScalar {
 
 void bind_curve(py::module_& module) {
   py::register_exception<BadPoint>(module, "BadPointError", PyExc_ValueError);
-  py::class_<BaseTable>(module, "BaseTable", py::is_final())
+  sealed_class<Base>(module, "BaseTable")
       .def(py::init([](const std::string& backend, const std::optional<Points>& point) {
-             if (!point) return backend_named(backend).base_table(kGenerator);
-             const std::span<const Affine> base = view<Affine>(*point);
+             const auto base = point ? view<Affine>(*point) : std::span(&kGenerator, 1);
              require(base.size() == 1 && base[0].y != Words{}, "a table is of one finite point");
-             return backend_named(backend).base_table(base[0]);
+             return std::make_unique<Base>(nullptr, backend_named(backend).base_table(base[0]));
            }),
            py::arg("backend"), exact("point") = py::none());
   module.def(
@@ -114,14 +98,15 @@ void bind_curve(py::module_& module) {
       py::arg("job"), exact("points"), py::arg("scalar"));
   module.def(
       "multiply_base",
-      [](const Call& call, const BaseTable& table, const Bytes& scalars) {
+      [](const Call& call, const Base& base, const Bytes& scalars) {
+        const auto table = public_table(base);
         Points result(reshaped(scalars, {kScalarBytes}, {kPointWords}));
         const std::span<Affine> products = edit<Affine>(result);
         const SecretBuffer<Scalar> factors(products.size());
         for (size_t i = 0; i < factors.size(); ++i) {
           factors[i] = from_big_endian(scalars.data() + kScalarBytes * i);
         }
-        call.run([&](const Job&) { table.multiply(factors.all(), kFullScalar, products.data()); });
+        call.run([&](const Job&) { table->multiply(factors.all(), kFullScalar, products.data()); });
         return result;
       },
       py::arg("job"), py::arg("table"), exact("scalars"));
@@ -138,43 +123,46 @@ Points changed(const Call& call, Points result,
 void bind_elgamal(py::module_& module) {
   module.attr("MAX_BOUND") = kMaxBound;
   py::register_exception<NoLogarithm>(module, "NoLogarithmError", PyExc_ValueError);
-  py::class_<LogTable>(module, "LogTable", py::is_final())
-      .def(py::init([](const Call& call, const BaseTable& generator, unsigned bits) {
-             std::unique_ptr<LogTable> table;
+  sealed_class<Logs>(module, "LogTable")
+      .def(py::init([](const Call& call, const Base& base, unsigned bits) {
+             const auto table = base.get();
+             std::shared_ptr<const LogTable> logs;
              call.run([&](const Job& job) {
-               table = std::make_unique<LogTable>(job, call.backend, generator, bits);
+               logs = std::make_shared<LogTable>(job, call.backend, *table, bits);
              });
-             return table;
+             return std::make_unique<Logs>(base.vault(), logs);
            }),
            py::arg("job"), py::arg("generator"), py::arg("bits"))
-      .def_property_readonly("bits", &LogTable::bits);
+      .def_property_readonly("bits", [](const Logs& logs) { return logs.get()->bits(); });
   module.def(
       "encrypt",
-      [](const Call& call, const BaseTable& generator, const BaseTable& key, const Integers& values,
+      [](const Call& call, const Base& generator, const Base& key, const Integers& values,
          uint64_t bound) {
         const int64_t* plain = within(values, bound);
         Points result(reshaped(values, {}, {2, kPointWords}));
         return changed(call, std::move(result), [&](const Job& job, std::span<Ciphertext> cipher) {
-          ElGamal{job, call.backend, generator}.encrypt(key, plain, bound, cipher);
+          ElGamal{job, call.backend, *public_table(generator)}.encrypt(*public_table(key), plain,
+                                                                       bound, cipher);
         });
       },
       py::arg("job"), py::arg("generator"), py::arg("key"), exact("values"), py::arg("bound"));
   module.def(
       "rerandomize",
-      [](const Call& call, const BaseTable& generator, const BaseTable& key, const Points& old) {
+      [](const Call& call, const Base& generator, const Base& key, const Points& old) {
         return changed(call, copy_of(old), [&](const Job& job, std::span<Ciphertext> cipher) {
-          ElGamal{job, call.backend, generator}.rerandomize(key, cipher);
+          ElGamal{job, call.backend, *public_table(generator)}.rerandomize(*public_table(key),
+                                                                           cipher);
         });
       },
       py::arg("job"), py::arg("generator"), py::arg("key"), exact("cipher"));
   module.def(
       "add_plain",
-      [](const Call& call, const BaseTable& generator, const Points& old, const Integers& values,
+      [](const Call& call, const Base& generator, const Points& old, const Integers& values,
          uint64_t bound) {
         within(values, bound);
         const int64_t* plain = matching(values, old);
         return changed(call, copy_of(old), [&](const Job& job, std::span<Ciphertext> cipher) {
-          ElGamal{job, call.backend, generator}.add_plain(cipher, plain, bound);
+          ElGamal{job, call.backend, *public_table(generator)}.add_plain(cipher, plain, bound);
         });
       },
       py::arg("job"), py::arg("generator"), exact("cipher"), exact("values"), py::arg("bound"));
@@ -189,15 +177,17 @@ void bind_elgamal(py::module_& module) {
       py::arg("job"), exact("cipher"), exact("factors"));
   module.def(
       "decrypt",
-      [](const Call& call, const BaseTable& generator, const LogTable& logs,
-         const py::bytes& secret, const Points& points, uint64_t bound) {
+      [](const Call& call, const Base& generator, const Logs& logs, const py::bytes& secret,
+         const Points& points, uint64_t bound) {
         check_bound(bound);
         const SecretScalar key(secret);
+        const auto steps = logs_of(generator, logs);
         Integers result(reshaped(points, {2, kPointWords}, {}));
         int64_t* values = result.mutable_data();
         const std::span<const Ciphertext> cipher = view<Ciphertext>(points);
         call.run([&](const Job& job) {
-          ElGamal{job, call.backend, generator}.decrypt(*key, logs, cipher, bound, values);
+          ElGamal{job, call.backend, *public_table(generator)}.decrypt(*key, *steps, cipher, bound,
+                                                                       values);
         });
         return result;
       },

@@ -12,18 +12,20 @@ template <class F>
 class FixedBase final : public BaseTable {
  public:
   FixedBase(const Backend& backend, const Affine& base) : table_(kRows * kRowVectors) {
-    std::vector<Affine> powers(kRows, base);
+    const SecretBuffer<Affine> powers(kRows);
+    powers[0] = base;
     for (size_t row = 1; row < kRows; ++row) {
       powers[row] = powers[row - 1];
       for (size_t i = 0; i < kWidth; ++i) backend.add({&powers[row], 1}, &powers[row]);
     }
-    std::vector<Affine> multiples(kRows);
-    std::vector<Affine> entries(kRows * kEntries);
+    const SecretBuffer<Affine> multiples(kRows);
+    std::ranges::fill(multiples.all(), Affine{});
+    const SecretBuffer<Affine> entries(kRows * kEntries);
     for (size_t d = 0; d < kEntries; ++d) {
-      backend.add(multiples, powers.data());
+      backend.add(multiples.all(), powers.data());
       for (size_t row = 0; row < kRows; ++row) entries[row * kEntries + d] = multiples[row];
     }
-    Point<F>::load_all(entries, table_.data());
+    Point<F>::load_all(entries.all(), table_.data());
   }
 
   void multiply(std::span<const Scalar> scalars, size_t bits, Affine* products) const override {
@@ -93,7 +95,7 @@ class FixedBase final : public BaseTable {
     adder.flush();
   }
 
-  Buffer<Point<F>> table_;
+  SecretBuffer<Point<F>> table_;
 };
 
 }  // namespace pcmm

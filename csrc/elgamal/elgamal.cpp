@@ -71,16 +71,14 @@ void ElGamal::encrypt(const BaseTable& key, const int64_t* values, uint64_t boun
 void ElGamal::decrypt(const Scalar& secret, const LogTable& logs,
                       std::span<const Ciphertext> cipher, uint64_t bound, int64_t* values) const {
   const LogSearch search(job, backend, generator, logs, bound);
-  for_each_tile(job, cipher.size(), {16, 1024}, [&](size_t begin, size_t size, Worker& worker) {
-    const SecretBuffer<Affine> messages(size);
-    std::vector<Affine> masked(size);
-    for (size_t i = 0; i < size; ++i) {
+  search.solve({values, cipher.size()}, [&](size_t begin, std::span<Affine> messages) {
+    std::vector<Affine> masked(messages.size());
+    for (size_t i = 0; i < messages.size(); ++i) {
       messages[i] = negated(cipher[begin + i].c1);
       masked[i] = cipher[begin + i].c2;
     }
-    backend.multiply(messages.all(), secret);
-    backend.add(messages.all(), masked.data());
-    search.solve(messages.all(), values + begin, worker);
+    backend.multiply(messages, secret);
+    backend.add(messages, masked.data());
   });
 }
 

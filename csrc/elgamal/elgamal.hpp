@@ -30,7 +30,8 @@ struct ElGamal {
   void encrypt(const BaseTable& key, const int64_t* values, uint64_t bound,
                std::span<Ciphertext> cipher) const;
 
-  // Throws NoLogarithm unless each ciphertext holds an integer within the bound.
+  // Throws NoLogarithm, after all the work, unless each ciphertext holds an integer within the
+  // bound.
   void decrypt(const Scalar& secret, const LogTable& logs, std::span<const Ciphertext> cipher,
                uint64_t bound, int64_t* values) const;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <mutex>
 
 #include "base/buffer.hpp"
 #include "elgamal/random.hpp"
@@ -12,37 +13,44 @@ namespace {
 constexpr uint64_t kStepMask = (uint64_t{1} << (LogTable::kMaxBits + 1)) - 1;
 constexpr size_t kPairsAtOnce = 8192;  // keys for this many pairs of points fit the cache
 
-// unit * (2i + 1) * G, for i below `count`.
-std::vector<Affine> odd_multiples(const Job& job, const BaseTable& generator, uint64_t unit,
-                                  size_t count) {
-  std::vector<Affine> points(count);
+// points[i] = unit * (2i + 1) * G
+void odd_multiples(const Job& job, const BaseTable& generator, uint64_t unit,
+                   std::span<Affine> points) {
+  const size_t count = points.size();
   const Job unreported = {job.threads, nullptr};
   for_each_tile(unreported, count, {1024, 4096}, [&](size_t begin, size_t size, Worker&) {
     std::vector<Scalar> scalars(size);
     for (size_t i = 0; i < size; ++i) scalars[i] = {unit * (2 * (begin + i) + 1)};
     generator.multiply(scalars, std::bit_width(2 * unit * count), &points[begin]);
   });
-  return points;
+}
+
+size_t bucket_count(unsigned bits) {
+  if (bits < LogTable::kMinBits || bits > LogTable::kMaxBits) {
+    throw std::invalid_argument("no table has that size");
+  }
+  return (size_t{1} << bits) / 4;
 }
 
 }  // namespace
 
 LogTable::LogTable(const Job& job, const Backend& backend, const BaseTable& generator,
                    unsigned bits)
-    : bits_(bits) {
-  if (bits < kMinBits || bits > kMaxBits) throw std::invalid_argument("no table has that size");
+    : bits_(bits), buckets_(bucket_count(bits)) {
   const size_t steps = size_t{1} << bits;
-  buckets_.resize(steps / 4);
+  std::ranges::fill(buckets_.all(), Bucket{});
   // Each baby step is a centre plus or minus one of the first few.
   const size_t reach = size_t{1} << bits / 2;
-  const std::vector<Affine> offsets = odd_multiples(job, generator, 1, reach);
-  const std::vector<Affine> centres = odd_multiples(job, generator, 2 * reach, steps / reach / 2);
+  const SecretBuffer<Affine> offsets(reach);
+  const SecretBuffer<Affine> centres(steps / reach / 2);
+  odd_multiples(job, generator, 1, offsets.all());
+  odd_multiples(job, generator, 2 * reach, centres.all());
   const size_t tile = kPairsAtOnce / reach;
   for_each_tile(job, centres.size(), {tile, tile}, [&](size_t begin, size_t size, Worker&) {
-    std::vector<uint64_t> keys(2 * size * reach);
-    backend.sum_keys(offsets, {&centres[begin], size}, keys.data());
+    const SecretBuffer<uint64_t> keys(2 * size * reach);
+    backend.sum_keys(offsets.all(), {&centres[begin], size}, keys.data());
     for (size_t k = 0; k < keys.size(); ++k) {
-      prefetch_ahead(keys, k);
+      prefetch_ahead(keys.all(), k);
       const size_t centre = reach * (2 * (begin + k / 2 / reach) + 1);
       const size_t offset = k / 2 % reach;
       insert(keys[k], k % 2 == 0 ? centre + offset : centre - offset - 1);
@@ -106,19 +114,38 @@ struct LogSearch::Candidates {
 
 LogSearch::LogSearch(const Job& job, const Backend& backend, const BaseTable& generator,
                      const LogTable& table, uint64_t bound)
-    : backend_(backend), generator_(generator), table_(table), bound_(bound) {
+    : job_(job),
+      backend_(backend),
+      generator_(generator),
+      table_(table),
+      bound_(bound),
+      // With s in [-T, T), |u| < 2(bound + T), and each giant step covers 4T more on both sides.
+      giants_(((bound >> table.bits()) + 1) / 2 + 1) {
   const uint64_t steps = uint64_t{1} << table.bits();
-  // With s in [-T, T), |u| < 2(bound + T), and each giant step covers 4T more on both sides.
-  const size_t count = (bound + steps) / (2 * steps) + 1;
-  scalar_bits_ = std::bit_width(4 * steps * count);
-  giants_ = odd_multiples(job, generator, 2 * steps, count);
+  scalar_bits_ = std::bit_width(4 * steps * giants_.size());
+  odd_multiples(job, generator, 2 * steps, giants_.all());
+}
+
+void LogSearch::solve(std::span<int64_t> values, const Source& source) const {
+  std::mutex mutex;
+  uint64_t all_found = ~uint64_t{0};
+  for_each_tile(job_, values.size(), {16, 1024}, [&](size_t begin, size_t size, Worker& worker) {
+    const SecretBuffer<Affine> points(size);
+    source(begin, points.all());
+    const uint64_t found = solve_tile(points.all(), &values[begin], worker);
+    const std::lock_guard lock(mutex);
+    all_found &= found;
+  });
+  mark_public(&all_found, sizeof all_found);
+  if (all_found == 0) throw NoLogarithm();
 }
 
 int64_t LogSearch::giant_step(size_t index) const {
   return static_cast<int64_t>((2 * index + 1) << (table_.bits() + 1));
 }
 
-void LogSearch::solve(std::span<const Affine> points, int64_t* values, Worker& worker) const {
+uint64_t LogSearch::solve_tile(std::span<const Affine> points, int64_t* values,
+                               Worker& worker) const {
   const SecretBuffer<int64_t> shifts(points.size());
   const SecretBuffer<Scalar> scalars(points.size());
   fill_random(std::as_writable_bytes(shifts.all()));
@@ -133,7 +160,7 @@ void LogSearch::solve(std::span<const Affine> points, int64_t* values, Worker& w
 
   Candidates candidates(points.size());
   walk(starts.all(), shifts.data(), candidates, worker);
-  confirm(points, candidates, values);
+  return confirm(points, candidates, values);
 }
 
 void LogSearch::walk(std::span<const Affine> starts, const int64_t* shifts, Candidates& candidates,
@@ -141,7 +168,7 @@ void LogSearch::walk(std::span<const Affine> starts, const int64_t* shifts, Cand
   const size_t most = std::min(ceil_div(kPairsAtOnce, starts.size()), giants_.size());
   const SecretBuffer<uint64_t> buffer(2 * starts.size() * most);
   for (size_t first = 0; first < giants_.size(); first += most) {
-    const auto giants = std::span(giants_).subspan(first, std::min(most, giants_.size() - first));
+    const auto giants = giants_.all().subspan(first, std::min(most, giants_.size() - first));
     const auto keys = buffer.all().first(2 * starts.size() * giants.size());
     // An x is the same either way round, so the lanes run over whichever list is longer.
     const bool across_starts = starts.size() >= giants.size();
@@ -163,8 +190,8 @@ void LogSearch::walk(std::span<const Affine> starts, const int64_t* shifts, Cand
   }
 }
 
-void LogSearch::confirm(std::span<const Affine> points, const Candidates& candidates,
-                        int64_t* values) const {
+uint64_t LogSearch::confirm(std::span<const Affine> points, const Candidates& candidates,
+                            int64_t* values) const {
   const size_t layers = candidates.layers();
   const SecretBuffer<Scalar> scalars(layers * points.size());
   const SecretBuffer<Affine> products(scalars.size());
@@ -190,8 +217,7 @@ void LogSearch::confirm(std::span<const Affine> points, const Candidates& candid
     values[i] = static_cast<int64_t>(value);
     all_found &= found;
   }
-  mark_public(&all_found, sizeof all_found);
-  if (all_found == 0) throw NoLogarithm();
+  return all_found;
 }
 
 }  // namespace pcmm

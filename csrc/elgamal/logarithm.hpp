@@ -10,10 +10,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <stdexcept>
 #include <vector>
 
+#include "base/buffer.hpp"
 #include "base/job.hpp"
 #include "curve/backend.hpp"
 
@@ -56,7 +58,7 @@ class LogTable {
   void insert(uint64_t key, uint64_t step);
 
   unsigned bits_;
-  std::vector<Bucket> buckets_;
+  SecretBuffer<Bucket> buckets_;
 };
 
 // The giant steps for one bound.
@@ -65,23 +67,29 @@ class LogSearch {
   LogSearch(const Job& job, const Backend& backend, const BaseTable& generator,
             const LogTable& table, uint64_t bound);
 
-  // Throws NoLogarithm unless every point has one, confirmed in full, within the bound.
-  void solve(std::span<const Affine> points, int64_t* values, Worker& worker) const;
+  // Writes the points of one tile, which starts at `begin`.
+  using Source = std::function<void(size_t begin, std::span<Affine> points)>;
+
+  // Throws NoLogarithm, after all the work, unless every point has one within the bound.
+  void solve(std::span<int64_t> values, const Source& source) const;
 
  private:
   struct Candidates;
 
   int64_t giant_step(size_t index) const;
+  uint64_t solve_tile(std::span<const Affine> points, int64_t* values, Worker& worker) const;
   void walk(std::span<const Affine> starts, const int64_t* shifts, Candidates& candidates,
             Worker& worker) const;
-  void confirm(std::span<const Affine> points, const Candidates& candidates, int64_t* values) const;
+  uint64_t confirm(std::span<const Affine> points, const Candidates& candidates,
+                   int64_t* values) const;
 
+  const Job& job_;
   const Backend& backend_;
   const BaseTable& generator_;
   const LogTable& table_;
   uint64_t bound_;
   size_t scalar_bits_;  // enough for any step or candidate
-  std::vector<Affine> giants_;
+  SecretBuffer<Affine> giants_;
 };
 
 }  // namespace pcmm

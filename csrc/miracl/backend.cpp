@@ -61,6 +61,7 @@ void store(std::span<Affine> affine, Make make) {
 class MiraclBase final : public BaseTable {
  public:
   explicit MiraclBase(const Affine& base) : base_(load(base)) {}
+  ~MiraclBase() override { wipe(&base_, sizeof base_); }
 
   void multiply(std::span<const Scalar> scalars, size_t bits, Affine* products) const override {
     store({products, scalars.size()},
