@@ -38,6 +38,9 @@ class WipedError(RuntimeError):
 
 def encode(points: _Points) -> _Bytes: ...
 def decode(job: Job, data: _Bytes) -> _Points: ...
+def map_to_curve(job: Job, u: _Bytes) -> _Points:
+    """RFC 9380's point for each pair of public, big-endian field elements in (count, 2, 32)."""
+
 def negate(points: _Points) -> _Points: ...
 def add(job: Job, a: _Points, b: _Points) -> _Points: ...
 def multiply(job: Job, points: _Points, scalar: bytes) -> _Points:
@@ -114,6 +117,13 @@ class LayerKey:
 
         A request takes one reply, and its secret key is then wiped. If any value is not within
         ±`bound`, the whole key is wiped and `NoLogarithmError` is raised.
+        """
+
+    def matches(self, job: Job, bases: _Points, commitments: _Points) -> bool:
+        """Whether d is the product of r with the weights that were committed to.
+
+        `bases` is (outputs, 8), and `commitments[c, t]` is the sum of `W[o, c, t] * bases[o]`.
+        Any points of the curve may be given, infinity too.
         """
 
     def wipe(self) -> None:

@@ -3,6 +3,7 @@
 
 #include "bindings/points.hpp"
 #include "curve/encoding.hpp"
+#include "elgamal/commitment.hpp"
 #include "elgamal/random.hpp"
 #include "elgamal/setup.hpp"
 
@@ -79,6 +80,22 @@ struct LayerKey {
       throw;
     }
     d.put(learnt);
+  }
+
+  bool matches(const Call& call, const Points& bases, const Points& commitments) const {
+    const auto keys = r.get();
+    const auto kernel = learnt();
+    require_shape(bases, {extent(kernel->rows), kPointWords},
+                  "the bases are not of shape (outputs, 8)");
+    require_shape(commitments, {extent(keys->size()), extent(kernel->columns), kPointWords},
+                  "the commitments are not of shape (channels, taps, 8)");
+    const Affine* g = view<Affine>(bases).data();
+    const Affine* k = view<Affine>(commitments).data();
+    bool matched = false;
+    call.run([&](const Job& job) {
+      matched = pcmm::matches(job, call.backend, keys->all(), *kernel, g, k);
+    });
+    return matched;
   }
 
   std::shared_ptr<const ScalarMatrix> learnt() const {
@@ -161,6 +178,7 @@ void bind_compact(py::module_& module) {
            py::arg("limb_bits"))
       .def("learn", &LayerKey::learn, py::arg("job"), py::arg("generator"), py::arg("logs"),
            exact("reply"), py::arg("bound"))
+      .def("matches", &LayerKey::matches, py::arg("job"), exact("bases"), exact("commitments"))
       .def("wipe", [](LayerKey& key) { key.r.vault()->wipe(); });
   sealed_class<Nonces>(module, "Nonces").def("wipe", [](Nonces& nonces) { nonces.s.clear(); });
   module.def("mask", mask, py::arg("job"), py::arg("table"), py::arg("layer_key"), exact("values"),

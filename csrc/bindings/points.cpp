@@ -7,6 +7,7 @@
 
 #include "base/buffer.hpp"
 #include "curve/encoding.hpp"
+#include "curve/map_to_curve.hpp"
 #include "elgamal/elgamal.hpp"
 
 namespace pcmm::bindings {
@@ -66,6 +67,21 @@ void bind_curve(py::module_& module) {
         return result;
       },
       py::arg("job"), exact("data"));
+  module.def(
+      "map_to_curve",
+      [](const Call& call, const Bytes& data) {
+        Points result(reshaped(data, {2, kScalarBytes}, {kPointWords}));
+        const std::span<Affine> points = edit<Affine>(result);
+        std::vector<Words> u(2 * points.size());
+        for (size_t i = 0; i < u.size(); ++i) {
+          u[i] = from_big_endian(data.data() + kScalarBytes * i);
+          require(is_less(u[i], kPrime), "an element is not below the prime of P-256");
+        }
+        call.run(
+            [&](const Job& job) { map_to_curve_vartime(job, call.backend, u.data(), points); });
+        return result;
+      },
+      py::arg("job"), exact("u"));
   module.def(
       "negate",
       [](const Points& points) {

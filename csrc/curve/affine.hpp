@@ -26,6 +26,11 @@ inline constexpr Affine kGenerator = {
 
 inline Affine negated(const Affine& point) { return {point.x, Portable::sub({}, point.y)}; }
 
+// `mask` has all bits set, or none.
+inline Affine select(uint64_t mask, const Affine& yes, const Affine& no) {
+  return {Portable::select(mask, yes.x, no.x), Portable::select(mask, yes.y, no.y)};
+}
+
 // Any 256-bit unsigned integer, or a small signed one in two's complement. Which it is, and how
 // small, is public, and is passed beside it as `bits`: kFullScalar, or else |scalar| < 2^bits.
 using Scalar = Words;

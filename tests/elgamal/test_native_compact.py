@@ -9,43 +9,11 @@ import numpy as np
 import pytest
 
 from pcmm_torch import _native
+from pcmm_torch._elgamal.hash_to_curve import hash_to_curve
+from tests.elgamal.integers import combination
 
-P = 2**256 - 2**224 + 2**192 + 2**96 - 1
 BOUND = 2**16
 LINEAR = np.zeros((1, 1), np.int64)
-
-
-def to_pair(point):
-    """(x, y), or None for infinity."""
-    x, y = (int.from_bytes(half.tobytes(), "little") for half in point.reshape(2, 4))
-    return (x, y) if y else None
-
-
-def to_point(pair):
-    return np.frombuffer(b"".join(c.to_bytes(32, "little") for c in pair or (0, 0)), np.uint64)
-
-
-def plus(a, b):
-    if a is None or b is None:
-        return a or b
-    if a[0] == b[0] and a[1] != b[1]:
-        return None
-    rise, run = (3 * a[0] ** 2 - 3, 2 * a[1]) if a == b else (a[1] - b[1], a[0] - b[0])
-    slope = rise * pow(run, -1, P)
-    x = (slope**2 - a[0] - b[0]) % P
-    return x, (slope * (a[0] - x) - a[1]) % P
-
-
-def combination(weights, points):
-    """The sum of each point times its weight."""
-    terms = [(int(w), to_pair(point)) for w, point in zip(weights, points, strict=True)]
-    total = None
-    for bit in reversed(range(int(np.abs(weights).max(initial=0)).bit_length())):
-        total = plus(total, total)
-        for weight, pair in terms:
-            if pair and abs(weight) >> bit & 1:
-                total = plus(total, pair if weight > 0 else (pair[0], P - pair[1]))
-    return to_point(total)
 
 
 def answer_request(weights, cipher):
@@ -201,6 +169,46 @@ def test_a_reply_that_is_not_the_product_is_refused(holder, fault):
         holder.unmask(nonces, altered)
     with pytest.raises(_native.WipedError):
         holder.unmask(nonces, reply)
+
+
+def commit(weights, bases):
+    return np.array(
+        [[combination(column, bases) for column in taps] for taps in weights.transpose(1, 2, 0)]
+    )
+
+
+def independent_bases(count):
+    return hash_to_curve([bytes([index]) for index in range(count)], b"test")
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 2, 4), (2, 70, 1)])
+def test_a_set_up_matches_the_commitments_to_its_weights_and_to_no_others(backend, shape):
+    weights = np.random.default_rng(0).integers(-2, 3, shape)
+    holder, bases = Holder(weights, backend, threads=2).set_up(), independent_bases(shape[0])
+    assert holder.layer.matches(holder.job, bases, commit(weights, bases))
+    for index in (0, -1):
+        wrong = weights.copy()
+        wrong.flat[index] += 1
+        assert not holder.layer.matches(holder.job, bases, commit(wrong, bases))
+
+
+def test_errors_in_two_taps_do_not_cancel():
+    holder, bases = Holder([[[1, 2]]]).set_up(), independent_bases(1)
+    assert not holder.layer.matches(holder.job, bases, commit(np.array([[[2, 1]]]), bases))
+
+
+def test_commitments_may_be_infinite_equal_or_opposite(backend):
+    weights = np.array([[0, 1, 1, -1, 2], [0, 0, 0, 0, 2], [0, 1, 1, -1, 2]])[..., None]
+    holder, (first, second) = Holder(weights, backend).set_up(), independent_bases(2)
+    for bases in ([first, second, first], [first, 0 * first, _native.negate(first)]):
+        commitments = commit(weights, bases)
+        assert holder.layer.matches(holder.job, np.array(bases), commitments)
+        commitments[0] = first
+        assert not holder.layer.matches(holder.job, np.array(bases), commitments)
+    bases = independent_bases(3)
+    assert not holder.layer.matches(holder.job, bases, 0 * commitments)
+    with pytest.raises(ValueError, match="not of shape"):
+        holder.layer.matches(holder.job, bases, commitments[1:])
 
 
 def test_nonces_serve_once_and_only_their_own_keys(holder):
