@@ -14,9 +14,10 @@ import torch
 from torch import nn
 
 import pcmm_torch as pcmm
+from models.networks import trained
 from pcmm_torch import _native
+from pcmm_torch._tensor.products import apply_kernel
 from pcmm_torch.cli.bench.timing import Stopwatch
-from pcmm_torch.cli.mnist.networks import trained
 
 from .harness import Row, median_seconds, parser, report
 
@@ -78,12 +79,12 @@ def convolution(channels: int, side: int, groups: int = 1) -> Row:
     image, patches, plan = (
         encrypted(channels, side, side),
         encrypted(9 * channels, side**2),
-        kernel.plan,
+        pcmm.Plan(kernel.matrix),
     )
     assert kernel.additions(image.shape) == plan.additions * side**2
     # In turns, so that a slow spell of the machine falls on both.
     times = [
-        (seconds_of(lambda: kernel(image)), seconds_of(lambda: plan @ patches))
+        (seconds_of(lambda: apply_kernel(kernel, image)), seconds_of(lambda: plan @ patches))
         for _ in range(REPEATS)
     ]
     conv_seconds, product_seconds = map(statistics.median, zip(*times, strict=True))

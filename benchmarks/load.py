@@ -23,11 +23,11 @@ import torch
 
 import pcmm_torch as pcmm
 from benchmarks import harness
-from pcmm_torch._client.remote import Remote
+from models.networks import as_input, trained, untrained
+from pcmm_torch._convert.surgery import client_layers
 from pcmm_torch._display.progress import ProgressBar
 from pcmm_torch.cli.mnist import DATA
 from pcmm_torch.cli.mnist.idx import load_digits
-from pcmm_torch.cli.mnist.networks import as_input, mlp, trained
 
 Model = Callable[[torch.Tensor], torch.Tensor]
 
@@ -79,7 +79,10 @@ def overhead(bundle: Path, url: str, images: torch.Tensor, seconds: float) -> li
     def through_bytes(name: str, x: pcmm.EncryptedTensor) -> pcmm.EncryptedTensor:
         return parse(evaluator(name, parse(x.to_bytes())).to_bytes())
 
-    models = pcmm.load(bundle, model=mlp(), evaluator=through_bytes), pcmm.load(url, model=mlp())
+    models = (
+        pcmm.load(bundle, model=untrained("mlp"), evaluator=through_bytes),
+        pcmm.load(url, model=untrained("mlp")),
+    )
     rows: list[harness.Row] = []
     for batch, goal in GOALS.items():
         here, there, ratio = in_turns(models, images[:batch], seconds)
@@ -100,7 +103,7 @@ def overhead(bundle: Path, url: str, images: torch.Tensor, seconds: float) -> li
 def spread(bundle: Path, url: str, images: torch.Tensor, seconds: float) -> list[harness.Row]:
     rows: list[harness.Row] = []
     with serving(bundle, "--ray", "local") as ray_url:
-        models = pcmm.load(url, model=mlp()), pcmm.load(ray_url, model=mlp())
+        models = pcmm.load(url, model=untrained("mlp")), pcmm.load(ray_url, model=untrained("mlp"))
         for batch in (1, 8, 64):
             plain, ray, ratio = in_turns(models, images[:batch], seconds / 4)
             rows.append(
@@ -109,24 +112,27 @@ def spread(bundle: Path, url: str, images: torch.Tensor, seconds: float) -> list
     return rows
 
 
-class TimedRemote(Remote):
-    def __init__(self, url: str, latencies: list[float]) -> None:
-        super().__init__(url)
-        self._latencies = latencies
+def timed_client(url: str, latencies: list[float]) -> Model:
+    model = pcmm.load(url, model=untrained("mlp"))
+    link = client_layers(model)[0].link
+    remote = link.transport
 
-    def __call__(self, name: str, x: pcmm.EncryptedTensor) -> pcmm.EncryptedTensor:
+    def timed(name: str, request: object) -> object:
         start = time.perf_counter()
-        reply = super().__call__(name, x)
-        self._latencies.append(time.perf_counter() - start)
+        reply = remote(name, request)
+        latencies.append(time.perf_counter() - start)
         return reply
+
+    link.transport = timed
+    return model
 
 
 def load(
     bundle: Path, url: str, images: torch.Tensor, clients: int, requests: int
 ) -> dict[str, list[harness.Row]]:
-    expected = pcmm.load(bundle, model=mlp(), simulate=True)(images)
+    expected = pcmm.load(bundle, model=untrained("mlp"), simulate=True)(images)
     latencies: list[float] = []
-    models = [TimedRemote(url, latencies).load(model=mlp(), key=None) for _ in range(clients)]
+    models = [timed_client(url, latencies) for _ in range(clients)]
 
     def wrong_answers(client: int) -> int:
         turns = (turn % len(images) for turn in range(client, requests // ROUNDS, clients))

@@ -114,14 +114,14 @@ def measure(name: str, task: Task) -> Row:
     converting, peak_converting = time.perf_counter() - start, peak_bytes()
 
     link = client_layers(private)[0].link
-    evaluate, sizes = link.evaluator, []
+    evaluate, sizes = link.transport, []
 
     def counting(layer: str, request: pcmm.EncryptedTensor) -> pcmm.EncryptedTensor:
         reply = evaluate(layer, request)
         sizes.append((66 * request.numel(), 66 * reply.numel()))
         return reply
 
-    link.evaluator = counting
+    link.transport = counting
     start = time.perf_counter()
     with timing_native_calls() as watch:
         result = task.run(private)

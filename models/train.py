@@ -17,7 +17,8 @@ from safetensors.torch import save
 from torch import nn
 from torch.nn import functional
 
-from pcmm_torch.cli.mnist.networks import ARCHITECTURES, as_input
+from models.networks import as_input, untrained
+from pcmm_torch.cli.mnist.networks import ARCHITECTURES
 
 SEED = 0
 BATCH = 64
@@ -65,7 +66,7 @@ def clip_outliers(model: nn.Module) -> None:
 
 def train(name: str, images: torch.Tensor, labels: torch.Tensor, epochs: int) -> nn.Module:
     torch.manual_seed(SEED)
-    model = ARCHITECTURES[name]()
+    model = untrained(name)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
     steps = epochs * math.ceil(len(images) / BATCH)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATES[name], steps)

@@ -1,6 +1,6 @@
 """Exact encrypted linear layers for PyTorch: plaintext weights times EC-ElGamal ciphertexts.
 
-Names are imported on first use, so that the command line starts without loading torch.
+Names are imported on first use, so that only what needs torch loads it.
 """
 
 import importlib
@@ -16,14 +16,17 @@ from ._errors import (
     ServerError,
     UnsupportedError,
 )
+from ._io.extras import require as _require
 
 if TYPE_CHECKING:
     from ._bundle.evaluator import Evaluator
     from ._convert.conversion import convert
-    from ._deploy import export, load
     from ._elgamal.backend import backends, use_backend
     from ._elgamal.keys import PublicKey, SecretKey
+    from ._export import export
     from ._io.limits import get_limits, set_limits
+    from ._load import load
+    from ._onnx.run.client import Client
     from ._summary.summary import summary
     from ._tensor.plan import Plan
     from ._tensor.tensor import EncryptedTensor
@@ -32,24 +35,28 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "EncryptedConv": ".nn",
-    "EncryptedLinear": ".nn",
-    "EncryptedTensor": "._tensor",
+    "Client": "._onnx.run.client",
+    "EncryptedTensor": "._tensor.tensor",
     "Evaluator": "._bundle.evaluator",
     "Plan": "._tensor.plan",
     "PublicKey": "._elgamal.keys",
     "SecretKey": "._elgamal.keys",
     "backends": "._elgamal.backend",
-    "convert": "._convert.conversion",
-    "export": "._deploy",
+    "export": "._export",
     "get_limits": "._io.limits",
-    "load": "._deploy",
     "set_limits": "._io.limits",
-    "summary": "._summary.summary",
     "use_backend": "._elgamal.backend",
+}
+_TORCH_HOMES = {
+    "EncryptedConv": ".nn",
+    "EncryptedLinear": ".nn",
+    "convert": "._convert.conversion",
+    "load": "._load",
+    "summary": "._summary.summary",
 }
 
 __all__ = [
+    "Client",
     "DecryptionError",
     "EncryptedConv",
     "EncryptedLinear",
@@ -79,9 +86,11 @@ _released.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name in _TORCH_HOMES:
+        _require(None, "torch", purpose=f"{__name__}.{name}")
+    if not (home := _HOMES.get(name) or _TORCH_HOMES.get(name)):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(importlib.import_module(home, __name__), name)
 
 
 def __dir__() -> list[str]:

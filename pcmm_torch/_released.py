@@ -3,40 +3,98 @@
 Nothing else depends on this file, and it imports nothing until such a name is asked for.
 """
 
+import dataclasses
 import functools
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-# For each module of the release, where its names are now.
-_MOVED: dict[str, dict[str, str]] = {
-    "_convert.client": {"ClientLayer": "_client.layer:ClientLayer"},
-    "_convert.link": {"Link": "_client.link:Link", "_InProcess": "_client.link:_InProcess"},
+
+def _today(place: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{place}")
+
+
+def _becoming(place: str, revive: Callable[..., None]) -> type:
+    """A class whose unpickled objects turn into today's, by `revive(object, **old_state)`."""
+
+    class Released:
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            self.__class__ = _today(place)
+            revive(self, **state)
+
+    return Released
+
+
+def _kernel(kernel: Any, geometry: Any, _matrix: Any, **_: Any) -> None:
+    kernel.geometry, kernel.matrix = geometry, _matrix
+
+
+def _link(
+    link: Any, key: Any, kernels: Any, residuals: Any, evaluator: Any, simulate: bool, **_: Any
+) -> None:
+    transport = None if isinstance(evaluator, _Unused) else evaluator
+    link.__init__(key=key.generate(), transport=transport, simulate=simulate)
+    link.kernels.update(kernels)
+    link.residuals.update({name: residual.numpy() for name, residual in residuals.items()})
+
+
+def _layer(layer: Any, scale: Any, **fields: Any) -> None:
+    bound = 2 ** (fields["activation_bits"] - 1) - 1
+    layer.__init__(scale=scale.numpy(), input_bound=bound, **fields)
+
+
+def _onnx_module(module: Any, **state: Any) -> None:
+    """Its graph is read again from the client half. Only the calls knew the bounds of integers."""
+    products = (each for call in state.pop("_products").values() for each in call.args[1])
+    bounds = dict(each.args for each in products if isinstance(each, functools.partial))
+    layers = [
+        dataclasses.replace(layer, input_bound=bounds.get(layer, layer.input_bound))
+        for layer in state["_client_layers"]
+    ]
+    module.__init__(_today("_onnx.run.graph:Graph")(state["_client_half"], layers, state["_plain"]))
+    ours = ("_client_half", "_calls", "_stages", "_client_layers", "inputs", "outputs")
+    module.__setstate__({name: value for name, value in state.items() if name not in ours})
+
+
+class _Unused:
+    """Stands for what today's objects make anew."""
+
+    def _run(self) -> None: ...
+
+
+# For each module of the release, what its names are now: a place, or a stand-in. "*" is the rest.
+_MOVED: dict[str, dict[str, Any]] = {
+    "_convert.client": {"ClientLayer": _becoming("_client.layer:ClientLayer", _layer)},
+    "_convert.link": {"Link": _becoming("_client.link:Link", _link), "_InProcess": _Unused},
     "_convert.report": {"*": "_summary.report"},
-    "_convert.watch": {"*": "_client.watch"},
+    "_convert.surgery": {"_check_still_sealed": "_convert.hooks:check_still_sealed"},
+    "_convert.watch": {
+        "_BeginPass": "_convert.hooks:BeginPass",
+        "_end_pass": "_convert.hooks:after_pass",
+    },
     "_keys": {"*": "_elgamal.keys"},
     "_matrix": {"*": "_plan.matrix"},
     "_plan": {"_from_bytes": "_tensor.plan:_from_bytes"},
     "bundle.evaluator": {"*": "_bundle.evaluator"},
     "bundle.manifest": {"Layer": "_bundle.manifest:LayerFacts", "*": "_bundle.manifest"},
     "nn._geometry": {"*": "_plan.geometry"},
-    "nn._kernel": {"*": "_plan.kernel"},
+    "nn._kernel": {"Kernel": _becoming("_plan.kernel:Kernel", _kernel)},
     "onnx": {},
-    "onnx.calls": {"*": "_onnx.run.calls"},
-    "onnx.module": {"*": "_onnx.run.module"},
+    "onnx.calls": dict.fromkeys(("ConvCall", "MatMulCall", "_exact"), _Unused),
+    "onnx.module": {"OnnxModule": _becoming("_convert.onnx_module:OnnxModule", _onnx_module)},
     "onnx.ports": {"*": "_onnx.run.ports"},
 }
 
 
 def _find(module: str, name: str) -> Any:
-    places = _MOVED[module]
-    if name.startswith("__") or not places.keys() & {name, "*"}:
+    names = _MOVED[module]
+    if name.startswith("__") or not names.keys() & {name, "*"}:
         raise AttributeError(f"module '{__package__}.{module}' has no attribute {name!r}")
-    place = places.get(name) or f"{places['*']}:{name}"
-    return pkgutil.resolve_name(f"{__package__}.{place}")
+    found = names.get(name) or f"{names['*']}:{name}"
+    return _today(found) if isinstance(found, str) else found
 
 
 class _Finder:

@@ -55,3 +55,23 @@ def test_data():
     if not folder.is_dir():
         pytest.skip("the public test data is absent; set PCMM_TEST_DATA to its folder")
     return folder
+
+
+@pytest.fixture
+def requests_of():
+    """Makes a converted model log each (name, ciphertext) that its evaluator is given."""
+
+    from pcmm_torch._convert.surgery import client_layers
+
+    def spy(private):
+        link, log = client_layers(private)[0].link, []
+        evaluate = link.transport
+
+        def logged(name, enc):
+            log.append((name, enc))
+            return evaluate(name, enc)
+
+        link.transport = logged
+        return log
+
+    return spy

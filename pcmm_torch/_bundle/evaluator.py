@@ -3,10 +3,13 @@
 import dataclasses
 import functools
 
-from .._elgamal.backend import Progress
-from .._io.container import StrPath
+import numpy as np
+
+from .._display.progress import Progress
+from .._io.atomic import StrPath
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry
 from .._plan.kernel import Kernel
+from .._tensor.products import apply_kernel
 from .._tensor.tensor import EncryptedTensor, require_encrypted
 from .folder import read_manifest
 from .server_half import read_kernels
@@ -31,7 +34,7 @@ class Evaluator:
     ) -> EncryptedTensor:
         """The layer's integer weights applied to `enc`. The client adds the scales and the bias."""
         self._check(name, enc)
-        return self._kernels[name](enc, progress)
+        return apply_kernel(self._kernels[name], enc, progress)
 
     def _check(self, name: str, enc: EncryptedTensor) -> None:
         layer = self._manifest.layer(name)
@@ -43,17 +46,18 @@ class Evaluator:
         self._check(name, enc)
         whole = self._kernels[name]
         if rows == range(whole.geometry.channel_shape[0]):
-            return whole(enc)
+            return apply_kernel(whole, enc)
         geometry, inputs = _part(whole.geometry, rows)
         if (kernel := self._blocks.get((name, rows))) is None:
             weights = whole.geometry.by_output(whole.weights)[rows.start : rows.stop]
-            kernel = Kernel(geometry, geometry.from_output(weights), whole.method)
+            kernel = Kernel(geometry, geometry.from_output(weights), whole.matrix.method)
             if len(self._blocks) >= _KEPT_BLOCKS * len(self._kernels):
                 self._blocks.clear()
             self._blocks[name, rows] = kernel
         if inputs is not None:
-            enc = enc[(..., inputs, *[slice(None)] * (geometry.sample_dims - 1))]
-        return kernel(enc)
+            channels = np.arange(inputs.start, inputs.stop)
+            enc = enc._picked(enc._positions.take(channels, -geometry.sample_dims))
+        return apply_kernel(kernel, enc)
 
     def __repr__(self) -> str:
         return f"Evaluator(layers={len(self._kernels)}, digest={self._manifest.digest!r})"

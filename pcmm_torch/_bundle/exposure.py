@@ -2,52 +2,46 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from .._client.layer import ClientLayer
+from .._plan.geometry import Array
 from .._plan.matrix import row_blocks
+from .writing import WholeLayer
 
 _HALF_A_STEP = 0.501
 
 
 def find_exposed(
-    weights: Iterable[Sequence[ClientLayer]], tensors: Iterable[tuple[str, Tensor]]
+    weights: Iterable[Sequence[WholeLayer]], tensors: Iterable[tuple[str, Array]]
 ) -> dict[str, str]:
-    """For each layer that has one, the name of a tensor that rounds to its integers.
+    """For each layer that has one, the name of a float tensor that rounds to its integers.
 
     Values are compared because conversion and most exporters undo ties. Each of `weights` lists
     the layers that one weight holds, one below another.
     """
     by_size = defaultdict(list)
     for layers in weights:
-        by_size[sum(math.prod(layer.geometry.weight_shape) for layer in layers)].append(layers)
+        by_size[sum(math.prod(layer.kernel.geometry.weight_shape) for layer in layers)].append(
+            layers
+        )
     exposed: dict[str, str] = {}
-    for name, tensor in tensors:
-        for layers in by_size.get(tensor.numel(), ()) if tensor.is_floating_point() else ():
-            for form in _layouts(tensor.detach().cpu().to_dense()):
+    for name, array in tensors:
+        for layers in by_size.get(array.size, ()):
+            for form in (array, array.swapaxes(-1, -2)) if array.ndim > 1 else (array,):
                 if all(map(_rounds_to, form.reshape(len(layers), -1), layers)):
                     exposed = {layer.name: name for layer in layers} | exposed
     return exposed
 
 
-def _layouts(tensor: Tensor) -> Iterator[Tensor]:
-    yield tensor
-    if tensor.dim() > 1:
-        yield tensor.mT
-
-
-def _rounds_to(values: Tensor, layer: ClientLayer) -> bool:
-    geometry, kernel = layer.geometry, layer.link.kernels[layer.name]
+def _rounds_to(values: Array, layer: WholeLayer) -> bool:
+    geometry = layer.kernel.geometry
     rows = geometry.by_output(values.reshape(geometry.weight_shape))
-    integers = geometry.by_output(kernel.weights)
-    return kernel.gain > 0 and all(
-        torch.dist(rows[block].double() / layer.scale[block, None], integers[block], math.inf)
-        <= _HALF_A_STEP
-        for block in (
-            slice(1),
-            *row_blocks(len(rows), rows.shape[1]),
-        )  # most differ in the first row
-    )
+    integers = geometry.by_output(layer.kernel.weights)
+    blocks = (slice(1), *row_blocks(*rows.shape))  # most differ in the first row
+    with np.errstate(all="ignore"):
+        return layer.kernel.gain > 0 and all(
+            np.abs(rows[block] / layer.scale[block, None] - integers[block]).max() <= _HALF_A_STEP
+            for block in blocks
+        )

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._errors import FormatError
-from .._io.container import StrPath
+from .._io.atomic import StrPath, sync_folder
 from .._io.limits import read_file
 from .manifest import CLIENT_NAMES, MANIFEST_NAME, SERVER_NAME, Half, Manifest
 
@@ -118,11 +118,7 @@ def drafting(folder: StrPath, overwrite: bool) -> Iterator[Path]:
         raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    parent = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(parent)
-    finally:
-        os.close(parent)
+    sync_folder(target.parent)
 
 
 def _exchange(draft: Path, target: Path) -> None:

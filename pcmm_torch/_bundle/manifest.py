@@ -13,11 +13,10 @@ from typing import Any, NamedTuple, Self
 
 from .._display.terminal import inert
 from .._errors import FormatError, UnsupportedError
-from .._io.limits import check_limit
+from .._io.limits import check_limit, power_of_two
 from .._io.record import REMEDY, Record
 from .._plan.geometry import ConvGeometry, Geometry, Shape, geometry_from_json
 from .._scheme.scheme import SCHEMES
-from .._summary.report import LayerReport, Report
 
 FORMAT = "pcmm.bundle"
 VERSION = 1
@@ -27,11 +26,6 @@ SERVER_NAME = "server.safetensors"
 CLIENT_NAMES = {"onnx": "client.onnx", "pytorch": "client.safetensors"}
 
 _SHA256 = re.compile("[0-9a-f]{64}")
-
-
-def power_of_two(bound: int) -> int:
-    """The least power of two that is not below `bound`."""
-    return 1 << max(bound - 1, 0).bit_length()
 
 
 class Half(NamedTuple):
@@ -167,20 +161,6 @@ class Manifest:
                 "with fewer bits."
             )
 
-    def report(self) -> Report:
-        layers = [
-            LayerReport(
-                layer.name,
-                layer.geometry.weight_shape,
-                layer.weight_bits,
-                layer.activation_bits,
-                layer.method,
-                layer.additions,
-            )
-            for layer in self.layers.values()
-        ]
-        return Report(layers, self.plain, exposed=self.exposed)
-
     def _content(self) -> dict[str, Any]:
         layers = self.layers.values()
         halves = {"server": self.server, "client": self.client}
@@ -208,11 +188,7 @@ class Manifest:
         check_limit("max_header_bytes", len(data), f"{origin} has {len(data)} bytes")
         record = Record.parse(bytes(data), origin)
         record.choice("format", [FORMAT])
-        if (version := record.integer("version", 1, 2**31)) > VERSION:
-            raise FormatError(
-                f"{origin} has version {version} of {FORMAT!r}, and this release reads up to "
-                f"version {VERSION}. Upgrade pcmm-torch."
-            )
+        record.check_version(FORMAT, VERSION)
         schemes = tuple(record.list_of("schemes", str))
         if not SCHEMES.keys() & schemes:
             raise UnsupportedError(

@@ -6,18 +6,20 @@ from typing import Any
 
 from .._display.progress import ProgressBar
 from .._display.terminal import inert
-from .._io.container import Container, StrPath, write_container
+from .._io.atomic import StrPath
+from .._io.container import Container, write_container
+from .._io.limits import power_of_two
 from .._plan.kernel import Kernel
-from .._plan.matrix import METHODS, Matrix
-from .._tensor.plan import Plan, restore_plan, store_plan
+from .._plan.matrix import Matrix
+from .._plan.stored import restore_plan, store_plan
 from .folder import quoted, read_half
-from .manifest import Manifest, power_of_two
+from .manifest import Manifest
 
 FORMAT = "pcmm.server"
 VERSION = 1
 
 
-def write_plans(path: Path, plans: Sequence[Plan]) -> None:
+def write_plans(path: Path, plans: Sequence[Matrix]) -> None:
     fields: dict[str, str] = {}
     arrays: dict[str, Any] = {}
     for index, plan in enumerate(plans):
@@ -38,7 +40,7 @@ def read_kernels(folder: StrPath, manifest: Manifest, *, plans: bool = True) -> 
         for name, layer in manifest.layers.items():
             prefix, subject = f"{layer.plan}.", f"layer '{inert(name, limit=200)}'"
             if layer.plan not in matrices:
-                matrices[layer.plan] = _matrix(container, prefix, plans)
+                matrices[layer.plan] = restore_plan(container, prefix, compiled=plans)
             try:
                 kernels[name] = Kernel.from_matrix(layer.geometry, matrices[layer.plan])
             except ValueError as error:
@@ -47,10 +49,3 @@ def read_kernels(folder: StrPath, manifest: Manifest, *, plans: bool = True) -> 
                 raise container.error(prefix, f"does not give the manifest's bound for {subject}")
             bar.advance()
     return kernels
-
-
-def _matrix(container: Container, prefix: str, compiled: bool) -> Matrix:
-    if compiled:
-        return restore_plan(container, prefix)._matrix
-    method = container.text(f"{prefix}method")
-    return Matrix.restore(container, prefix, method if method in METHODS else "auto")

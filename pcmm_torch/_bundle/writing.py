@@ -1,36 +1,41 @@
 """Writes a bundle, whichever kind of model it was cut from."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from .._client.layer import ClientLayer
 from .._display.progress import ProgressBar
 from .._elgamal.points import MAX_BOUND
-from .._io.container import StrPath, write_atomically
-from .._io.limits import check_limit
+from .._io.atomic import StrPath, write_atomically
+from .._io.limits import check_limit, power_of_two
+from .._io.plain import Floats
+from .._plan.kernel import Kernel
+from .._plan.matrix import Matrix
 from .._scheme.scheme import EC_ELGAMAL, SCHEMES
-from .._summary.report import planned
-from .._tensor.plan import Plan
 from .folder import describe_half, drafting
-from .manifest import CLIENT_NAMES, MANIFEST_NAME, SERVER_NAME, LayerFacts, Manifest, power_of_two
+from .manifest import CLIENT_NAMES, MANIFEST_NAME, SERVER_NAME, LayerFacts, Manifest
 from .server_half import write_plans
 
 
-@dataclasses.dataclass(frozen=True)
-class Cut:
-    """A model in two parts: `layers`, whose kernels are at hand, and what `write_client` writes.
+class WholeLayer(NamedTuple):
+    """A layer before it is shared out: the server's integers, and the client's scales."""
 
-    `input_bounds` has the layers whose inputs come already rounded, to a range of their own.
-    The other fields are the manifest's.
-    """
+    name: str
+    kernel: Kernel
+    scale: Floats
+    weight_bits: int
+    activation_bits: int
+    input_bound: int
+
+
+class Cut(NamedTuple):
+    """A model as `layers` and what `write_client` writes. The other fields are the manifest's."""
 
     source: str
-    layers: Sequence[ClientLayer]
+    layers: Sequence[WholeLayer]
     write_client: Callable[[Path], object]
     plain: Mapping[str, str]
     exposed: Mapping[str, str]
-    input_bounds: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 def write_bundle(cut: Cut, folder: StrPath, overwrite: bool) -> Manifest:
@@ -54,28 +59,27 @@ def write_bundle(cut: Cut, folder: StrPath, overwrite: bool) -> Manifest:
     return manifest
 
 
-def _compile(cut: Cut) -> tuple[list[LayerFacts], list[Plan]]:
+def _compile(cut: Cut) -> tuple[list[LayerFacts], list[Matrix]]:
     layers: list[LayerFacts] = []
-    plans: list[Plan] = []
+    plans: list[Matrix] = []
     positions: dict[int, int] = {}  # by the identity of a matrix, which tied layers share
     with ProgressBar("Planning", len(cut.layers), unit="layers") as bar:
         for layer in cut.layers:
             bar.note(layer.name)
-            kernel = layer.link.kernels[layer.name]
-            position = positions.setdefault(id(kernel._matrix), len(plans))
+            kernel = layer.kernel
+            position = positions.setdefault(id(kernel.matrix), len(plans))
             if position == len(plans):
-                plans.append(planned(layer).plan)
-            bound = cut.input_bounds.get(layer.name, layer.input_bound)
+                plans.append(kernel.matrix.planned())
             layers.append(
                 LayerFacts(
                     layer.name,
-                    layer.geometry,
+                    kernel.geometry,
                     layer.weight_bits,
                     layer.activation_bits,
-                    bound,
-                    power_of_two(kernel.gain * bound),
+                    layer.input_bound,
+                    power_of_two(kernel.gain * layer.input_bound),
                     position,
-                    plans[position].method,
+                    plans[position].planner,
                     plans[position].additions,
                 )
             )

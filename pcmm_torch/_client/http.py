@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn
 from .._bundle.protocol import BINARY, CHUNK_BYTES, DIGEST_HEADER
 from .._display.terminal import inert
 from .._errors import ServerError
-from .._io.container import StrPath
+from .._io.atomic import StrPath
 from .._io.extras import require
 
 require("serve", "httpx", purpose="loading a model from a server")

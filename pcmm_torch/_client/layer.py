@@ -1,54 +1,40 @@
-"""The key holder's side of one layer, which needs no weights: round, send, rescale."""
+"""The key holder's side of one layer, which needs no weights: batch, round, ask and rescale."""
 
 import math
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Self
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import DTypeLike
 
+from .._bundle.manifest import LayerFacts
+from .._bundle.writing import WholeLayer
+from .._display.progress import forward_pass
 from .._display.terminal import inert
-from .._errors import RangeError
-from .._plan.geometry import Geometry
+from .._errors import FormatError, RangeError
+from .._io.limits import check_shape
+from .._io.plain import Floats
+from .._io.record import REMEDY
+from .._plan.geometry import Array
 from .link import Link
-from .watch import layer_progress
+from .product import Layer, Product, rehearsal
 
 REQUEST_VALUES = 2**20
 """The most ciphertexts in a request or its reply, unless one sample alone has more."""
 
 
-class Rehearsal(Protocol):
-    """Takes the place of every link while `summary` runs a model, in its thread only."""
-
-    def begin(self, layer: "ClientLayer", shape: tuple[int, ...]) -> None: ...
-
-    def product(self, layer: "ClientLayer", integers: Tensor, bound: int) -> Tensor: ...
-
-    def compare(self, layer: "ClientLayer", x: Tensor, y: Tensor, bias: Tensor | None) -> None: ...
-
-    def count_plain(self, macs: int) -> None:
-        """For multiply-accumulates done in the clear outside torch, where it cannot see them."""
-
-
-rehearsal: ContextVar[Rehearsal | None] = ContextVar("pcmm_rehearsal", default=None)
-
-
 @dataclass(frozen=True, eq=False)
-class ClientLayer:
+class ClientLayer(Layer):
     """A layer whose integer weights are behind `link`.
 
-    `gain` is the largest L1 norm of one output's weights, and `scale` holds each output's weight
-    scale, as float64.
+    `scale` holds each output's weight scale. Its inputs are integers within ±`input_bound`.
     """
 
-    name: str
-    geometry: Geometry
-    gain: int
-    scale: Tensor = field(repr=False)
+    scale: Floats = field(repr=False)
     weight_bits: int
     activation_bits: int
+    input_bound: int
     link: Link = field(repr=False)
 
     def __post_init__(self) -> None:
@@ -60,73 +46,91 @@ class ClientLayer:
                 f"and activation_bits ({self.activation_bits}) by {excess} in all."
             )
 
-    @property
-    def input_bound(self) -> int:
-        return (1 << (self.activation_bits - 1)) - 1
-
-    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The layer's output for a float input, in the input's dtype and on its device."""
-        if not x.is_floating_point():
-            raise TypeError(
-                f"layer '{inert(self.name)}' takes floating-point input, not {x.dtype}. "
-                "Call .float() on it first."
+    @classmethod
+    def of(cls, facts: LayerFacts, scale: Array, link: Link) -> Self:
+        """A bundle's layer, from its manifest and the scales in its client half."""
+        shape = facts.geometry.channel_shape[:1]
+        if scale.dtype != np.float64 or scale.shape != shape or not np.isfinite(scale).all():
+            raise FormatError(
+                f"the client half's scales for layer '{inert(facts.name, limit=200)}' are not "
+                f"{shape[0]} finite float64 values. {REMEDY}"
             )
-        if bias is not None:
-            bias = bias.detach().to("cpu", torch.float64).reshape(self.geometry.channel_shape)
-        return self._in_requests(x, x.dtype, lambda samples: self._rescaled(samples, bias))
+        bits = facts.weight_bits, facts.activation_bits
+        return cls(facts.name, facts.geometry, facts.gain, scale, *bits, facts.input_bound, link)
 
-    def multiply(self, integers: Tensor, bound: int) -> Tensor:
-        """The exact product, as int64, for integers within the public ±`bound`."""
-        return self._in_requests(integers, torch.int64, lambda part: self._product(part, bound))
+    def whole(self) -> WholeLayer:
+        """With its weights, which must be at hand."""
+        bits = self.weight_bits, self.activation_bits
+        return WholeLayer(
+            self.name, self.link.kernels[self.name], self.scale, *bits, self.input_bound
+        )
 
-    def _in_requests(
-        self, x: Tensor, dtype: torch.dtype, run: Callable[[Tensor], Tensor]
-    ) -> Tensor:
+    def __call__(self, x: Array, bias: Array | None = None, dtype: DTypeLike = np.float64) -> Array:
+        """The layer's output for real numbers, which are rounded sample by sample."""
+        return self._batched(x, bias, dtype, self._rounded)
+
+    def exact(self, x: Array) -> Floats:
+        """The same for an input that holds whole numbers already, and is encrypted as it is."""
+        return self._batched(x, None, np.float64, self._unrounded)
+
+    def _batched(
+        self,
+        x: Array,
+        bias: Array | None,
+        dtype: DTypeLike,
+        run: Callable[[Product, Floats], Floats],
+    ) -> Array:
         """Apply `run` to the samples of `x`, few enough at a time to keep memory in bounds."""
         try:
-            shape = tuple(self.geometry.output_shape(tuple(x.shape)))
+            y = np.empty(self.geometry.output_shape(x.shape), dtype)
         except ValueError as error:
             raise ValueError(f"layer '{inert(self.name)}': {error}") from None
+        if not y.size:
+            return y
         dims = self.geometry.sample_dims
-        count = math.prod(shape[:-dims])
-        result = torch.empty(shape, dtype=dtype, device=x.device)
-        if result.numel() == 0:
-            return result
-        if (observer := rehearsal.get()) is not None:
-            observer.begin(self, tuple(x.shape))
-        sources = x.detach().reshape(count, *x.shape[-dims:])
-        targets = result.view(count, *shape[-dims:])
-        step = max(REQUEST_VALUES // max(sources[0].numel(), targets[0].numel()), 1)
-        starts = range(0, count, step)
-        with layer_progress() as progress:
-            for request, start in enumerate(starts):
-                progress.begin(self.name, request, len(starts))
-                targets[start : start + step] = run(sources[start : start + step].cpu())
-            progress(1, 1)
-        return result
+        samples, results = x.reshape(-1, *x.shape[-dims:]), y.reshape(-1, *y.shape[-dims:])
+        if bias is not None:
+            bias = bias.reshape(self.geometry.channel_shape)
+        if (
+            values := max(x.size, y.size) // len(samples)
+        ) > REQUEST_VALUES and not self.link.simulate:
+            check_shape((values,), "one sample, flat,")
 
-    def _rescaled(self, samples: Tensor, bias: Tensor | None) -> Tensor:
-        # Each sample has its own scale, which stays here. The evaluator gets `input_bound` alone.
-        samples = samples.to(torch.float64)
-        peaks = samples.abs().amax(dim=tuple(range(1, samples.dim())), keepdim=True)
-        if not peaks.isfinite().all():
+        def ask(part: slice) -> None:
+            progress.begin(self.name, part.start / len(samples), part.stop / len(samples))
+            result = run(product, samples[part].astype(np.float64))
+            results[part] = result if bias is None else result + bias
+
+        with forward_pass(1) as progress, np.errstate(over="ignore", under="ignore"):
+            product = self.link.product_for(self, samples.shape)
+            self.link.in_requests(self, samples.shape, max(REQUEST_VALUES // values, 1), ask)
+            progress(1, 1)
+        if (observer := rehearsal.get()) is not None:
+            observer.observe(self, x, y, bias)
+        return y
+
+    def _rounded(self, product: Product, samples: Floats) -> Floats:
+        # Each sample has its own scale, which stays here. The server gets `input_bound` alone.
+        peaks = np.abs(samples).max(tuple(range(1, samples.ndim)), keepdims=True)
+        if not np.isfinite(peaks).all():
             raise RangeError(
                 f"the input of layer '{inert(self.name)}' holds "
-                f"{samples[~samples.isfinite()][0].item()}, which cannot be encrypted. Check the "
+                f"{samples[~np.isfinite(samples)][0]}, which cannot be encrypted. Check the "
                 "model's input, and the steps before this layer for an overflow."
             )
         peaks[peaks == 0] = 1
-        integers = (samples / peaks).mul_(self.input_bound).round_().to(torch.int64)
-        y = self._product(integers, self.input_bound).to(torch.float64)
-        y.mul_(self.scale.reshape(self.geometry.channel_shape) / self.input_bound).mul_(peaks)
-        if bias is not None:
-            y += bias
-        if (observer := rehearsal.get()) is not None:
-            observer.compare(self, samples, y, bias)
-        return y
+        integers = np.rint(samples / peaks * self.input_bound).astype(np.int64)
+        steps = self.scale.reshape(self.geometry.channel_shape) / self.input_bound
+        result: Floats = product(self, integers, self.input_bound) * steps * peaks
+        return result
 
-    def _product(self, integers: Tensor, bound: int) -> Tensor:
-        if (observer := rehearsal.get()) is not None:
-            return observer.product(self, integers, bound)
-        shape = tuple(self.geometry.output_shape(tuple(integers.shape)))
-        return self.link.product(self.name, integers, bound, shape=shape, gain=self.gain)
+    def _unrounded(self, product: Product, samples: Floats) -> Floats:
+        integers, bound = np.rint(samples), self.input_bound
+        if not (within := np.abs(integers) <= bound).all():
+            raise RangeError(
+                f"the input of layer '{inert(self.name)}' holds {samples[~within][0]:g}, but it "
+                f"takes integers within ±{bound}. Check the input, or export with more "
+                "activation_bits."
+            )
+        steps = self.scale.reshape(self.geometry.channel_shape)
+        return product(self, integers.astype(np.int64), bound) * steps

@@ -1,45 +1,50 @@
-"""The key holder's way to the weights: encrypt, ask an evaluator, check its reply, decrypt."""
+"""The key holder's way to the weights: it chooses each call's product, and makes the requests."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import torch
+import numpy as np
 
+from .._display.progress import current_pass
 from .._display.terminal import inert
-from .._elgamal.keys import BasePublicKey, BaseSecretKey, SecretKey
-from .._errors import KeyMismatchError, ServerError
-from .._io.plain import INT64_MAX
+from .._elgamal.keys import SecretKey
+from .._errors import KeyMismatchError
+from .._io.limits import check_bound, power_of_two
+from .._io.plain import INT64_MAX, Integers
+from .._plan.geometry import Array, Shape
 from .._plan.kernel import Kernel
+from .._tensor.keys import BasePublicKey, BaseSecretKey
+from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
-from .._tensor.wire import written_bound
-from .watch import current_pass
-
-Evaluate = Callable[[str, EncryptedTensor], EncryptedTensor]
+from .product import BadReply, Fit, Layer, Product, Resize, Transport, rehearsal
 
 
-class _InProcess:
-    """The evaluator of a model whose weights are at hand."""
+class _ForeignReply(BadReply, KeyMismatchError):
+    pass
+
+
+class InProcess:
+    """The transport of a model whose weights are at hand."""
 
     def __init__(self, kernels: Mapping[str, Kernel]) -> None:
         self._kernels = kernels
 
-    def __call__(self, name: str, request: EncryptedTensor) -> EncryptedTensor:
-        return self._kernels[name](request, progress=current_pass.get())
+    def __call__(self, name: str, request: Any) -> Any:
+        return request._through(self._kernels[name], current_pass.get())
 
 
 class Link:
-    """What the layers of one model share: the key, the evaluator and any weights at hand.
+    """What the layers of one model share: the key, the transport, and any weights at hand.
 
-    A call changes nothing here, so any number of threads may use one link.
+    Any number of threads may use one.
     """
 
     def __init__(
         self,
         *,
         key: BaseSecretKey | None = None,
-        evaluator: Evaluate | None = None,
-        kernels: Mapping[str, Kernel] | None = None,
+        transport: Transport | None = None,
+        fit: Fit | None = None,
         simulate: bool = False,
     ) -> None:
         if isinstance(key, BasePublicKey):
@@ -54,51 +59,68 @@ class Link:
                 "a key file with SecretKey.load(path)."
             )
         self.key = SecretKey.generate() if key is None else key
-        self.kernels = dict(kernels or {})
-        self.residuals: dict[str, torch.Tensor] = {}  # see rounding.py
-        self.evaluator: Evaluate = _InProcess(self.kernels) if evaluator is None else evaluator
-        self.simulate = simulate
-        self.timer: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self.kernels: dict[str, Kernel] = {}
+        self.residuals: dict[str, Array] = {}  # see rounding.py
+        self.transport = InProcess(self.kernels) if transport is None else transport
+        self.fit, self.simulate = fit, simulate
 
     @property
     def max_bound(self) -> int:
         return min(self.key.public_key._scheme.max_bound, INT64_MAX)
 
-    def simulated(self, name: str, integers: torch.Tensor, bound: int) -> torch.Tensor:
-        return self.kernels[name].simulate(integers, bound, max_bound=self.max_bound)
+    def product_for(self, layer: Layer, shape: Shape) -> Product:
+        """The product for a whole call on a batch of `shape`. Nothing else diverts a call."""
+        return rehearsal.get() or (self.simulated if self.simulate else self.encrypted)
 
-    def product(
-        self, name: str, integers: torch.Tensor, bound: int, *, shape: tuple[int, ...], gain: int
-    ) -> torch.Tensor:
-        """A layer's integer weights applied to `integers`, whose result must have `shape`.
+    def in_requests(
+        self, layer: Layer, shape: Shape, most: int, ask: Callable[[slice], None]
+    ) -> None:
+        """Call `ask` on the samples of a batch, `most` at a time or as many as the server takes."""
+        done, key_bits = 0, self.key.public_key._scheme.key_bits
+        while count := min(shape[0] - done, most):
+            if self.fit is not None:
+                count = self.fit(layer.name, (count, *shape[1:]), key_bits)
+            try:
+                ask(slice(done, done + count))
+            except Resize:
+                continue
+            done += count
 
-        The evaluator sees `bound`, so it must be a public fact and never read off the data.
-        """
-        if self.simulate:
-            return self.simulated(name, integers, bound)
-        with self.timer("encrypt"):
-            request = self.key.public_key.encrypt(integers, max_abs=bound)
-        with self.timer("evaluate"):
-            reply = self.evaluator(name, request)
-        self._check(name, reply, shape, gain * bound)
-        with self.timer("decrypt"):
-            result: torch.Tensor = self.key.decrypt(reply)
-        return result
+    def simulated(self, layer: Layer, integers: Integers, bound: int) -> Integers:
+        kernel = self.kernels[layer.name]
+        check_bound(kernel.gain * bound, self.max_bound, "this layer")
+        return kernel.simulate(integers, bound)
 
-    def _check(self, name: str, reply: object, shape: tuple[int, ...], bound: int) -> None:
-        """Refuse a reply that cannot be this layer's, before any time goes into decrypting it."""
-        subject = f"the evaluator's reply for layer '{inert(name)}'"
-        remedy = "Check that the evaluator holds the server half of this same model."
+    def encrypted(self, layer: Layer, integers: Integers, bound: int) -> Integers:
+        public = self.key.public_key
+        cipher = public._scheme.encrypt(integers.ravel(), bound)
+        request = EncryptedTensor(public, cipher, integers.shape, UNIT, bound, "int64", fresh=True)
+        reply = self.ask(layer, request)
+        values = self.key._decrypt(reply._cipher, reply.bound)
+        return values.astype(np.int64, copy=False).reshape(reply._shape)
+
+    def ask(self, layer: Layer, request: EncryptedTensor) -> EncryptedTensor:
+        """The reply. One that cannot be the layer's is refused before any decrypting."""
+        reply = self.transport(layer.name, request)
+        shape = layer.geometry.output_shape(request._shape)
+        allowed = min(power_of_two(layer.gain * request.bound), self.max_bound)
+        error = BadReply
         if not isinstance(reply, EncryptedTensor):
-            raise ServerError(f"{subject} is a {type(reply).__name__}, not an EncryptedTensor.")
-        if reply.public_key != self.key.public_key:
-            raise KeyMismatchError(f"{subject} is under another key than the request. {remedy}")
-        if tuple(reply.shape) != shape:
-            raise ServerError(f"{subject} has shape {tuple(reply.shape)}, not {shape}. {remedy}")
-        if reply.bound > (allowed := written_bound(bound, self.max_bound)):
-            raise ServerError(f"{subject} has the bound {reply.bound}, over {allowed}. {remedy}")
-        if reply.dtype != torch.int64:
-            raise ServerError(f"{subject} holds scaled values, not integers. {remedy}")
+            fault = f"is a {type(reply).__name__}, not an EncryptedTensor"
+        elif reply.public_key is not request.public_key and reply.public_key != request.public_key:
+            error, fault = _ForeignReply, "is under another key than the request"
+        elif reply._shape != shape:
+            fault = f"has shape {reply._shape}, not {shape}"
+        elif reply.bound > allowed:
+            fault = f"has the bound {reply.bound}, over {allowed}"
+        elif reply._dtype != "int64":
+            fault = "holds scaled values, not integers"
+        else:
+            return reply
+        raise error(
+            f"the evaluator's reply for layer '{inert(layer.name)}' {fault}. Check that the "
+            "evaluator holds the server half of this same model."
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
@@ -107,7 +129,7 @@ class Link:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets the kind of key and not the key: results are the same under any."""
-        return vars(self) | {"key": type(self.key), "timer": contextlib.nullcontext}
+        return vars(self) | {"key": type(self.key)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, key=state["key"].generate())

@@ -1,12 +1,13 @@
 """From a layer's float weights to its integer kernel and its client side, and back."""
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from .._display.terminal import inert
 from .._errors import RangeError
-from .._plan.geometry import Geometry
+from .._io.plain import Floats
+from .._plan.geometry import Array, Geometry
 from .._plan.kernel import Kernel
+from .._plan.matrix import row_blocks
 from .._plan.quantize import quantize_weights
 from .layer import ClientLayer
 from .link import Link
@@ -14,55 +15,54 @@ from .link import Link
 # What rounding took from each weight is kept in one byte, in steps of 1/254 of the weight's scale.
 # `summary` can then measure the error against float with no float copy of the model.
 _RESIDUAL_STEPS = 254
-_BLOCK_WEIGHTS = 2**20
+
+
+def largest_integer(bits: int) -> int:
+    return (1 << (bits - 1)) - 1
 
 
 def round_layer(
     name: str,
     geometry: Geometry,
-    weight: Tensor,
+    weight: Array,
     link: Link,
     *,
     weight_bits: int,
     activation_bits: int,
     method: str,
+    input_bound: int | None = None,
 ) -> ClientLayer:
-    """Round `weight`, which is in torch's layout, and put its kernel behind `link`."""
-    weight = weight.detach().cpu()
+    """Round `weight`, which is in torch's layout, and put its kernel behind `link`.
+
+    `input_bound` is for a layer whose inputs come already rounded, to a range of their own.
+    """
     try:
         integers, scale = quantize_weights(geometry, weight, weight_bits, per_channel=True)
     except RangeError as error:
         raise RangeError(f"layer '{inert(name)}': {error}") from None
-    kernel = Kernel(geometry, integers, method=method)
-    layer = ClientLayer(name, geometry, kernel.gain, scale, weight_bits, activation_bits, link)
-    link.kernels[name] = kernel
-    link.residuals[name] = _residual(
-        geometry.by_output(weight), geometry.by_output(integers), scale
-    )
-    return layer
-
-
-def _residual(rows: Tensor, integers: Tensor, scale: Tensor) -> Tensor:
-    residual = torch.empty(rows.shape, dtype=torch.int8)
-    step = max(_BLOCK_WEIGHTS // max(rows.shape[1], 1), 1)
-    for start in range(0, len(rows), step):
-        block = slice(start, start + step)
+    kernel = link.kernels[name] = Kernel(geometry, integers, method=method)
+    rows, integers = geometry.by_output(weight), geometry.by_output(integers)
+    residual = link.residuals[name] = np.empty(rows.shape, np.int8)
+    for block in row_blocks(*rows.shape):
         lost = rows[block] / scale[block, None] - integers[block]
-        residual[block] = lost.mul_(_RESIDUAL_STEPS).round_()
-    return residual
+        residual[block] = np.rint(lost.clip(-0.5, 0.5) * _RESIDUAL_STEPS)
+    bound = input_bound or largest_integer(activation_bits)
+    return ClientLayer(
+        name, geometry, kernel.gain, scale, weight_bits, activation_bits, bound, link
+    )
 
 
-def rounded_weight(layer: ClientLayer, dtype: torch.dtype) -> Tensor:
-    """The weights that the layer computes with, as floats in torch's layout."""
+def rounded_weight(layer: ClientLayer) -> Floats:
+    """The weights that the layer computes with, in torch's layout."""
     rows = layer.geometry.by_output(layer.link.kernels[layer.name].weights)
-    return layer.geometry.from_output((rows * layer.scale[:, None]).to(dtype))
+    return layer.geometry.from_output(rows * layer.scale[:, None])
 
 
-def float_product(layer: ClientLayer, x: Tensor) -> Tensor | None:
-    """What the float layer gives for the float64 `x` before its bias, if that can be known."""
+def float_weight(layer: ClientLayer) -> Floats | None:
+    """Those that they were rounded from, if that can be known."""
     if (residual := layer.link.residuals.get(layer.name)) is None:
         return None
-    geometry = layer.geometry
-    rows = residual.to(torch.float64).div_(_RESIDUAL_STEPS)
-    rows.add_(geometry.by_output(layer.link.kernels[layer.name].weights))
-    return geometry.forward(x, geometry.from_output(rows.mul_(layer.scale[:, None])))
+    rows = residual / _RESIDUAL_STEPS
+    rows += layer.geometry.by_output(layer.link.kernels[layer.name].weights)
+    rows *= layer.scale[:, None]
+    return layer.geometry.from_output(rows)

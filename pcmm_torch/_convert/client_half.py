@@ -1,31 +1,29 @@
-"""The client half of a PyTorch model: every tensor but the encrypted weights, and no code."""
+"""A converted model to its client half, which is every tensor but the sealed ones, and back."""
 
-import json
+import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._bundle.client_layer import client_layer
 from .._bundle.exposure import find_exposed
 from .._bundle.manifest import Manifest
+from .._bundle.torch_half import TorchHalf, write_torch_half
 from .._bundle.writing import Cut
+from .._client.layer import ClientLayer
 from .._client.link import Link
 from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .._io.container import Container, write_container
-from .._io.record import Record
+from .._io.container import DTYPE_NAMES, Container, RawArray
+from .._io.plain import to_numpy, torch_memory
 from .outline import check_outline, has_fixed_shape, outline
 from .sealed import SealedWeight
 from .sites import joined
 from .surgery import client_layers, install, plain_parts, plain_tensors, sealed_weights, uncompiled
 
-FORMAT = "pcmm.client"
-VERSION = 1
-
-_SCALES = ".scales.{}"  # no tensor of a model has a name that begins with a dot
+_CODES = {getattr(torch, name): code for code, name in DTYPE_NAMES.items()}
 _DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -51,15 +49,35 @@ def cut_module(private: nn.Module) -> Cut:
         "aliases": {n: first_names[id(t)] for n, t in tensors.items() if n not in stored},
         "dtypes": {w.layers[0].name: str(w.dtype).removeprefix("torch.") for w in weights},
     }
-    arrays = stored | {_SCALES.format(index): layer.scale for index, layer in enumerate(layers)}
-
-    def write(path: Path) -> None:
-        fields = {"model": json.dumps(description, separators=(",", ":"))}
-        write_container(path, FORMAT, VERSION, fields, arrays)
-
+    arrays = {name: _raw(name, tensor) for name, tensor in stored.items()}
+    whole = [layer.whole() for layer in layers]
     plain = plain_parts(private) | {name: "Tensor" for name in attributes if name in stored}
-    exposed = find_exposed((weight.layers for weight in weights), stored.items())
-    return Cut("pytorch", layers, write, plain, exposed)
+    floats = ((n, to_numpy(t, n)) for n, t in stored.items() if t.is_floating_point())
+    exposed = find_exposed(([layer.whole() for layer in w.layers] for w in weights), floats)
+    return Cut(
+        "pytorch",
+        whole,
+        lambda path: write_torch_half(path, description, arrays, whole),
+        plain,
+        exposed,
+    )
+
+
+def _raw(name: str, tensor: Tensor) -> RawArray:
+    if tensor.dtype not in _CODES:
+        raise UnsupportedError(f"{name!r} has dtype {tensor.dtype}, which safetensors cannot hold")
+    flat = tensor.detach().cpu().reshape(-1)
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return RawArray(_CODES[tensor.dtype], tuple(tensor.shape), flat.view(torch.uint8).numpy().data)
+
+
+def _tensor(raw: RawArray) -> Tensor:
+    dtype = getattr(torch, DTYPE_NAMES[raw.code])
+    with torch_memory():
+        tensor = torch.empty(math.prod(raw.shape), dtype=dtype, device="cpu")
+    tensor.view(torch.uint8).numpy()[:] = np.frombuffer(raw.data, np.uint8)
+    return tensor.reshape(raw.shape)
 
 
 def _tensor_attributes(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -104,14 +122,12 @@ def _check_exportable(model: nn.Module) -> None:
 
 
 @torch.inference_mode(False)
-def restore_module(manifest: Manifest, data: bytes, skeleton: nn.Module, link: Link) -> nn.Module:
+def restore_module(skeleton: nn.Module, manifest: Manifest, data: bytes, link: Link) -> nn.Module:
     """A copy of `skeleton` with the client half's tensors, and its layers behind `link`."""
-    origin = "the client half"
-    container = Container(data, origin)
-    container.expect(FORMAT, VERSION)
-    description = Record.parse(container.text("model"), origin)
+    container = TorchHalf(data)
+    description = container.description
     layers = [
-        client_layer(layer, container.tensor(_SCALES.format(index)), link)
+        ClientLayer.of(layer, container.scales(index), link)
         for index, layer in enumerate(manifest.layers.values())
     ]
     dtypes = description.record("dtypes")
@@ -143,7 +159,7 @@ def _fill(model: nn.Module, container: Container, aliases: Mapping[str, str]) ->
                     "as the exported model was built."
                 )
             if key not in tensors:
-                tensors[key] = container.tensor(key)
+                tensors[key] = _tensor(container.raw(key))
             value = tensors[key]
             fixed = old is not None and name not in held and has_fixed_shape(module, name, old)
             if fixed and _form(value) != _form(old):

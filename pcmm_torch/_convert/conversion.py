@@ -20,7 +20,8 @@ from .._client.link import Link
 from .._client.rounding import round_layer
 from .._display.progress import ProgressBar
 from .._display.terminal import inert
-from .._elgamal.keys import BaseSecretKey
+from .._io.plain import to_numpy
+from .._tensor.keys import BaseSecretKey
 from .sites import Site, find_sites
 from .surgery import finish, float_model, prepare, seal
 
@@ -124,10 +125,10 @@ def _seal_all(
                 else:
                     options = dict(zip(("weight_bits", "activation_bits"), bits[name], strict=True))
                     rounded[tie] = round_layer(
-                        name, geometry, block, link, method=method, **options
+                        name, geometry, to_numpy(block, "a weight"), link, method=method, **options
                     )
                     layers.append(rounded[tie])
                 if not link.simulate:
-                    _ = link.kernels[name].plan.additions  # compiles it now, under the bar
+                    link.kernels[name].matrix.compiled()  # now, under the bar
                 bar.advance(block.numel())
             seal(model, site, layers)

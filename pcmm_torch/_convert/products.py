@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from .._client.layer import ClientLayer
 from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .._plan.geometry import ConvGeometry
+from .._plan.geometry import Array, ConvGeometry
 from .sealed import HANDLERS, SealedWeight, handles
 
 Sizes = int | Sequence[int]
@@ -51,9 +50,26 @@ def _call(layer: ClientLayer, weight: SealedWeight, x: Tensor, bias: Tensor | No
             f"the encrypted layer '{inert(layer.name)}' cannot run under vmap or another "
             "torch.func transform. Give it the whole batch, or leave the layer out of only=."
         )
+    if not x.is_floating_point():
+        raise TypeError(
+            f"layer '{inert(layer.name)}' takes floating-point input, not {x.dtype}. "
+            "Call .float() on it first."
+        )
+
+    def compute() -> Tensor:
+        narrow = x.dtype == torch.float32
+        y = layer(_array(x), None if bias is None else _array(bias), "f4" if narrow else "f8")
+        return torch.from_numpy(y).to(x.device, x.dtype)
+
+    if not torch.is_grad_enabled():
+        return compute()
     for_weight = torch.empty(0, requires_grad=weight.requires_grad)
-    result: Tensor = _InferenceOnly.apply(layer.name, lambda: layer(x, bias), x, bias, for_weight)
+    result: Tensor = _InferenceOnly.apply(layer.name, compute, x, bias, for_weight)
     return result
+
+
+def _array(tensor: Tensor) -> Array:
+    return (tensor if tensor.itemsize >= 4 else tensor.float()).numpy(force=True)
 
 
 def _is_only_sealed(weight: object, *others: object) -> bool:
@@ -96,15 +112,6 @@ def _addmm(
     if product is NotImplemented:
         return product
     return alpha * product + beta * input if beta else alpha * product
-
-
-# torch's attention hands itself over to any tensor subclass. This is the same function with that
-# first step switched off, so it runs on and reaches `linear` with each projection's weight.
-HANDLERS[F.multi_head_attention_forward] = types.FunctionType(
-    F.multi_head_attention_forward.__code__,
-    vars(F) | {"has_torch_function": lambda _: False},
-    argdefs=F.multi_head_attention_forward.__defaults__,
-)
 
 
 def _per_axis(sizes: Sizes, dims: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from .._client.layer import ClientLayer
 from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .eager import eager
+from .hooks import eager
 
 Handler = Callable[..., Any]
 

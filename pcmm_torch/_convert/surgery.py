@@ -9,16 +9,12 @@ from torch import Tensor, nn
 
 from .._client.layer import ClientLayer
 from .._client.rounding import rounded_weight
-from .._client.watch import show_progress
 from .._display.terminal import inert
-from .._errors import UnsupportedError
-from . import products, views  # noqa: F401 (they fill the table of handlers)
+from . import attention, products, views  # noqa: F401 (they fill the table of handlers)
+from .hooks import SEALED, check_still_sealed, show_progress
 from .replica import fix_derived_weights, replicate
 from .sealed import SealedWeight
 from .sites import Site, find_sites, joined
-
-_SEALED = "_pcmm_sealed"
-"""The attribute in which a module keeps the layer name of each weight that was sealed."""
 
 
 def float_model(model: object) -> nn.Module:
@@ -56,12 +52,12 @@ def seal(
     if site.attribute not in module._parameters:
         delattr(module, site.attribute)
     module.register_parameter(site.attribute, nn.Parameter(weight, old.requires_grad))
-    if _SEALED not in vars(module):
-        vars(module)[_SEALED] = {}
-        module.register_forward_pre_hook(_check_still_sealed)
+    if SEALED not in vars(module):
+        vars(module)[SEALED] = {}
+        module.register_forward_pre_hook(check_still_sealed)
         module.register_state_dict_post_hook(_save_rounded_weights)
         module.register_load_state_dict_pre_hook(_refuse_other_weights)
-    vars(module)[_SEALED][site.attribute] = site.name
+    vars(module)[SEALED][site.attribute] = site.name
 
 
 def finish(model: nn.Module) -> None:
@@ -156,18 +152,6 @@ def _is_bias(name: str) -> bool:
     return name in ("bias", "in_proj_bias")
 
 
-def _check_still_sealed(module: nn.Module, inputs: object) -> None:
-    """Stop a layer whose weight was swapped for a plain one, as `tie_weights` would do."""
-    for part in (module, *module.children()):  # attention never calls its `out_proj`
-        for attribute, name in getattr(part, _SEALED, {}).items():
-            if not isinstance(getattr(part, attribute), SealedWeight):
-                raise UnsupportedError(
-                    f"the weight of the encrypted layer '{inert(name)}' was replaced, so the layer "
-                    "would run in the clear. Change the float model and convert it again, or leave "
-                    "the layer out of only=."
-                )
-
-
 def _own_sealed(module: nn.Module, prefix: str) -> Iterator[tuple[str, SealedWeight]]:
     for name, parameter in module._parameters.items():
         if isinstance(parameter, SealedWeight):
@@ -178,7 +162,9 @@ def _values(weight: SealedWeight) -> Tensor | None:
     """The rounded weights as floats, or None where only the evaluator has them."""
     if not all(layer.name in layer.link.kernels for layer in weight.layers):
         return None
-    values = torch.cat([rounded_weight(layer, weight.dtype) for layer in weight.layers])
+    values = torch.cat(
+        [torch.from_numpy(rounded_weight(layer)).to(weight.dtype) for layer in weight.layers]
+    )
     return values.T.contiguous() if weight.flipped else values
 
 

@@ -2,14 +2,6 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import TextIO
-
-
-def is_terminal(stream: TextIO | None) -> bool:
-    try:
-        return stream is not None and stream.isatty()
-    except (AttributeError, ValueError):  # a stand-in with no isatty, or a closed file
-        return False
 
 
 def inert(text: object, *, limit: int | None = None) -> str:

@@ -1,20 +1,14 @@
-"""Which implementation of the curve arithmetic runs, and on how many threads."""
+"""Which implementation of the curve arithmetic runs."""
 
 import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-
-import torch
 
 from .. import _native
 from .._errors import UnsupportedError
 
-Progress = Callable[[int, int], object]
-"""Called now and then with the work done so far and the total."""
-
-_chosen: ContextVar[str | None] = ContextVar("pcmm_backend", default=None)
+chosen: ContextVar[str | None] = ContextVar("pcmm_backend", default=None)
 
 
 @functools.cache
@@ -40,22 +34,14 @@ def backends() -> list[str]:
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Use the backend `name` inside a `with` block, in this thread. Overrides `PCMM_BACKEND`."""
-    token = _chosen.set(_checked(name, "use_backend"))
+    token = chosen.set(_checked(name, "use_backend"))
     try:
         yield
     finally:
-        _chosen.reset(token)
+        chosen.reset(token)
 
 
-def current_backend() -> str:
-    """The backend that a call made now would use."""
-    if chosen := _chosen.get():
-        return chosen
-    if named := os.environ.get("PCMM_BACKEND"):
-        return _checked(named, "PCMM_BACKEND")
-    return _available()[0]
-
-
-def job(progress: Progress | None = None) -> _native.Job:
-    """The current backend and torch's thread count, for one native call."""
-    return _native.Job(current_backend(), torch.get_num_threads(), progress)
+@functools.lru_cache(maxsize=8)
+def default(setting: str | None) -> str:
+    """The backend outside `use_backend`, given the value of PCMM_BACKEND."""
+    return _checked(setting, "PCMM_BACKEND") if setting else _available()[0]

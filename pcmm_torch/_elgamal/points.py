@@ -6,19 +6,21 @@ key 32 big-endian bytes. Bounds are public, and callers keep them within `MAX_BO
 """
 
 import functools
+import os
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
+from .._display.progress import Progress
 from .._errors import DecryptionError, FormatError
-from .backend import Progress, current_backend, job
+from .._io.limits import thread_count
+from .._scheme.scheme import EC_ELGAMAL, Cipher, Layout, Scheme
+from .backend import chosen, default
 
 Ciphertexts = NDArray[np.uint64]
 Integers = NDArray[np.int64]
-Layout = tuple[Integers, Integers]
-"""Where a matrix lies in a flat array: entry (i, j) is at `rows[i] + columns[j]`."""
 
 MAX_BOUND: int = _native.MAX_BOUND
 
@@ -26,8 +28,18 @@ _MIN_LOG_BITS = 10
 _MAX_LOG_BITS = 22  # 64 MB
 
 
+def current_backend() -> str:
+    """The backend that a call made now would use."""
+    return chosen.get() or default(os.environ.get("PCMM_BACKEND"))
+
+
+def job(progress: Progress | None = None) -> _native.Job:
+    """The backend and the threads for one native call."""
+    return _native.Job(current_backend(), thread_count(), progress)
+
+
 def _packed(array: NDArray[Any]) -> NDArray[Any]:
-    return np.require(array, requirements=["C", "A"])
+    return array if array.flags.carray else np.require(array, requirements=["C", "A"])
 
 
 @functools.lru_cache(maxsize=64)
@@ -137,9 +149,11 @@ def run(
     describe a batch, a transpose or the patches of a convolution without a copy.
     """
 
+    width = source.shape[-2]  # the points in one ciphertext
+
     def in_points(layout: Layout) -> Layout:
         rows, columns = layout
-        return _packed(2 * rows), (2 * columns[:, None] + np.arange(2)).ravel()
+        return _packed(width * rows), (width * columns[:, None] + np.arange(width)).ravel()
 
     program.run(
         job(progress), _packed(source), *in_points(source_layout), target, *in_points(target_layout)
@@ -157,3 +171,34 @@ def decode(data: NDArray[np.uint8]) -> NDArray[np.uint64]:
         return _native.decode(job(), _packed(data))
     except _native.BadPointError as error:
         raise FormatError(f"{error}. The data is damaged; get it again from its sender.") from None
+
+
+class ElGamal(Scheme):
+    """As a `Scheme`. Only encryption and re-randomisation depend on the key."""
+
+    name = EC_ELGAMAL
+    key_bits = 256
+    max_bound = MAX_BOUND
+    wire_shape = (2, 33)
+
+    add = staticmethod(add)
+    negate = staticmethod(negate)
+    add_plain = staticmethod(add_plain)
+    multiply = staticmethod(scale)
+    run = staticmethod(run)
+    decode = staticmethod(decode)
+
+    def __init__(self, key_bytes: bytes) -> None:
+        self.key_bytes = key_bytes
+
+    def zeros(self, count: int) -> Cipher:
+        return np.zeros((count, 2, 8), np.uint64)
+
+    def encrypt(self, values: Integers, bound: int) -> Cipher:
+        return encrypt(self.key_bytes, values, bound)
+
+    def rerandomize(self, cipher: Cipher) -> Cipher:
+        return rerandomize(self.key_bytes, cipher)
+
+    def encode(self, cipher: Cipher) -> NDArray[np.uint8]:
+        return encode(cipher)

@@ -9,78 +9,60 @@ import json
 import math
 import os
 import reprlib
-import secrets
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike, NDArray
 
 from .._errors import FormatError, UnsupportedError
+from .atomic import Buffer, StrPath, write_atomically
 from .limits import check_limit, known_size, read_rest
-from .plain import torch_memory
+from .record import Record
 
-StrPath = str | os.PathLike[str]
-Buffer = bytes | bytearray | memoryview
-Arrays = Mapping[str, NDArray[Any] | torch.Tensor]
-
-_CODES = {
-    "bool": "BOOL",
-    "uint8": "U8",
-    "uint16": "U16",
-    "uint32": "U32",
-    "uint64": "U64",
-    "int8": "I8",
-    "int16": "I16",
-    "int32": "I32",
-    "int64": "I64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "float32": "F32",
-    "float64": "F64",
-    "complex64": "C64",
+_NUMPY_CODES = {
+    np.dtype(name): code
+    for name, code in {
+        **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+        **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+        **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+        "bool": "BOOL",
+        "complex64": "C64",
+    }.items()
 }
-_TORCH_DTYPES: dict[str, torch.dtype] = {
-    code: getattr(torch, name) for name, code in _CODES.items()
-}
-_ONLY_IN_TORCH = ("float8_e4m3fn", "float8_e5m2", "bfloat16")
-_NUMPY_DTYPES = {
-    code: np.dtype(name) for name, code in _CODES.items() if name not in _ONLY_IN_TORCH
-}
-_NUMPY_CODES = {dtype: code for code, dtype in _NUMPY_DTYPES.items()}
-_TORCH_CODES = {dtype: code for code, dtype in _TORCH_DTYPES.items()}
+_NUMPY_DTYPES = {code: dtype for dtype, code in _NUMPY_CODES.items()}
+_ITEM_SIZES = {code: dtype.itemsize for code, dtype in _NUMPY_DTYPES.items()}
+_ITEM_SIZES |= {"F8_E4M3": 1, "F8_E5M2": 1, "BF16": 2}
+DTYPE_NAMES = {code: dtype.name for code, dtype in _NUMPY_DTYPES.items()}
+DTYPE_NAMES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BF16": "bfloat16"}
 
 _MAX_HEADER = 100_000_000  # the limit of the safetensors format
 _MAX_DIMS = 32
 _REMEDY = "Get it again from its source."
 
 
-class _Entry(NamedTuple):
+class RawArray(NamedTuple):
+    """An array as it is stored, which serves for the dtypes that numpy lacks too."""
+
     code: str
     shape: tuple[int, ...]
     data: memoryview
 
 
-def _entry(name: str, array: NDArray[Any] | torch.Tensor) -> _Entry:
-    if isinstance(array, torch.Tensor):
-        code = _TORCH_CODES.get(array.dtype)
-        flat = array.detach().cpu().reshape(-1)
-        if flat.stride() != (1,):
-            flat = flat.clone(memory_format=torch.contiguous_format)
-        data = flat.view(torch.uint8).numpy()
-    else:
-        code = _NUMPY_CODES.get(array.dtype)
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if code is None:
+Arrays = Mapping[str, NDArray[Any] | RawArray]
+
+
+def _entry(name: str, array: NDArray[Any] | RawArray) -> RawArray:
+    if isinstance(array, RawArray):
+        return array
+    if array.dtype not in _NUMPY_CODES:
         raise UnsupportedError(f"{name!r} has dtype {array.dtype}, which safetensors cannot hold")
-    return _Entry(code, tuple(array.shape), data.data)
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return RawArray(_NUMPY_CODES[array.dtype], array.shape, data.data)
 
 
-def _checksum(fields: Mapping[str, str], entries: Mapping[str, _Entry]) -> str:
+def _checksum(fields: Mapping[str, str], entries: Mapping[str, RawArray]) -> str:
     """Covers the content and not its arrangement, so any safetensors writer may copy a file."""
     names = sorted(entries)
     outline = [
@@ -100,7 +82,7 @@ def _chunks(
     metadata = {"format": format, "version": str(version), **dict(sorted(fields.items()))}
     checksum = metadata["checksum"] = _checksum(metadata, entries)
     # With the widest elements first, every array is aligned.
-    names = sorted(entries, key=lambda name: (-_TORCH_DTYPES[entries[name].code].itemsize, name))
+    names = sorted(entries, key=lambda name: (-_ITEM_SIZES[entries[name].code], name))
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name in names:
@@ -126,32 +108,6 @@ def write_container(
     return checksum
 
 
-def write_atomically(path: StrPath, chunks: Iterable[Buffer], *, private: bool = False) -> None:
-    """Replace `path` whole or not at all. A private file has mode 0600 from its first byte."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        raise OSError(f"{os.fspath(path)!r} is a device or a pipe; give the path of a file")
-    draft = target.parent / f".pcmm-{secrets.token_hex(8)}.tmp"
-    try:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with os.fdopen(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except BaseException as error:
-        if draft.exists():
-            draft.unlink()
-        if isinstance(error, OSError) and error.errno:  # name the caller's path, not the draft
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        raise
-    folder = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
 def _are_sizes(values: object) -> bool:
     return isinstance(values, list) and all(type(v) is int and v >= 0 for v in values)
 
@@ -168,7 +124,7 @@ def _header_length(start: bytes, origin: str) -> int:
     return length
 
 
-class Container:
+class Container(Record):
     """Bytes whose layout has been checked, with typed access that names whatever is wrong.
 
     Given `size`, `data` is only the header of that many bytes, and the arrays cannot be read.
@@ -177,18 +133,18 @@ class Container:
     def __init__(self, data: Buffer, origin: str, size: int | None = None) -> None:
         if not isinstance(data, Buffer):
             raise TypeError(f"expected bytes, not {type(data).__name__}; `load` reads a path")
-        self.origin = origin
+        super().__init__({}, origin, remedy=_REMEDY)
         data = memoryview(data).cast("B")
         size = size or len(data)
         check_limit("max_file_bytes", size, f"{origin} has {size} bytes")
         header, body = self._split(data)
         room = size - (len(data) - len(body))
-        self.fields: dict[str, str] = header.pop("__metadata__", {})
+        self.fields = header.pop("__metadata__", {})
         if not isinstance(self.fields, dict) or not all(
             isinstance(value, str) for value in self.fields.values()
         ):
             raise self.error("__metadata__", "is not a map of strings")
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, RawArray] = {}
         end = 0
         for start, stop, name in sorted(self._span(name, item) for name, item in header.items()):
             if start != end:
@@ -196,7 +152,7 @@ class Container:
             if stop > room:
                 raise self.error(name, f"is cut short by {stop - room} bytes")
             item, end = header[name], stop
-            self._entries[name] = _Entry(item["dtype"], tuple(item["shape"]), body[start:stop])
+            self._entries[name] = RawArray(item["dtype"], tuple(item["shape"]), body[start:stop])
         if end != room:
             raise FormatError(f"{origin} has {room - end} bytes past its end. {_REMEDY}")
 
@@ -213,12 +169,12 @@ class Container:
         if not isinstance(item, dict):
             raise self.error(name, "does not describe an array")
         code, shape, offsets = (item.get(key, ()) for key in ("dtype", "shape", "data_offsets"))
-        if not isinstance(code, str) or code not in _TORCH_DTYPES:
+        if not isinstance(code, str) or code not in _ITEM_SIZES:
             raise self.error(name, f"has the unknown dtype {reprlib.repr(code)}")
         # An empty array has no bytes to limit its other axes, so they get a limit of their own.
         if not _are_sizes(shape) or len(shape) > _MAX_DIMS or math.prod(filter(None, shape)) >> 48:
             raise self.error(name, f"has the impossible shape {reprlib.repr(shape)}")
-        size = math.prod(shape) * _TORCH_DTYPES[code].itemsize
+        size = math.prod(shape) * _ITEM_SIZES[code]
         if not _are_sizes(offsets) or len(offsets) != 2 or offsets[1] - offsets[0] != size:
             raise self.error(name, f"needs {size} bytes but has offsets {reprlib.repr(offsets)}")
         return offsets[0], offsets[1], name
@@ -229,20 +185,12 @@ class Container:
         if found != format:
             kind = "no 'format' field" if found is None else f"the format {reprlib.repr(found)}"
             raise FormatError(f"{self.origin} has {kind}, where {format!r} is needed.")
-        if (found_version := self.integer("version", 1, 2**31)) > version:
-            raise FormatError(
-                f"{self.origin} has version {found_version} of {format!r}, and this release reads "
-                f"up to version {version}. Upgrade pcmm-torch."
-            )
+        self.check_version(format, version)
 
     def verify(self) -> None:
         """Refuse content that does not match its checksum."""
         if self.checksum != _checksum(self.fields, self._entries):
             raise self.error("checksum", "does not match the content, which has been altered")
-
-    def error(self, name: str, problem: str) -> FormatError:
-        """The error for a field or an array that is wrong."""
-        return FormatError(f"in {self.origin}, {name[:200]!r} {problem}. {_REMEDY}")
 
     @property
     def names(self) -> Collection[str]:
@@ -254,25 +202,14 @@ class Container:
         return self.text("checksum")
 
     def text(self, name: str) -> str:
-        if name not in self.fields:
-            raise self.error(name, "is missing")
-        return self.fields[name]
+        return self.get(name, str)
 
-    def integer(self, name: str, low: int, high: int) -> int:
-        text = self.text(name)
-        digits = text.removeprefix("-")
-        if digits.isascii() and digits.isdigit() and len(digits) < 4000:
-            value = int(text)
-            if low <= value <= high:
-                return value
-        raise self.error(
-            name, f"is {reprlib.repr(text)}, not an integer from {low} to {reprlib.repr(high)}"
-        )
-
-    def choice(self, name: str, options: Collection[str]) -> str:
-        if (text := self.text(name)) not in options:
-            raise self.error(name, f"is {reprlib.repr(text)}, not one of {', '.join(options)}")
-        return text
+    def _whole_number(self, name: str) -> int:
+        """Every field of a container is text."""
+        digits = (text := self.text(name)).removeprefix("-")
+        if not (digits.isascii() and digits.isdigit() and len(digits) < 4000):
+            raise self.error(name, f"is {reprlib.repr(text)}, not an integer")
+        return int(text)
 
     def hex(self, name: str) -> bytes:
         text = self.text(name)
@@ -288,13 +225,13 @@ class Container:
         except (ValueError, RecursionError):
             raise self.error(name, "is not valid JSON") from None
 
-    def _find(self, name: str) -> _Entry:
+    def raw(self, name: str) -> RawArray:
         if name not in self._entries:
             raise self.error(name, "is missing")
         return self._entries[name]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._find(name).shape
+        return self.raw(name).shape
 
     def array(
         self,
@@ -303,7 +240,7 @@ class Container:
         shape: tuple[int | None, ...] | None = None,
     ) -> NDArray[Any]:
         """A read-only view, given its dtype or dtypes and its shape, where None is any size."""
-        entry = self._find(name)
+        entry = self.raw(name)
         allowed: Collection[str] = _NUMPY_DTYPES
         if dtype is not None:
             options: tuple[Any, ...] = dtype if isinstance(dtype, tuple) else (dtype,)
@@ -317,14 +254,6 @@ class Container:
             raise self.error(name, f"has shape {entry.shape}, not {shape}".replace("None", "any"))
         view = np.frombuffer(entry.data.toreadonly(), _NUMPY_DTYPES[entry.code])
         return np.require(view, requirements="A").reshape(entry.shape)
-
-    def tensor(self, name: str) -> torch.Tensor:
-        """A copy of an array of any dtype, those that numpy lacks included."""
-        code, shape, data = self._find(name)
-        with torch_memory():
-            tensor = torch.empty(math.prod(shape), dtype=_TORCH_DTYPES[code], device="cpu")
-        tensor.view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
-        return tensor.reshape(shape)
 
 
 Screen = Callable[[Container], object]

@@ -1,15 +1,19 @@
-"""Limits on the memory and the work that a file, a message or one call may ask for."""
+"""Limits on the memory, the work and the threads that a file, a message or one call may ask for."""
 
 import math
 import operator
 import os
 import re
 import stat
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, Literal, SupportsIndex, cast
 
 from .._errors import FormatError, RangeError
+from .extras import loaded_torch
+from .machine import cores
+from .plain import describe_integer
 
 Name = Literal[
     "max_elements",
@@ -34,6 +38,7 @@ _MOST_DIMENSIONS = 30  # numpy broadcasts up to 32 axes, and the stored points t
 _READ_BYTES = 2**20
 
 _chosen: dict[Name, int] = {}
+_threads: int | None = None
 
 
 class LimitError(RangeError, FormatError):
@@ -103,6 +108,41 @@ def check_shape(shape: Sequence[int], what: str) -> None:
         )
     claim = f"{what} has the shape {tuple(shape)}"
     check_limit("max_elements", math.prod(filter(None, shape)), claim, "Work in smaller batches")
+
+
+def power_of_two(bound: int) -> int:
+    """A bound as it is published, rounded up: exact, it would give away a norm of the weights."""
+    return 1 << max(bound - 1, 0).bit_length()
+
+
+def check_bound(bound: int, max_bound: int, operation: str) -> int:
+    """Return `bound` if a result that large could be decrypted."""
+    if bound > max_bound:
+        excess = ((bound - 1) // max_bound).bit_length()
+        raise RangeError(
+            f"{operation} could give integers up to {describe_integer(bound)}, but only those up "
+            f"to {describe_integer(max_bound)} can be decrypted. Lower weight_bits or the input's "
+            f"bits (max_abs, for integers) by {excess} in all, decrypt and encrypt again before "
+            "this step, or use a scheme or key with more range (pcmm_torch.paillier)."
+        )
+    return bound
+
+
+def set_threads(count: int) -> None:
+    """For the commands, which may run with torch or without."""
+    global _threads
+    _threads = count
+    if torch := loaded_torch():
+        torch.set_num_threads(count)
+
+
+def thread_count() -> int:
+    """For one call: torch's count once torch is imported, or else one for each usable core."""
+    try:
+        return int(sys.modules["torch"].get_num_threads())
+    except (KeyError, AttributeError):
+        named = os.environ.get("OMP_NUM_THREADS", "")  # which torch would have obeyed
+        return _threads or (int(named) if re.fullmatch("[1-9][0-9]{0,3}", named) else cores())
 
 
 def known_size(file: BinaryIO) -> int | None:

@@ -4,16 +4,8 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
-from .container import (
-    Arrays,
-    Buffer,
-    Container,
-    StrPath,
-    pack,
-    read_container,
-    unpack,
-    write_container,
-)
+from .atomic import Buffer, StrPath
+from .container import Arrays, Container, pack, read_container, unpack, write_container
 
 Content = tuple[dict[str, str], Arrays]
 """The fields and the arrays of a container."""

@@ -3,18 +3,21 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from .._errors import RangeError, UnsupportedError
+from .extras import is_tensor
 
 Integers = NDArray[Any]
 """int64, or Python integers in an array of objects where they need not fit."""
 
 Floats = NDArray[np.float64]
+
+Dtype = Literal["int64", "float32", "float64"]
+"""What a tensor decrypts to. A result takes the latest in this list of those of its operands."""
 
 INT64_MAX = 2**63 - 1
 
@@ -27,11 +30,15 @@ class Plain(NamedTuple):
     """An operand's values, and the dtype that a result inherits from it."""
 
     values: NDArray[Any]
-    dtype: torch.dtype
+    dtype: Dtype
 
     @property
     def is_integer(self) -> bool:
-        return self.dtype == torch.int64
+        return self.dtype == "int64"
+
+
+def widest(*dtypes: Dtype) -> Dtype:
+    return "float64" if "float64" in dtypes else "float32" if "float32" in dtypes else "int64"
 
 
 @contextlib.contextmanager
@@ -45,16 +52,16 @@ def torch_memory() -> Iterator[None]:
         raise
 
 
-def to_numpy(value: object, what: str) -> NDArray[Any]:
+def to_numpy(value: Any, what: str) -> NDArray[Any]:
     """Real numbers of any origin as an array, without a copy where possible."""
-    if isinstance(value, torch.Tensor):
+    if is_tensor(value):
         if value.is_meta or value.is_quantized or value.is_nested:
             raise DtypeError(f"{what} must be an ordinary tensor, not meta, quantized or nested")
         with torch_memory():
             tensor = value.detach().cpu().to_dense()
             if tensor.is_floating_point() and tensor.itemsize < 4:
                 tensor = tensor.float()
-        array = tensor.numpy(force=True)
+        array: NDArray[Any] = tensor.numpy(force=True)
     elif np.ma.is_masked(value):
         raise DtypeError(f"{what} has masked entries; fill them first")
     else:
@@ -79,7 +86,7 @@ def to_plain(value: object, what: str) -> Plain:
     """Integers as `Integers`, and anything else as finite float64."""
     array = to_numpy(value, what)
     if array.dtype.kind != "f":
-        return Plain(widen(array), torch.int64)
+        return Plain(widen(array), "int64")
     if not (finite := np.isfinite(array)).all():
         index = first_index(~finite)
         raise RangeError(
@@ -87,8 +94,8 @@ def to_plain(value: object, what: str) -> Plain:
             "used. Replace it first, for instance with torch.nan_to_num."
         )
     # As in torch, Python's floats have no width of their own.
-    double = array.itemsize >= 8 and isinstance(value, torch.Tensor | np.ndarray)
-    return Plain(array.astype(np.float64, copy=False), torch.float64 if double else torch.float32)
+    double = array.itemsize >= 8 and (is_tensor(value) or isinstance(value, np.ndarray))
+    return Plain(array.astype(np.float64, copy=False), "float64" if double else "float32")
 
 
 def widen(array: NDArray[Any]) -> Integers:

@@ -26,8 +26,10 @@ def _no_constant(name: str) -> NoReturn:
 class Record:
     """One JSON object. `path` is its place in the whole, such as `layers[2].`."""
 
-    def __init__(self, fields: dict[str, Any], origin: str, path: str = "") -> None:
-        self.fields, self._origin, self._path = fields, origin, path
+    def __init__(
+        self, fields: dict[str, Any], origin: str, path: str = "", remedy: str = REMEDY
+    ) -> None:
+        self.fields, self.origin, self._path, self._remedy = fields, origin, path, remedy
 
     @classmethod
     def parse(cls, text: str | bytes, origin: str) -> Self:
@@ -40,7 +42,9 @@ class Record:
         return cls(fields, origin)
 
     def error(self, name: str, problem: str) -> FormatError:
-        return FormatError(f"in {self._origin}, {(self._path + name)[:200]!r} {problem}. {REMEDY}")
+        return FormatError(
+            f"in {self.origin}, {(self._path + name)[:200]!r} {problem}. {self._remedy}"
+        )
 
     def _checked(self, name: str, value: object, kind: type[_T]) -> _T:
         if type(value) is not kind:
@@ -52,10 +56,22 @@ class Record:
             raise self.error(name, "is missing")
         return self._checked(name, self.fields[name], kind)
 
+    def _whole_number(self, name: str) -> int:
+        return self.get(name, int)
+
     def integer(self, name: str, low: int, high: int) -> int:
-        if not low <= (value := self.get(name, int)) <= high:
-            raise self.error(name, f"is {reprlib.repr(value)}, not from {low} to {high}")
+        if not low <= (value := self._whole_number(name)) <= high:
+            raise self.error(
+                name, f"is {reprlib.repr(value)}, not from {low} to {reprlib.repr(high)}"
+            )
         return value
+
+    def check_version(self, format: str, newest: int) -> None:
+        if (version := self.integer("version", 1, 2**31)) > newest:
+            raise FormatError(
+                f"{self.origin} has version {version} of {format!r}, and this release reads up to "
+                f"version {newest}. Upgrade pcmm-torch."
+            )
 
     def choice(self, name: str, options: Collection[str]) -> str:
         if (text := self.get(name, str)) not in options:
@@ -69,8 +85,8 @@ class Record:
         return {k: self._checked(f"{name}.{k}", v, kind) for k, v in self.get(name, dict).items()}
 
     def record(self, name: str) -> "Record":
-        return Record(self.get(name, dict), self._origin, f"{self._path}{name}.")
+        return Record(self.get(name, dict), self.origin, f"{self._path}{name}.")
 
     def records(self, name: str) -> list["Record"]:
         items = enumerate(self.list_of(name, dict))
-        return [Record(item, self._origin, f"{self._path}{name}[{i}].") for i, item in items]
+        return [Record(item, self.origin, f"{self._path}{name}[{i}].") for i, item in items]

@@ -6,13 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-import torch
-import torch.nn.functional as F
+import numpy as np
+from numpy.typing import NDArray
 
 from .._errors import FormatError
 from .._io.plain import check_integer
+from .._scheme.scheme import Indices
 
 Shape = tuple[int, ...]
+Array = NDArray[Any]
 
 _LARGEST = 2**31 - 1
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -45,8 +47,11 @@ class Geometry(abc.ABC):
         """How many times each weight is used on an input of `shape`."""
 
     @abc.abstractmethod
-    def forward(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        """The plain operation, with no bias."""
+    def sources(self, shape: Sequence[int]) -> list[Indices]:
+        """For each spatial axis, the input place that each output place reads through each tap.
+
+        Each array has the shape (output places, taps), and holds -1 where a zero is read.
+        """
 
     @abc.abstractmethod
     def to_json(self) -> dict[str, Any]: ...
@@ -59,11 +64,11 @@ class Geometry(abc.ABC):
         """The ciphertexts that an input of `shape` causes to be made, the output included."""
         return math.prod(self.output_shape(shape))
 
-    def by_output(self, weight: torch.Tensor) -> torch.Tensor:
+    def by_output(self, weight: Array) -> Array:
         """The weight as a matrix with a row for each output feature."""
-        return weight.flatten(1)
+        return weight.reshape(len(weight), -1)
 
-    def from_output(self, rows: torch.Tensor) -> torch.Tensor:
+    def from_output(self, rows: Array) -> Array:
         """The inverse of `by_output`."""
         return rows.reshape(self.weight_shape)
 
@@ -100,8 +105,8 @@ class LinearGeometry(Geometry):
     def columns(self, shape: Sequence[int]) -> int:
         return math.prod(self.output_shape(shape)[:-1])
 
-    def forward(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return F.linear(x, weight)
+    def sources(self, shape: Sequence[int]) -> list[Indices]:
+        return []
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": "linear", **dataclasses.asdict(self)}
@@ -238,38 +243,46 @@ class ConvGeometry(Geometry):
             return outputs + self.columns(shape) * self.out_channels * math.prod(self.kernel_size)
         return outputs + math.prod(shape[: -self.dims]) * math.prod(self.padded_sizes(shape))
 
-    def by_output(self, weight: torch.Tensor) -> torch.Tensor:
+    def by_output(self, weight: Array) -> Array:
         if self.transposed:
-            weight = weight.unflatten(0, (self.groups, -1)).transpose(1, 2)
+            weight = weight.reshape(self.groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         return weight.reshape(self.out_channels, -1)
 
-    def from_output(self, rows: torch.Tensor) -> torch.Tensor:
+    def from_output(self, rows: Array) -> Array:
         if self.transposed:
             rows = rows.reshape(self.groups, -1, self.in_channels // self.groups, *self.kernel_size)
-            rows = rows.transpose(1, 2)
+            rows = rows.swapaxes(1, 2)
         return rows.reshape(self.weight_shape)
 
-    def forward(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        options = {"stride": self.stride, "dilation": self.dilation, "groups": self.groups}
-        if self.transposed:
-            full = getattr(F, f"conv_transpose{self.dims}d")(x, weight, **options)
-            return _padded(full, [(-before, -after) for before, after in self.padding], "zeros")
-        padded = _padded(x, self.padding, self.padding_mode)
-        result: torch.Tensor = getattr(F, f"conv{self.dims}d")(padded, weight, **options)
-        return result
+    def padded_places(self, axis: int, size: int) -> Indices:
+        """For each place along a padded axis, the input place that it copies, or -1 for a zero."""
+        before, after = self.padding[axis]
+        places = np.arange(-before, size + after)
+        if self.padding_mode == "reflect":
+            return np.minimum(np.abs(places), 2 * (size - 1) - places)
+        if self.padding_mode == "replicate":
+            return places.clip(0, size - 1)
+        if self.padding_mode == "circular":
+            return places % size
+        return np.where((places >= 0) & (places < size), places, -1)
+
+    def sources(self, shape: Sequence[int]) -> list[Indices]:
+        tables = []
+        sizes = zip(shape[-self.dims :], self.output_shape(shape)[-self.dims :], strict=True)
+        for axis, (size, outputs) in enumerate(sizes):
+            places, stride = np.arange(outputs)[:, None], self.stride[axis]
+            offsets = np.arange(self.kernel_size[axis]) * self.dilation[axis]
+            if self.transposed:
+                source, rest = np.divmod(places + self.padding[axis][0] - offsets, stride)
+                tables.append(np.where((rest == 0) & (source >= 0) & (source < size), source, -1))
+            else:
+                tables.append(self.padded_places(axis, size)[places * stride + offsets])
+        return tables
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self) | {"padding": [list(pair) for pair in self.padding]}
         lists = {name: list(value) for name, value in fields.items() if isinstance(value, tuple)}
         return {"kind": "conv", **fields, **lists}
-
-
-def _padded(x: torch.Tensor, padding: Sequence[tuple[int, int]], mode: str) -> torch.Tensor:
-    """Pad where `padding` is positive, and then crop where it is negative."""
-    if any(widths := [max(width, 0) for pair in reversed(padding) for width in pair]):
-        x = F.pad(x, widths, "constant" if mode == "zeros" else mode)
-    crops = (slice(max(-before, 0), after if after < 0 else None) for before, after in padding)
-    return x[(..., *crops)]
 
 
 def geometry_from_json(fields: object) -> Geometry:

@@ -7,23 +7,17 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from .._elgamal.backend import Progress
-from .._elgamal.points import MAX_BOUND
-from .._io.plain import INT64_MAX, Floats
-from .._scheme.scheme import check_bound
-from .._tensor.arithmetic import aligned
-from .._tensor.plan import Plan
-from .._tensor.products import layout_along, run_matrix
-from .._tensor.tensor import EncryptedTensor, require_encrypted
-from .geometry import ConvGeometry, Geometry
-from .matrix import DenseMatrix, Matrix, SparseMatrix, integer_weights, row_blocks
+from .._display.progress import Progress
+from .._io.limits import check_bound
+from .._io.plain import INT64_MAX, Integers
+from .._native import Program
+from .._scheme.scheme import Cipher, Summable
+from .clear import EXACT_IN_FLOAT64, exact_product
+from .geometry import ConvGeometry, Geometry, Shape
+from .matrix import DenseMatrix, Matrix, SparseMatrix, integer_weights
 from .patches import convolve, convolve_transposed, overlap_additions
-
-_EXACT_IN_FLOAT64 = 2**53
-_SIMULATED_AT_ONCE = 2**23  # float64 values in torch's im2col copy
 
 
 def _block_shape(geometry: Geometry) -> tuple[int, int, int]:
@@ -85,14 +79,14 @@ class Kernel:
         if array.shape != geometry.weight_shape:
             raise ValueError(f"the weights have shape {array.shape}, not {geometry.weight_shape}")
         self.geometry = geometry
-        self._matrix = _matrix_of(geometry, array, method)
+        self.matrix = _matrix_of(geometry, array, method)
 
     @classmethod
     def from_matrix(cls, geometry: Geometry, matrix: Matrix) -> Self:
         """The kernel whose plan has this matrix, which need not be compiled."""
         _weights_of(geometry, matrix)
         kernel = cls.__new__(cls)
-        kernel.geometry, kernel._matrix = geometry, matrix
+        kernel.geometry, kernel.matrix = geometry, matrix
         return kernel
 
     def with_geometry(self, geometry: Geometry) -> Self:
@@ -106,37 +100,27 @@ class Kernel:
             raise ValueError(f"weights made for {self.geometry} do not fit {geometry}")
         kernel = copy.copy(self)
         kernel.geometry = geometry
-        vars(kernel).pop("gain", None)
         return kernel
 
     @property
-    def method(self) -> str:
-        """The method that was asked for. `plan.method` is the one that "auto" chose."""
-        return self._matrix.method
-
-    @property
-    def weights(self) -> torch.Tensor:
+    def weights(self) -> NDArray[Any]:
         """In torch's layout and the narrowest dtype. It may share memory, so do not modify it."""
-        return torch.from_numpy(_weights_of(self.geometry, self._matrix))
+        return _weights_of(self.geometry, self.matrix)
 
-    @property
-    def plan(self) -> Plan:
-        return Plan(self._matrix)
-
-    @property
-    def compiled(self) -> bool:
-        return self._matrix.is_compiled
+    @functools.cached_property
+    def _program(self) -> Program:
+        return self.matrix.compiled()[0]
 
     @functools.cached_property
     def gain(self) -> int:
         """The largest L1 norm of the weights that meet in one output."""
         geometry = self.geometry
         if not isinstance(geometry, ConvGeometry) or not geometry.transposed:
-            return self._matrix.gain
+            return self.matrix.gain
         # Two taps meet in an output only if their offsets agree modulo the stride.
         offsets = np.indices(geometry.kernel_size).reshape(geometry.dims, -1).T * geometry.dilation
         _, phases = np.unique(offsets % geometry.stride, axis=0, return_inverse=True)
-        norms = geometry.by_output(self.weights).long().abs().numpy()
+        norms = np.abs(geometry.by_output(self.weights), dtype=np.int64)
         by_tap = norms.reshape(geometry.out_channels, -1, len(offsets)).sum(axis=1)
         by_phase = np.zeros_like(by_tap.T)
         np.add.at(by_phase, phases.ravel(), by_tap.T)
@@ -145,65 +129,33 @@ class Kernel:
     def additions(self, shape: Sequence[int]) -> int:
         """Ciphertext additions and doublings for an input of `shape`."""
         geometry = self.geometry
-        total = self.plan.additions * geometry.columns(shape)
+        total = self.matrix.additions * geometry.columns(shape)
         if isinstance(geometry, ConvGeometry) and geometry.transposed:
             total += overlap_additions(geometry, shape)
         return total
 
-    def align(self, x: EncryptedTensor) -> tuple[EncryptedTensor, Floats]:
-        """`x` with one scale wherever this kernel sums, and the scale of the output."""
+    def apply(
+        self, scheme: Summable, cipher: Cipher, shape: Shape, progress: Progress | None = None
+    ) -> Cipher:
+        """The product with flat ciphertexts, which make an input of a `shape` that fits."""
         geometry = self.geometry
-        axes = tuple(range(x.ndim - geometry.sample_dims, x.ndim))
-        if not isinstance(geometry, ConvGeometry) or geometry.groups != geometry.in_channels:
-            x = aligned(x, axes)
-            return x, x._scale
-        x = aligned(x, axes[1:])  # depthwise, so each channel may keep its own scale
-        if x._scale.ndim < len(axes) or x._scale.shape[-len(axes)] == 1:
-            return x, x._scale
-        return x, x._scale.repeat(geometry.out_channels // geometry.groups, -len(axes))
-
-    def __call__(self, x: EncryptedTensor, progress: Progress | None = None) -> EncryptedTensor:
-        geometry, matrix = self.geometry, self._matrix
-        shape = geometry.output_shape(require_encrypted(x, "an encrypted layer").shape)
-        x, scale = self.align(x)
-        bound = x._checked(self.gain * x.bound, "this layer")
-        if not isinstance(geometry, ConvGeometry):
-            axes = (x.ndim - 1,)
-            layout = layout_along(x.shape, axes)
-            cipher = run_matrix(x._scheme, matrix, x._cipher, layout, shape, axes, progress)
-        elif geometry.transposed:
-            cipher = convolve_transposed(geometry, matrix, x, progress)
-        else:
-            cipher = convolve(geometry, matrix, x, progress)
-        return x._with(cipher, shape=shape, scale=scale, bound=bound)
-
-    def simulate(self, x: torch.Tensor, bound: int, max_bound: int = MAX_BOUND) -> torch.Tensor:
-        """The int64 result that encrypting whole numbers within ±`bound` would give."""
-        self.geometry.output_shape(x.shape)
-        check_bound(self.gain * bound, min(max_bound, INT64_MAX), "this layer")
-        check_bound(4 * self.gain, _EXACT_IN_FLOAT64, "simulating this layer")
-        return self._exact(x.detach().cpu(), bound)
-
-    def _exact(self, x: torch.Tensor, bound: int) -> torch.Tensor:
-        if self.gain * bound <= _EXACT_IN_FLOAT64:
-            return self._in_float64(x)
-        shift, x = bound.bit_length() // 2, x.long()
-        high = self._exact(x >> shift, (bound >> shift) + 1)
-        return (high << shift) + self._exact(x & (2**shift - 1), 2**shift - 1)
-
-    def _in_float64(self, x: torch.Tensor) -> torch.Tensor:
-        """In pieces, so that neither the weights nor the patches are ever widened whole."""
-        geometry, weights = self.geometry, self.weights
-        result = x.new_empty(geometry.output_shape(x.shape), dtype=torch.int64)
-        if not isinstance(geometry, ConvGeometry):
-            x = x.double()
-            for rows in row_blocks(*self._matrix.shape):
-                result[..., rows] = geometry.forward(x, weights[rows].double())
-            return result
-        samples, results = (t if t.ndim > geometry.sample_dims else t[None] for t in (x, result))
-        patches = geometry.columns(samples.shape[1:]) * max(self._matrix.shape)
-        step, weights = max(_SIMULATED_AT_ONCE // patches, 1), weights.double()
-        for start in range(0, len(samples), step):
-            part = slice(start, start + step)
-            results[part] = geometry.forward(samples[part].double(), weights)
+        if not len(cipher):
+            return cipher
+        if isinstance(geometry, ConvGeometry):
+            run = convolve_transposed if geometry.transposed else convolve
+            return run(geometry, self.matrix, scheme, cipher, shape, progress)
+        outputs, inputs = self.matrix.shape
+        samples = np.arange(len(cipher) // inputs)
+        source, target = ((np.arange(size), samples * size) for size in (inputs, outputs))
+        result = scheme.zeros(len(samples) * outputs)
+        scheme.run(self._program, cipher, source, result, target, progress)
         return result
+
+    def simulate(self, x: Integers, bound: int) -> Integers:
+        """The int64 result that encrypting whole numbers within ±`bound` would give."""
+        check_bound(self.gain * bound, INT64_MAX, "this layer")
+        check_bound(4 * self.gain, EXACT_IN_FLOAT64, "simulating this layer")
+        return exact_product(self.geometry, x, self.weights, self.gain, bound)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"geometry": self.geometry, "matrix": self.matrix}

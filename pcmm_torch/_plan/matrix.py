@@ -1,19 +1,21 @@
 """An integer matrix, dense or sparse, held compactly beside the program that it compiles to."""
 
 import abc
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from .._errors import RangeError
 from .._io.container import Container
+from .._io.extras import is_tensor, loaded_torch
 from .._io.limits import check_limit
 from .._io.plain import DtypeError, describe_integer, peak, to_numpy
 from .._native import Program
+from .._scheme.scheme import Indices
 
 METHODS = ("auto", "bitplane", "cussen", "schoolbook")
 MAX_WEIGHT = 2**31
@@ -21,8 +23,6 @@ MAX_SIDE = 2**31 - 1
 
 _WIDTHS = (np.int8, np.int16, np.int32, np.int64)
 _BLOCK = 2**20  # entries widened at a time
-
-Indices = NDArray[np.int64]
 
 
 def check_method(method: str) -> str:
@@ -47,6 +47,10 @@ def _narrowest(values: NDArray[Any]) -> NDArray[Any]:
     low, high = int(values.min(initial=0)), int(values.max(initial=0))
     width = next(w for w in _WIDTHS if np.iinfo(w).min <= low and high <= np.iinfo(w).max)
     return values.astype(width, order="C")
+
+
+def is_sparse_tensor(value: Any) -> bool:
+    return is_tensor(value) and value.layout != loaded_torch().strided
 
 
 def integer_weights(weights: object) -> NDArray[Any]:
@@ -81,9 +85,9 @@ class Matrix(abc.ABC):
         self._compiled: tuple[Program, str] | None = None
 
     @staticmethod
-    def of(weights: object, method: str) -> "Matrix":
+    def of(weights: Any, method: str) -> "Matrix":
         """From a numpy array, a torch tensor or a scipy matrix. Sparse stays sparse."""
-        if isinstance(weights, torch.Tensor) and weights.layout != torch.strided:
+        if is_sparse_tensor(weights):
             check_sides(tuple(weights.shape), "the weight matrix")
             coo = weights.detach().cpu().to_sparse_coo()
             if coo.sparse_dim() != 2 or coo.dense_dim():
@@ -136,8 +140,23 @@ class Matrix(abc.ABC):
     def compiled(self) -> tuple[Program, str]:
         """The program, and the method that made it."""
         if self._compiled is None:
+            check_sides(self.shape, "the weight matrix")
             self._compiled = self._compile()
         return self._compiled
+
+    @property
+    def additions(self) -> int:
+        """Ciphertext additions and doublings for one column."""
+        return self.compiled()[0].additions
+
+    @property
+    def planner(self) -> str:
+        """The method that made the program, which is never "auto"."""
+        return self.compiled()[1]
+
+    def planned(self) -> Self:
+        """This matrix if it has its program, or else a copy, so that a simulation keeps none."""
+        return self if self.is_compiled else copy.copy(self)
 
     def adopt(self, program: Program) -> None:
         """Take a program that the caller has checked against these weights."""
@@ -175,10 +194,6 @@ class Matrix(abc.ABC):
         """The stored form."""
 
     @abc.abstractmethod
-    def to_tensor(self) -> torch.Tensor:
-        """A copy, sparse if this is."""
-
-    @abc.abstractmethod
     def _compile(self) -> tuple[Program, str]: ...
 
     @abc.abstractmethod
@@ -206,9 +221,6 @@ class DenseMatrix(Matrix):
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {"weights": self.weights}
-
-    def to_tensor(self) -> torch.Tensor:
-        return torch.from_numpy(self.weights.copy())
 
     def _compile(self) -> tuple[Program, str]:
         return Program.from_dense(self.weights, self.method)
@@ -259,13 +271,6 @@ class SparseMatrix(Matrix):
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {"starts": self._starts, "indices": self._indices, "values": self._values}
-
-    def to_tensor(self) -> torch.Tensor:
-        rows, columns, values = self.entries()
-        indices = torch.from_numpy(np.stack([rows, columns]))
-        return torch.sparse_coo_tensor(
-            indices, torch.from_numpy(values.copy()), self.shape, check_invariants=False
-        ).coalesce()
 
     def _compile(self) -> tuple[Program, str]:
         starts, indices, values = (array.astype(np.int64) for array in self.arrays().values())

@@ -7,62 +7,62 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._elgamal.backend import Progress
-from .._scheme.scheme import Cipher
-from .._tensor.products import grid, layout_along, outer_sum, row_of_ones, run_matrix, strides_of
-from .._tensor.tensor import EncryptedTensor
+from .._display.progress import Progress
+from .._scheme.scheme import Cipher, Indices, Summable
 from .geometry import ConvGeometry, Shape
-from .matrix import Indices, Matrix
+from .layout import grid, layout_along, outer_sum, row_of_ones, run_matrix, strides_of
+from .matrix import Matrix
 
 
-def _sources(size: int, padding: tuple[int, int], mode: str) -> Indices:
-    """For each place along a padded axis, the place that it copies; outside the axis for zeros."""
-    places = np.arange(-padding[0], size + padding[1])
-    if mode == "reflect":
-        return np.minimum(np.abs(places), 2 * (size - 1) - places)
-    if mode == "replicate":
-        return places.clip(0, size - 1)
-    return places % size if mode == "circular" else places
-
-
-def _flat_places(places: list[Indices], sizes: Shape) -> Indices:
-    """Coordinates, which broadcast together, as flat positions in `sizes`; -1 where outside."""
+def _flat_places(places: list[Indices], sizes: Sequence[int]) -> Indices:
+    """Coordinates, which broadcast together, as flat positions in `sizes`; -1 where any is -1."""
     flat, inside = np.array(0), np.array(True)
     for place, size in zip(places, sizes, strict=True):
-        flat, inside = flat * size + place, inside & (place >= 0) & (place < size)
-    return np.where(inside, flat, -1).ravel()
+        flat, inside = flat * size + place, inside & (place >= 0)
+    return np.where(inside, flat, -1)
 
 
-def _padded(geometry: ConvGeometry, x: EncryptedTensor) -> Cipher:
-    if not any(map(any, geometry.padding)):
-        return x._cipher
-    sizes = (math.prod(x.shape[: -geometry.dims]), *x.shape[-geometry.dims :])
-    sources = [
-        _sources(size, padding, geometry.padding_mode)
-        for size, padding in zip(sizes, ((0, 0), *geometry.padding), strict=True)
+def patch_places(tables: list[Indices], sizes: Sequence[int], outputs: Indices) -> Indices:
+    """`Geometry.sources` for all axes at once: flat input places, for some flat output places."""
+    coordinates = np.unravel_index(outputs, [len(table) for table in tables]) if tables else ()
+    places = [
+        np.expand_dims(
+            table[rows], tuple(1 + other for other in range(len(sizes)) if other != axis)
+        )
+        for axis, (table, rows) in enumerate(zip(tables, coordinates, strict=True))
     ]
-    return x._scheme.gather(x._cipher, _flat_places(list(np.ix_(*sources)), sizes))
+    return _flat_places(places, sizes).reshape(len(outputs), -1)
+
+
+def _padded(geometry: ConvGeometry, scheme: Summable, cipher: Cipher, shape: Shape) -> Cipher:
+    if not any(map(any, geometry.padding)):
+        return cipher
+    planes, sizes = math.prod(shape[: -geometry.dims]), shape[-geometry.dims :]
+    places = np.ix_(np.arange(planes), *itertools.starmap(geometry.padded_places, enumerate(sizes)))
+    return scheme.gather(cipher, _flat_places(list(places), (planes, *sizes)))
 
 
 def convolve(
-    geometry: ConvGeometry, matrix: Matrix, x: EncryptedTensor, progress: Progress | None
+    geometry: ConvGeometry,
+    matrix: Matrix,
+    scheme: Summable,
+    cipher: Cipher,
+    shape: Shape,
+    progress: Progress | None,
 ) -> Cipher:
-    if not x.numel():
-        return x._cipher
-    batch = math.prod(x.shape[: -geometry.sample_dims])
-    outputs = geometry.output_shape(x.shape)[-geometry.dims :]
+    batch = math.prod(shape[: -geometry.sample_dims])
+    outputs = geometry.output_shape(shape)[-geometry.dims :]
     sample, channel, *steps = strides_of(
-        (batch, geometry.in_channels, *geometry.padded_sizes(x.shape))
+        (batch, geometry.in_channels, *geometry.padded_sizes(shape))
     )
     taps = grid(
         (geometry.in_channels, *geometry.kernel_size),
         (channel, *np.multiply(steps, geometry.dilation)),
     )
     corners = grid((batch, *outputs), (sample, *np.multiply(steps, geometry.stride)))
-    shape = (batch, geometry.out_channels, math.prod(outputs))
-    return run_matrix(
-        x._scheme, matrix, _padded(geometry, x), (taps, corners), shape, (1,), progress
-    )
+    padded = _padded(geometry, scheme, cipher, shape)
+    product = (batch, geometry.out_channels, math.prod(outputs))
+    return run_matrix(scheme, matrix, padded, (taps, corners), product, (1,), progress)
 
 
 class _Overlap(NamedTuple):
@@ -108,26 +108,29 @@ def overlap_additions(geometry: ConvGeometry, shape: Sequence[int]) -> int:
 
 
 def convolve_transposed(
-    geometry: ConvGeometry, matrix: Matrix, x: EncryptedTensor, progress: Progress | None
+    geometry: ConvGeometry,
+    matrix: Matrix,
+    scheme: Summable,
+    cipher: Cipher,
+    shape: Shape,
+    progress: Progress | None,
 ) -> Cipher:
     """Each input place gives a value for every tap, and the values that overlap are summed."""
-    if not x.numel():
-        return x._cipher
-    dims, scheme = geometry.dims, x._scheme
-    batch, sizes = math.prod(x.shape[: -dims - 1]), x.shape[-dims:]
+    dims = geometry.dims
+    batch, sizes = math.prod(shape[: -dims - 1]), shape[-dims:]
     layout = layout_along((batch, geometry.in_channels, math.prod(sizes)), (1,))
-    shape = (batch, matrix.shape[0], math.prod(sizes))
-    terms = run_matrix(scheme, matrix, x._cipher, layout, shape, (1,), progress)
+    product = (batch, matrix.shape[0], math.prod(sizes))
+    terms = run_matrix(scheme, matrix, cipher, layout, product, (1,), progress)
 
     planes = np.arange(batch * geometry.out_channels)
-    outputs = (len(planes), *geometry.output_shape(x.shape)[-dims:])
+    outputs = (len(planes), *geometry.output_shape(shape)[-dims:])
     plane_step, *steps = strides_of((len(planes), *geometry.kernel_size, *sizes))
     result = scheme.zeros(math.prod(outputs))
-    for region in itertools.product(*_overlaps_by_axis(geometry, x.shape)):
+    for region in itertools.product(*_overlaps_by_axis(geometry, shape)):
         axes = list(zip(region, steps[:dims], steps[dims:], strict=True))
         rows = outer_sum(o.taps * tap_step - o.shifts * step for o, tap_step, step in axes)
         columns = outer_sum([planes * plane_step, *(o.inputs * step for o, _, step in axes)])
-        targets = _flat_places(list(np.ix_(planes, *(o.outputs for o in region))), outputs)
+        targets = _flat_places(list(np.ix_(planes, *(o.outputs for o in region))), outputs).ravel()
         program, _ = row_of_ones(len(rows)).compiled()
         scheme.run(program, terms, (rows, columns), result, (np.zeros(1, np.int64), targets), None)
     return result

@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from .._errors import FormatError
-from .._io.container import Buffer, Container, StrPath, write_atomically
+from .._io.atomic import Buffer, StrPath, write_atomically
+from .._io.container import Container
 from .._io.limits import read_file
 from .._io.message import Content
 

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from .._bundle.evaluator import Evaluator
 from .._display.terminal import inert
 from .._errors import PcmmError, ServerError
+from .._io.limits import set_threads
 from .._plan.kernel import Kernel
 from .._tensor.plan import Plan
 from . import ray_node
@@ -34,7 +33,7 @@ class Worker:
     """The actor."""
 
     def load(self, model: tuple[Evaluator, dict[str, Plan]], threads: int) -> None:
-        torch.set_num_threads(threads)  # Ray sets OMP_NUM_THREADS=1
+        set_threads(threads)  # Ray sets OMP_NUM_THREADS=1
         evaluator, plans = model
         for name, layer in evaluator._manifest.layers.items():
             evaluator._kernels[name] = Kernel.from_matrix(layer.geometry, plans[name]._matrix)
@@ -67,7 +66,7 @@ class _Pool:
         # A kernel travels without its program, and a plan with it, so no worker has to compile.
         emptied = copy.copy(evaluator)
         emptied._kernels = {}
-        plans = {name: kernel.plan for name, kernel in evaluator._kernels.items()}
+        plans = {name: Plan(kernel.matrix) for name, kernel in evaluator._kernels.items()}
         self._model, self._per_node = ray.put((emptied, plans)), per_node
         self._actor_class: Any = ray.remote(Worker)
         self._members: dict[tuple[str, int], _Member] = {}  # replaced whole, so threads may read it

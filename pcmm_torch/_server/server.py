@@ -14,7 +14,7 @@ import uvicorn
 from .._bundle.evaluator import Evaluator
 from .._bundle.folder import read_half
 from .._bundle.protocol import Limits
-from .._io.container import StrPath
+from .._io.atomic import StrPath
 from .._scheme.scheme import PAILLIER
 from .app import create_app
 from .cluster import cluster_engine

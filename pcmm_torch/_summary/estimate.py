@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from .. import _native
-from .._elgamal import points as _p256
-from .._elgamal.backend import current_backend, job
-from .._elgamal.keys import BaseSecretKey, SecretKey
+from .._elgamal import points
+from .._elgamal.keys import SecretKey
+from .._elgamal.points import current_backend, job
+from .._io.limits import thread_count
+from .._tensor.keys import BaseSecretKey
 from .._tensor.plan import Plan
 
 _TRIAL_SECONDS = 0.02
@@ -54,7 +55,7 @@ _measured: dict[object, _Rates] = {}
 
 def estimate(key: BaseSecretKey, requests: Sequence[Request]) -> Estimate:
     """For a warm process: compiling plans, building tables and any network are left out."""
-    scheme, threads = key.public_key._scheme, torch.get_num_threads()
+    scheme, threads = key.public_key._scheme, thread_count()
     backend = current_backend() if isinstance(key, SecretKey) else scheme.name
     setting = (backend, scheme.key_bits, threads)
     rates = _measured.get(setting) or _measured.setdefault(setting, _measure(key))
@@ -64,7 +65,7 @@ def estimate(key: BaseSecretKey, requests: Sequence[Request]) -> Estimate:
         return rates.wide_addition + narrowness * (rates.narrow_addition - rates.wide_addition)
 
     width = sum(2 * request.bound * request.outputs for request in requests)
-    bits = _p256.log_bits(width, max((request.bound for request in requests), default=0))
+    bits = points.log_bits(width, max((request.bound for request in requests), default=0))
     return Estimate(
         sum(request.inputs for request in requests) * rates.encryption,
         sum(request.additions * addition(request.columns) for request in requests),
@@ -107,8 +108,8 @@ def _measure(key: BaseSecretKey) -> _Rates:
         return lambda: public.encrypt(values, max_abs=2047), count
 
     def decryptions(count: int) -> tuple[Callable[[], object], int]:
-        cipher = samples[torch.arange(count) % len(samples)]
-        return lambda: key.decrypt(cipher), count
+        cipher = samples._picked(np.arange(count) % len(samples))
+        return lambda: key.decrypt_to_numpy(cipher), count
 
     def additions(size: int, columns: int) -> tuple[Callable[[], object], int]:
         side = int(8 * size**0.5)
@@ -130,11 +131,11 @@ def _measure(key: BaseSecretKey) -> _Rates:
 def _giant_step_seconds() -> float:
     """With a table of its own, since the shared one grows with use and would hide the steps."""
     key = SecretKey.generate()
-    generator = _p256._generator_table(current_backend())
+    generator = points._generator_table(current_backend())
     logs = _native.LogTable(job(), generator, _TRIAL_LOG_BITS)
     cipher = key.public_key.encrypt(np.zeros(1, np.int64), max_abs=1)._cipher
 
-    def decrypt(many: _p256.Ciphertexts, steps: int) -> object:
+    def decrypt(many: points.Ciphertexts, steps: int) -> object:
         bound = steps << _TRIAL_LOG_BITS
         return _native.decrypt(job(), generator, logs, key._scalar, many, bound)
 

@@ -57,12 +57,6 @@ class PlainWork(TorchDispatchMode):
         with _NoFusedPaths(), self:
             yield
 
-    @contextlib.contextmanager
-    def not_counting(self) -> Iterator[None]:
-        before = self.macs
-        yield
-        self.macs = before
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__

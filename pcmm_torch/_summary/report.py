@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .._bundle.manifest import Manifest
 from .._client.layer import ClientLayer
 from .._display.progress import ProgressBar
 from .._display.terminal import format_bytes, format_count, format_seconds, format_table, inert
-from .._plan.kernel import Kernel
+from .._plan.matrix import Matrix
 
 _NAME_WIDTH = 48
 _NAMES_SHOWN = 4
@@ -198,23 +199,15 @@ def _cost_lines(totals: Totals) -> list[str]:
     ]
 
 
-def planned(layer: ClientLayer) -> Kernel:
-    """The layer's kernel, to count additions with. A simulated model keeps no plan from this."""
-    kernel = layer.link.kernels[layer.name]
-    if kernel.compiled or not layer.link.simulate:
-        return kernel
-    return Kernel(kernel.geometry, kernel.weights, kernel.method)
-
-
-def layer_report(layer: ClientLayer, kernel: Kernel | None) -> LayerReport:
+def layer_report(layer: ClientLayer, matrix: Matrix | None) -> LayerReport:
     """What can be said of a layer with no input."""
     return LayerReport(
         layer.name,
         tuple(layer.geometry.weight_shape),
         layer.weight_bits,
         layer.activation_bits,
-        None if kernel is None else kernel.plan.method,
-        None if kernel is None else kernel.plan.additions,
+        None if matrix is None else matrix.planner,
+        None if matrix is None else matrix.additions,
     )
 
 
@@ -223,7 +216,22 @@ def describe(layers: Sequence[ClientLayer], plain: Mapping[str, str]) -> Report:
     reports = []
     with ProgressBar("Planning", len(layers), unit="layers") as bar:
         for layer in layers:
-            at_hand = layer.name in layer.link.kernels
-            reports.append(layer_report(layer, planned(layer) if at_hand else None))
+            kernel = layer.link.kernels.get(layer.name)
+            reports.append(layer_report(layer, kernel.matrix.planned() if kernel else None))
             bar.advance()
     return Report(reports, plain)
+
+
+def bundle_report(manifest: Manifest) -> Report:
+    layers = [
+        LayerReport(
+            layer.name,
+            layer.geometry.weight_shape,
+            layer.weight_bits,
+            layer.activation_bits,
+            layer.method,
+            layer.additions,
+        )
+        for layer in manifest.layers.values()
+    ]
+    return Report(layers, manifest.plain, exposed=manifest.exposed)

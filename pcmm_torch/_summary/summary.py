@@ -5,18 +5,24 @@ import math
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._client.layer import ClientLayer, rehearsal
-from .._client.rounding import float_product
+from .._client.layer import ClientLayer
+from .._client.product import rehearsal
+from .._client.rounding import float_weight
 from .._convert.surgery import client_layers, plain_parts, uncompiled
 from .._display.progress import ProgressBar
 from .._display.terminal import inert
 from .._errors import UnsupportedError
+from .._io.plain import Integers
+from .._plan.clear import float_product
+from .._plan.geometry import Array
+from .._plan.kernel import Kernel
 from .estimate import Request, estimate
 from .plain_work import PlainWork
-from .report import LayerReport, Report, Totals, describe, layer_report, planned
+from .report import LayerReport, Report, Totals, describe, layer_report
 
 Shape = tuple[int, ...]
 
@@ -43,32 +49,27 @@ class _Rehearsal:
         self.uses: defaultdict[ClientLayer, _Use] = defaultdict(_Use)
         self.plain = PlainWork()
 
-    def begin(self, layer: ClientLayer, shape: Shape) -> None:
-        self.uses[layer].shape = self.uses[layer].shape or shape
-
-    def product(self, layer: ClientLayer, integers: Tensor, bound: int) -> Tensor:
+    def __call__(self, layer: ClientLayer, integers: Integers, bound: int) -> Integers:
         if layer.name not in layer.link.kernels:
             raise UnsupportedError(
                 f"summary simulates the model, but only the evaluator has the weights of layer "
                 f"'{inert(layer.name)}'. Run it on the converted model, or on one loaded from a "
                 "folder with both halves."
             )
-        self.uses[layer].requests.append((tuple(integers.shape), bound))
-        with self.plain.not_counting():
-            return layer.link.simulated(layer.name, integers, bound)
+        self.uses[layer].requests.append((integers.shape, bound))
+        return layer.link.simulated(layer, integers, bound)
 
     def count_plain(self, macs: int) -> None:
         self.plain.macs += macs
 
-    def compare(self, layer: ClientLayer, x: Tensor, y: Tensor, bias: Tensor | None) -> None:
-        with self.plain.not_counting():
-            exact = float_product(layer, x)
-        if exact is not None:
-            exact = exact if bias is None else exact + bias
-            use = self.uses[layer]
+    def observe(self, layer: ClientLayer, x: Array, y: Array, bias: Array | None) -> None:
+        use = self.uses[layer]
+        use.shape = use.shape or x.shape
+        if (weight := float_weight(layer)) is not None:
+            exact = float_product(layer.geometry, x, weight) + (0 if bias is None else bias)
             use.compared = True
-            use.distance = math.hypot(use.distance, torch.dist(y, exact).item())
-            use.length = math.hypot(use.length, exact.norm().item())
+            use.distance = math.hypot(use.distance, np.linalg.norm(y - exact))
+            use.length = math.hypot(use.length, np.linalg.norm(exact))
 
 
 def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
@@ -119,7 +120,8 @@ def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
 
 
 def _costed(layer: ClientLayer, use: _Use) -> tuple[LayerReport, list[Request]]:
-    kernel, geometry = planned(layer), layer.geometry
+    geometry, matrix = layer.geometry, layer.link.kernels[layer.name].matrix.planned()
+    kernel = Kernel.from_matrix(geometry, matrix)
     requests = [
         Request(
             inputs=math.prod(shape),
@@ -133,7 +135,7 @@ def _costed(layer: ClientLayer, use: _Use) -> tuple[LayerReport, list[Request]]:
     ]
     size = layer.link.key.public_key._scheme.ciphertext_bytes
     report = dataclasses.replace(
-        layer_report(layer, kernel),
+        layer_report(layer, matrix),
         additions=sum(request.additions for request in requests),
         input_shape=use.shape,
         output_shape=geometry.output_shape(use.shape),

@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from .._io.plain import INT64_MAX, Floats, Integers, describe_integer, peak, to_plain
+from .._io.plain import INT64_MAX, Dtype, Floats, Integers, describe_integer, peak, to_plain, widest
 from .scales import ScaleError, checked_scale, common_scale, compact, describe_scale, round_to_scale
 from .tensor import EncryptedTensor, implements, unsupported
 
@@ -20,7 +19,7 @@ def _broadcast(x: EncryptedTensor, shape: tuple[int, ...]) -> EncryptedTensor:
         raise ValueError(
             f"the shapes {tuple(x.shape)} and {tuple(shape)} do not broadcast together"
         ) from None
-    return x if target == x.shape else x.expand(target)
+    return x if target == x.shape else x._picked(np.broadcast_to(x._positions, target))
 
 
 def _spread(values: NDArray[Any], x: EncryptedTensor) -> NDArray[Any]:
@@ -39,14 +38,12 @@ def multiply_integers(x: EncryptedTensor, factors: Integers) -> EncryptedTensor:
     return x._with(cipher, bound=x.bound * peak(factors))
 
 
-def rescale(
-    x: EncryptedTensor, scale: Floats, dtype: torch.dtype = torch.float32
-) -> EncryptedTensor:
+def rescale(x: EncryptedTensor, scale: Floats, dtype: Dtype = "float32") -> EncryptedTensor:
     """The same integers in other units."""
     return x._with(x._cipher, scale=checked_scale(scale), dtype=dtype)
 
 
-def add_plain(x: EncryptedTensor, values: Integers | Floats, dtype: torch.dtype) -> EncryptedTensor:
+def add_plain(x: EncryptedTensor, values: Integers | Floats, dtype: Dtype) -> EncryptedTensor:
     x = _broadcast(x, values.shape)
     integers = round_to_scale(values, x._scale)
     largest = peak(integers)
@@ -116,7 +113,7 @@ def _combine(left: object, right: object, sign: int, alpha: float) -> EncryptedT
         if alpha != 1:
             raise unsupported("alpha= with a plain operand (multiply that operand instead)")
         values, dtype = to_plain(right, "the plain operand")
-        if sign < 0 and dtype == torch.int64 and peak(values) > INT64_MAX:
+        if sign < 0 and dtype == "int64" and peak(values) > INT64_MAX:
             values = values.astype(object)  # int64 has no negative of its least value
         return add_plain(left, np.asarray(values * sign, values.dtype), dtype)
     term = right * (sign * alpha)
@@ -126,7 +123,7 @@ def _combine(left: object, right: object, sign: int, alpha: float) -> EncryptedT
     a = _broadcast(left, term.shape)
     a, b = _on_one_scale(a, _broadcast(term, a.shape))
     bound = a._checked(a.bound + b.bound, "this sum")
-    return a._with(a._scheme.add(a._cipher, b._cipher), bound=bound, dtype=b.dtype)
+    return a._with(a._scheme.add(a._cipher, b._cipher), bound=bound, dtype=b._dtype)
 
 
 @implements("add")
@@ -169,4 +166,4 @@ def _divide(input: object, other: object, *, rounding_mode: str | None = None) -
         raise ZeroDivisionError("an EncryptedTensor cannot be divided by zero")
     x, sizes = _signed(input, plain.values.astype(np.float64))
     with np.errstate(over="ignore", under="ignore"):
-        return rescale(x, x._scale / sizes, torch.promote_types(plain.dtype, torch.float32))
+        return rescale(x, x._scale / sizes, widest(plain.dtype, "float32"))

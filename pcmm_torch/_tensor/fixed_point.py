@@ -5,12 +5,12 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from .._errors import RangeError
 from .._io.limits import check_shape
 from .._io.plain import (
+    Dtype,
     Floats,
     Integers,
     check_integer,
@@ -20,7 +20,6 @@ from .._io.plain import (
     peak,
     to_numpy,
     to_plain,
-    torch_memory,
     widen,
 )
 from .scales import UNIT, broadcasts_to, checked_scale
@@ -32,7 +31,7 @@ class FixedPoint(NamedTuple):
     integers: Integers
     scale: Floats
     bound: int
-    dtype: torch.dtype
+    dtype: Dtype
 
 
 def to_fixed_point(x: object, max_abs: object, bits: int, clip: bool, max_bound: int) -> FixedPoint:
@@ -41,7 +40,7 @@ def to_fixed_point(x: object, max_abs: object, bits: int, clip: bool, max_bound:
     values, dtype = to_plain(x, "x")
     bits = check_integer("bits", bits, 2, _FLOAT64_BITS)
     stated = stated_range(_range_of_dtype(x) if max_abs is None else max_abs, values.shape)
-    if dtype == torch.int64:
+    if dtype == "int64":
         scale, steps = UNIT, values
         limit = widen(np.floor(stated) if stated.dtype.kind == "f" else stated)
         remedy = "Lower max_abs"
@@ -95,17 +94,14 @@ def stated_range(max_abs: object, shape: tuple[int, ...]) -> NDArray[Any]:
     return stated
 
 
-def from_fixed_point(integers: Integers, scale: Floats, dtype: torch.dtype) -> Any:
-    """What `decrypt` returns."""
-    if dtype == torch.int64:
-        return integers if integers.dtype == object else torch.from_numpy(integers)
-    if integers.dtype == object:
-        values = np.asarray(np.frompyfunc(_real, 2, 1)(integers, scale), np.float64)
-    else:
-        with np.errstate(over="ignore"):
-            values = np.asarray(integers * scale)
-    with torch_memory():
-        return torch.from_numpy(values).to(dtype)
+def from_fixed_point(integers: Integers, scale: Floats, dtype: Dtype) -> NDArray[Any]:
+    """What `decrypt_to_numpy` returns."""
+    if dtype == "int64":
+        return integers
+    with np.errstate(over="ignore"):
+        exact = integers.dtype == object
+        values = np.frompyfunc(_real, 2, 1)(integers, scale) if exact else integers * scale
+        return np.asarray(values, np.float64).astype(dtype, copy=False)
 
 
 def _real(integer: int, scale: float) -> float:

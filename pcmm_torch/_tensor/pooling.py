@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
+from .._io.extras import torch_for
 from .._plan.matrix import Matrix, SparseMatrix
 from .arithmetic import rescale, try_aligning
 from .products import apply_along
@@ -53,8 +52,9 @@ def _output_sizes(name: str, dims: int, x: EncryptedTensor, *args: Any) -> tuple
     """The pooled sizes, from torch's checks and rules on a single channel."""
     if x.ndim not in (dims + 1, dims + 2):
         raise ValueError(f"{name} needs {dims + 1} or {dims + 2} axes, not shape {tuple(x.shape)}")
+    torch = torch_for(name)
     channel = torch.zeros(1, 1, *x.shape[-dims:], device="cpu")
-    return tuple(torch_rule(name, getattr(F, name), channel, *args).shape[2:])
+    return tuple(torch_rule(name, getattr(torch.nn.functional, name), channel, *args).shape[2:])
 
 
 def _each_axis(value: Sizes, dims: int) -> list[int]:

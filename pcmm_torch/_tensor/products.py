@@ -2,68 +2,22 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
-import torch
 
-from .._elgamal.backend import Progress
-from .._elgamal.points import Layout
+from .._display.progress import Progress
 from .._errors import UnsupportedError
-from .._io.limits import check_shape
-from .._plan.matrix import Indices, Matrix, integer_weights
-from .._scheme.scheme import Cipher, Scheme
+from .._io.extras import is_tensor
+from .._io.plain import Floats
+from .._plan.geometry import ConvGeometry, Geometry
+from .._plan.kernel import Kernel
+from .._plan.layout import layout_along, row_of_ones, run_matrix
+from .._plan.matrix import Matrix, integer_weights, is_sparse_tensor
 from .arithmetic import aligned
-from .rearrange import torch_rule
-from .tensor import EncryptedTensor, implements, unsupported
-
-
-def strides_of(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
-def outer_sum(axes: Iterable[Indices]) -> Indices:
-    """Every sum of one offset from each axis, flat and in row-major order."""
-    offsets = np.zeros(1, np.int64)
-    for axis in axes:
-        offsets = np.add.outer(offsets, axis).ravel()
-    return offsets
-
-
-def grid(sizes: Sequence[int], steps: Sequence[int]) -> Indices:
-    """The offsets of an evenly spaced grid."""
-    pairs = zip(sizes, steps, strict=True)
-    return outer_sum(np.arange(size) * step for size, step in pairs if size != 1)
-
-
-def layout_along(shape: Sequence[int], axes: Sequence[int]) -> Layout:
-    """A tensor as a matrix whose rows run over `axes` and whose columns over all the others."""
-    strides = strides_of(shape)
-    others = [axis for axis in range(len(shape)) if axis not in axes]
-    rows, columns = (
-        grid([shape[axis] for axis in part], [strides[axis] for axis in part])
-        for part in (axes, others)
-    )
-    return rows, columns
-
-
-def run_matrix(
-    scheme: Scheme,
-    matrix: Matrix,
-    source: Cipher,
-    layout: Layout,
-    shape: Sequence[int],
-    axes: Sequence[int],
-    progress: Progress | None = None,
-) -> Cipher:
-    """The product with the matrix at `layout`, as a tensor of `shape` with its rows on `axes`."""
-    check_shape(shape, "the product")
-    target = scheme.zeros(math.prod(shape))
-    if len(target) and len(source):
-        program, _ = matrix.compiled()
-        scheme.run(program, source, layout, target, layout_along(shape, axes), progress)
-    return target
+from .rearrange import joined
+from .tensor import EncryptedTensor, implements, require_encrypted, unsupported
 
 
 def apply_along(
@@ -98,32 +52,63 @@ def matrix_times(
     return apply_along(matrix, x, (axis,), (rows,), "this product", progress)
 
 
+def align_for(geometry: Geometry, x: EncryptedTensor) -> tuple[EncryptedTensor, Floats]:
+    """`x` with one scale wherever a layer sums, and the scale of the layer's output."""
+    axes = tuple(range(x.ndim - geometry.sample_dims, x.ndim))
+    if not isinstance(geometry, ConvGeometry) or geometry.groups != geometry.in_channels:
+        x = aligned(x, axes)
+        return x, x._scale
+    x = aligned(x, axes[1:])  # depthwise, so each channel may keep its own scale
+    if x._scale.ndim < len(axes) or x._scale.shape[-len(axes)] == 1:
+        return x, x._scale
+    return x, x._scale.repeat(geometry.out_channels // geometry.groups, -len(axes))
+
+
+def apply_kernel(
+    kernel: Kernel, x: EncryptedTensor, progress: Progress | None = None
+) -> EncryptedTensor:
+    """A layer's product with a tensor of any scales."""
+    kernel.geometry.output_shape(require_encrypted(x, "an encrypted layer")._shape)
+    x, scale = align_for(kernel.geometry, x)
+    y = x._through(kernel, progress)
+    return y._with(y._cipher, scale=scale)
+
+
+def _squeezed(x: EncryptedTensor, axes: int | tuple[int, ...]) -> EncryptedTensor:
+    return x._picked(x._positions.squeeze(axes))
+
+
+def _transposed(x: EncryptedTensor) -> EncryptedTensor:
+    return x._picked(x._positions.swapaxes(-1, -2))
+
+
 def _weights_times(weights: object, x: EncryptedTensor) -> EncryptedTensor:
-    if isinstance(weights, torch.Tensor) and weights.layout != torch.strided:
+    if is_sparse_tensor(weights):
         return matrix_times(Matrix.of(weights, "auto"), x)
     array = integer_weights(weights)
     if array.ndim == 1:
-        return _weights_times(array[None], x).squeeze(max(x.ndim - 2, 0))
+        return _squeezed(_weights_times(array[None], x), max(x.ndim - 2, 0))
     if array.ndim == 2:
         return matrix_times(Matrix.of(array, "auto"), x)
     if x.ndim == 1:
-        return _weights_times(array, x.unsqueeze(1)).squeeze(-1)
-    batch = np.broadcast_shapes(array.shape[:-2], x.shape[:-2])
+        return _squeezed(_weights_times(array, x._picked(x._positions[:, None])), -1)
+    batch = np.broadcast_shapes(array.shape[:-2], x._shape[:-2])
+    places = np.broadcast_to(x._positions, batch + x._shape[-2:])
     if 0 in batch:
-        return _weights_times(np.zeros(array.shape[-2:], np.int8), x.expand(*batch, -1, -1))
-    array, x = np.broadcast_to(array, batch + array.shape[-2:]), x.expand(*batch, -1, -1)
-    products = [_weights_times(array[index], x[index]) for index in np.ndindex(batch)]
-    stacked: EncryptedTensor = EncryptedTensor.__torch_function__(torch.stack, (), (products,))
-    return stacked.reshape(*batch, *products[0].shape)
+        return _weights_times(np.zeros(array.shape[-2:], np.int8), x._picked(places))
+    array = np.broadcast_to(array, batch + array.shape[-2:])
+    products = [_weights_times(array[i], x._picked(places[i])) for i in np.ndindex(batch)]
+    return joined(products, lambda each: np.stack(each).reshape(*batch, *each[0].shape))
 
 
 @implements("matmul", "mm", "mv", "bmm", "dot")
 def _matmul(input: object, other: object) -> EncryptedTensor:
     if isinstance(input, EncryptedTensor) == isinstance(other, EncryptedTensor):
         raise unsupported("matmul of two encrypted tensors")
+    weights: Any
     x, weights = (input, other) if isinstance(input, EncryptedTensor) else (other, input)
     assert isinstance(x, EncryptedTensor)
-    if not isinstance(weights, torch.Tensor):
+    if not is_tensor(weights):
         weights = integer_weights(weights)
     left, right = (x.shape, weights.shape) if x is input else (weights.shape, x.shape)
     if not left or not right or left[-1] != right[max(len(right) - 2, 0)]:
@@ -132,12 +117,12 @@ def _matmul(input: object, other: object) -> EncryptedTensor:
         return _weights_times(weights, x)
     # x @ w is the transpose of w' @ x', where a vector is its own transpose.
     flipped = weights.swapaxes(-1, -2) if weights.ndim > 1 else weights
-    product = _weights_times(flipped, x.mT if x.ndim > 1 else x)
-    return product.mT if x.ndim > 1 and weights.ndim > 1 else product
+    product = _weights_times(flipped, _transposed(x) if x.ndim > 1 else x)
+    return _transposed(product) if x.ndim > 1 and weights.ndim > 1 else product
 
 
 @implements("linear")
-def _linear(input: object, weight: torch.Tensor, bias: object = None) -> EncryptedTensor:
+def _linear(input: object, weight: Any, bias: object = None) -> EncryptedTensor:
     product = _matmul(input, weight.t())
     return product if bias is None else product + bias
 
@@ -153,11 +138,6 @@ for _name in (f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims i
     implements(_name)(functools.partial(_convolution, _name))
 
 
-@functools.lru_cache(maxsize=32)
-def row_of_ones(count: int) -> Matrix:
-    return Matrix.of(np.ones((1, count), np.int8), "schoolbook")
-
-
 @implements("sum")
 def _sum(
     input: EncryptedTensor,
@@ -168,13 +148,13 @@ def _sum(
     keepdims: bool = False,
 ) -> EncryptedTensor:
     dim = dim if axis is None else axis
-    # Summing a stand-in with every size 2 shows, by torch's own rules, which axes are meant.
-    stand_in = torch.zeros((), device="cpu").expand((2,) * input.ndim)
-    kept = torch_rule("sum", stand_in.sum, dim, True).shape
-    axes = tuple(index for index, size in enumerate(kept) if size == 1)
+    # As in torch, no axes means all, and a tensor with no axes may name axis 0.
+    named = tuple(dim) if isinstance(dim, Sequence) else dim
+    kept = np.empty((0,) * max(input.ndim, 1)).sum(None if named == () else named, keepdims=True)
+    axes = tuple(index for index in range(input.ndim) if kept.shape[index])
     ones = row_of_ones(math.prod(input.shape[index] for index in axes))
     total = apply_along(ones, input, axes, (1,) * len(axes), "this sum")
-    return total if keepdim or keepdims else total.squeeze(axes)
+    return total if keepdim or keepdims else _squeezed(total, axes)
 
 
 @implements("mean")

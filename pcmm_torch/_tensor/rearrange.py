@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
+from .._io.extras import is_tensor, torch_for
 from .._io.limits import check_shape
-from .._io.plain import Floats, to_plain, torch_memory
+from .._io.plain import to_plain, torch_memory, widest
+from .._scheme.scheme import Indices
 from .arithmetic import add_plain
-from .scales import compact
 from .tensor import EncryptedTensor, implements, require_encrypted, unsupported
 
 _MOVES = (
@@ -45,18 +44,8 @@ def torch_rule(name: str, function: Callable[..., Any], /, *args: Any, **kwargs:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _flat_scale(x: EncryptedTensor) -> Floats:
-    return np.broadcast_to(x._scale, x.shape).ravel()
-
-
-def _picked(x: EncryptedTensor, positions: torch.Tensor) -> EncryptedTensor:
-    """The values at `positions`, and zero wherever that is -1."""
-    check_shape(positions.shape, "the result")
-    index = positions.numpy()
-    in_place = positions.data_ptr() == x._positions.data_ptr() and positions.is_contiguous()
-    cipher = x._cipher[: index.size] if in_place else x._scheme.gather(x._cipher, index)
-    scale = compact(np.append(_flat_scale(x), np.nan)[index]) if x._scale.ndim else x._scale
-    return x._with(cipher, shape=index.shape, scale=scale)
+def _positions(x: EncryptedTensor, name: str) -> Any:
+    return torch_for(f"{name} on an EncryptedTensor").from_numpy(x._positions)
 
 
 def _holds_encrypted(argument: object) -> bool:
@@ -70,10 +59,10 @@ def _move(name: str, /, input: object, *args: Any, **kwargs: Any) -> Any:
         raise unsupported(f"{name} by an encrypted index")
     if name == "split" and "split_size_or_sections" in kwargs:
         kwargs["split_size"] = kwargs.pop("split_size_or_sections")
-    moved = torch_rule(name, getattr(input._positions, name), *args, **kwargs)
-    if isinstance(moved, torch.Tensor):
-        return _picked(input, moved)
-    return tuple(_picked(input, part) for part in moved)
+    moved = torch_rule(name, getattr(_positions(input, name), name), *args, **kwargs)
+    if is_tensor(moved):
+        return input._picked(moved.numpy())
+    return tuple(input._picked(part.numpy()) for part in moved)
 
 
 for _name in _MOVES:
@@ -90,36 +79,43 @@ def _dropout(
     return input
 
 
-def _join(
-    join: Callable[..., torch.Tensor],
-    tensors: Sequence[object],
-    dim: int = 0,
-    *,
-    axis: int | None = None,
+def joined(
+    parts: Sequence[EncryptedTensor], join: Callable[[list[Indices]], Indices]
 ) -> EncryptedTensor:
-    parts = [require_encrypted(part, f"{join.__name__}, like all its parts,") for part in tensors]
-    check_shape((sum(part.numel() for part in parts),), f"the result of {join.__name__}, flat,")
+    """The parts together, as `join` puts arrays of their shapes together."""
+    check_shape((sum(part.numel() for part in parts),), "the joined tensor, flat,")
     positions, count = [], 0
     for part in parts:
         parts[0]._require_same_key(part)
-        positions.append(part._positions + count)
+        positions.append(np.asarray(part._positions + count))
         count += part.numel()
-    order = torch_rule(join.__name__, join, positions, dim if axis is None else axis)
-    scale = parts[0]._scale
+    order, scale = join(positions), parts[0]._scale
     if scale.ndim or not all(np.array_equal(part._scale, scale) for part in parts):
-        scale = np.concatenate([_flat_scale(part) for part in parts])
+        scale = np.concatenate([part._flat_scale for part in parts])
     whole = parts[0]._with(
         np.concatenate([part._cipher for part in parts]),
         shape=(count,),
         scale=scale,
         bound=max(part.bound for part in parts),
-        dtype=functools.reduce(torch.promote_types, (part.dtype for part in parts)),
+        dtype=widest(*(part._dtype for part in parts)),
     )
-    return _picked(whole, order)
+    return whole._picked(order)
 
 
-implements("cat", "concat", "concatenate")(functools.partial(_join, torch.cat))
-implements("stack")(functools.partial(_join, torch.stack))
+def _join(
+    name: str, /, tensors: Sequence[object], dim: int = 0, *, axis: int | None = None
+) -> EncryptedTensor:
+    torch, dim = torch_for(name), dim if axis is None else axis
+    return joined(
+        [require_encrypted(part, f"{name}, like all its parts,") for part in tensors],
+        lambda each: torch_rule(
+            name, getattr(torch, name), [*map(torch.from_numpy, each)], dim
+        ).numpy(),
+    )
+
+
+implements("cat", "concat", "concatenate")(functools.partial(_join, "cat"))
+implements("stack")(functools.partial(_join, "stack"))
 
 
 @implements("pad")
@@ -130,12 +126,13 @@ def _pad(
     sizes = [size + growth.get(axis, 0) for axis, size in enumerate(input.shape[::-1])]
     check_shape(sizes[::-1], "the padded tensor")
     fill = -1 if mode == "constant" else value
-    positions = torch_rule("pad", F.pad, input._positions.double(), pad, mode, fill).long()
-    padded = _picked(input, positions)
+    rule, places = torch_for("pad").nn.functional.pad, _positions(input, "pad").double()
+    positions = torch_rule("pad", rule, places, pad, mode, fill).long().numpy()
+    padded = input._picked(positions)
     if not value:
         return padded
     # torch's padding layers pass even a whole number as a float, and integers should stay integers.
     whole = float(value).is_integer()
     plain = to_plain(int(value) if whole else value, "the padding value")
-    border = np.where(positions.numpy() < 0, plain.values, 0)
+    border = np.where(positions < 0, plain.values, 0)
     return add_plain(padded, border, plain.dtype)

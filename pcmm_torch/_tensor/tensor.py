@@ -3,21 +3,25 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast
 
 import numpy as np
-import torch
 
+from .._display.progress import Progress
 from .._errors import KeyMismatchError, UnsupportedError
-from .._io.container import Buffer, StrPath, pack, read_container, unpack, write_container
-from .._io.limits import check_shape
-from .._io.plain import Floats, describe_integer, torch_memory
-from .._scheme.scheme import Cipher, Scheme, check_bound
+from .._io.atomic import Buffer, StrPath
+from .._io.container import pack, read_container, unpack, write_container
+from .._io.extras import loaded_torch, torch_for
+from .._io.limits import check_bound, check_shape, power_of_two
+from .._io.plain import Dtype, Floats, describe_integer, torch_memory, widest
+from .._plan.kernel import Kernel
+from .._scheme.public import Public
+from .._scheme.scheme import Cipher, Indices, Scheme
 from . import wire
-from .scales import describe_scale
+from .scales import compact, describe_scale
 
 if TYPE_CHECKING:
-    from .._elgamal.keys import BasePublicKey
+    import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -60,6 +64,11 @@ def _method(name: str, *, reflected: bool = False) -> Callable[..., "EncryptedTe
     return method
 
 
+class _Size(tuple[int, ...]):
+    def numel(self) -> int:
+        return math.prod(self)
+
+
 class EncryptedTensor:
     """Encrypted integers, with a public shape, scale, bound and key. It is immutable.
 
@@ -71,19 +80,19 @@ class EncryptedTensor:
 
     def __init__(
         self,
-        public_key: "BasePublicKey",
+        public_key: Public,
         cipher: Cipher,
         shape: tuple[int, ...],
         scale: Floats,
         bound: int,
-        dtype: torch.dtype,
+        dtype: Dtype,
         *,
         fresh: bool = False,
     ) -> None:
         check_shape(shape, "the tensor")
         self._public_key = public_key
         self._cipher = cipher  # flat, in row-major order, and shared between tensors
-        self._shape = torch.Size(shape)
+        self._shape = tuple(shape)
         self._scale = scale  # compact
         self._bound = bound
         self._dtype = dtype
@@ -96,7 +105,7 @@ class EncryptedTensor:
         shape: tuple[int, ...] | None = None,
         scale: Floats | None = None,
         bound: int | None = None,
-        dtype: torch.dtype = torch.int64,
+        dtype: Dtype = "int64",
     ) -> "EncryptedTensor":
         """A result under the same key, whose dtype is the wider of this one's and `dtype`."""
         return EncryptedTensor(
@@ -105,7 +114,7 @@ class EncryptedTensor:
             self._shape if shape is None else shape,
             self._scale if scale is None else scale,
             self._bound if bound is None else bound,
-            torch.promote_types(self._dtype, dtype),
+            widest(self._dtype, dtype),
         )
 
     @property
@@ -113,9 +122,33 @@ class EncryptedTensor:
         return self._public_key._scheme
 
     @functools.cached_property
-    def _positions(self) -> torch.Tensor:
-        """Where each value lies in `_cipher`. torch rearranges this in the ciphertexts' stead."""
-        return torch.from_numpy(np.arange(self.numel()).reshape(self._shape))
+    def _positions(self) -> Indices:
+        """Where each value lies in `_cipher`. This is rearranged in the ciphertexts' stead."""
+        return np.arange(self.numel()).reshape(self._shape)
+
+    @property
+    def _flat_scale(self) -> Floats:
+        return np.broadcast_to(self._scale, self._shape).ravel()
+
+    def _picked(self, positions: Indices) -> "EncryptedTensor":
+        """The values at `positions`, and zero wherever that is -1."""
+        check_shape(positions.shape, "the result")
+        if positions.ctypes.data == self._positions.ctypes.data and positions.flags.c_contiguous:
+            cipher = self._cipher[: positions.size]
+        else:
+            cipher = self._scheme.gather(self._cipher, positions)
+        scale = self._scale
+        if scale.ndim:
+            scale = compact(np.asarray(np.append(self._flat_scale, np.nan)[positions]))
+        return self._with(cipher, shape=positions.shape, scale=scale)
+
+    def _through(self, kernel: Kernel, progress: Progress | None = None) -> "EncryptedTensor":
+        """A layer's product. The scale is left as it is, so it must be one for all."""
+        shape = kernel.geometry.output_shape(self._shape)
+        check_shape(shape, "the product")
+        bound = self._checked(kernel.gain * self._bound, "this layer")
+        cipher = kernel.apply(self._scheme, self._cipher, self._shape, progress)
+        return EncryptedTensor(self._public_key, cipher, shape, self._scale, bound, self._dtype)
 
     def _checked(self, bound: int, operation: str) -> int:
         return check_bound(bound, self._scheme.max_bound, operation)
@@ -127,18 +160,25 @@ class EncryptedTensor:
                 f"{other.public_key}. Encrypt both with the same public key."
             )
 
-    def _outgoing(self) -> Cipher:
-        """Ciphertexts that show their values and nothing of how those were computed."""
-        return self._cipher if self._fresh else self._scheme.rerandomize(self._cipher)
+    def _outgoing(self) -> wire.Stored:
+        """A form that shows the values, and nothing of how they were computed."""
+        cipher, bound = self._cipher, self._bound
+        if not self._fresh:
+            cipher = self._scheme.rerandomize(cipher)
+            bound = min(power_of_two(bound), self._scheme.max_bound)
+        return wire.Stored(self._public_key, cipher, self._shape, self._scale, bound, self._dtype)
 
     @property
-    def shape(self) -> torch.Size:
-        return self._shape
+    def shape(self) -> "torch.Size":
+        """A tuple, which is a `torch.Size` once torch is imported."""
+        return cast("torch.Size", getattr(loaded_torch(), "Size", _Size)(self._shape))
 
     @property
-    def scale(self) -> float | torch.Tensor:
+    def scale(self) -> "float | torch.Tensor":
         """What one integer step is worth: a float, or a float64 tensor that broadcasts."""
-        return torch.from_numpy(self._scale.copy()) if self._scale.ndim else float(self._scale)
+        if not self._scale.ndim:
+            return float(self._scale)
+        return cast("torch.Tensor", torch_for("scale").from_numpy(self._scale.copy()))
 
     @property
     def bound(self) -> int:
@@ -146,17 +186,17 @@ class EncryptedTensor:
         return self._bound
 
     @property
-    def public_key(self) -> "BasePublicKey":
+    def public_key(self) -> Public:
         return self._public_key
 
     @property
-    def dtype(self) -> torch.dtype:
-        """The dtype that decrypting gives."""
-        return self._dtype
+    def dtype(self) -> "torch.dtype":
+        """The dtype that `decrypt` gives."""
+        return cast("torch.dtype", getattr(torch_for("dtype"), self._dtype))
 
     @property
-    def device(self) -> torch.device:
-        return torch.device("cpu")
+    def device(self) -> "torch.device":
+        return cast("torch.device", torch_for("device").device("cpu"))
 
     @property
     def ndim(self) -> int:
@@ -174,14 +214,14 @@ class EncryptedTensor:
         return self.ndim
 
     def size(self, dim: int | None = None) -> Any:
-        return self._shape if dim is None else self._shape[dim]
+        return self.shape if dim is None else self._shape[dim]
 
     def numel(self) -> int:
         return math.prod(self._shape)
 
     def to_bytes(self) -> bytes:
         """The tensor as safetensors, re-randomised if anything was computed to make it."""
-        return pack(wire.FORMAT, wire.VERSION, *wire.store(self))
+        return pack(wire.FORMAT, wire.VERSION, *wire.store(self._outgoing()))
 
     @classmethod
     def from_bytes(cls, data: Buffer) -> Self:
@@ -191,7 +231,7 @@ class EncryptedTensor:
 
     def save(self, path: StrPath) -> None:
         """`to_bytes` into a file."""
-        write_container(path, wire.FORMAT, wire.VERSION, *wire.store(self))
+        write_container(path, wire.FORMAT, wire.VERSION, *wire.store(self._outgoing()))
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
@@ -209,7 +249,7 @@ class EncryptedTensor:
 
     def __repr__(self) -> str:
         return (
-            f"EncryptedTensor(shape={tuple(self._shape)}, dtype={self._dtype}, "
+            f"EncryptedTensor(shape={tuple(self._shape)}, dtype=torch.{self._dtype}, "
             f"scale={describe_scale(self._scale)}, bound={describe_integer(self._bound)}, "
             f"key={self._public_key.fingerprint})"
         )
@@ -236,7 +276,9 @@ class EncryptedTensor:
 
         def __getattr__(self, name: str) -> Any:
             """torch's other methods, which run if they are registered and otherwise say why not."""
-            if not name.startswith("_") and callable(getattr(torch.Tensor, name, None)):
+            torch = loaded_torch()
+            known = callable(getattr(torch.Tensor, name, None)) if torch else name in _OPERATIONS
+            if known and not name.startswith("_"):
                 return functools.partial(_dispatch, name, self)
             raise AttributeError(f"an EncryptedTensor has no attribute {name!r}")
 

@@ -1,26 +1,34 @@
 """The stored form of an `EncryptedTensor`."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from .._errors import UnsupportedError
-from .._io.container import Buffer, Container, peek
+from .._io.atomic import Buffer
+from .._io.container import Container, peek
 from .._io.limits import check_shape
-from .._io.plain import Floats
+from .._io.plain import Dtype, Floats
+from .._scheme.public import Public
 from .._scheme.scheme import EC_ELGAMAL, SCHEMES, Cipher
 from .scales import broadcasts_to, compact, is_valid
-
-if TYPE_CHECKING:
-    from .._elgamal.keys import BasePublicKey
-    from .tensor import EncryptedTensor
 
 FORMAT = "pcmm.tensor"
 VERSION = 1
 
-_DTYPES = {"int64": torch.int64, "float32": torch.float32, "float64": torch.float64}
+_DTYPES: dict[str, Dtype] = {"int64": "int64", "float32": "float32", "float64": "float64"}
+
+
+class Stored(NamedTuple):
+    """The arguments of `EncryptedTensor`, with the ciphertexts as they may leave the process."""
+
+    key: Public
+    cipher: Cipher
+    shape: tuple[int, ...]
+    scale: Floats
+    bound: int
+    dtype: Dtype
 
 
 class Header(NamedTuple):
@@ -32,21 +40,16 @@ class Header(NamedTuple):
     key_bits: int
 
 
-def written_bound(bound: int, max_bound: int) -> int:
-    """A computed bound, rounded up to a power of two: exact, it would give away a weight norm."""
-    return min(1 << max(bound - 1, 0).bit_length(), max_bound)
-
-
-def store(x: "EncryptedTensor") -> tuple[dict[str, str], dict[str, NDArray[Any]]]:
-    scheme = x._scheme
+def store(x: Stored) -> tuple[dict[str, str], dict[str, NDArray[Any]]]:
+    scheme = x.key._scheme
     fields = {
         "scheme": scheme.name,
         "public_key": scheme.key_bytes.hex(),
-        "bound": str(x.bound if x._fresh else written_bound(x.bound, scheme.max_bound)),
-        "dtype": str(x.dtype).removeprefix("torch."),
+        "bound": str(x.bound),
+        "dtype": x.dtype,
     }
-    data = scheme.encode(x._outgoing()).reshape(*x.shape, *scheme.wire_shape)
-    return fields, {SCHEMES[scheme.name].array: data, "scale": x._scale}
+    data = scheme.encode(x.cipher).reshape(*x.shape, *scheme.wire_shape)
+    return fields, {SCHEMES[scheme.name].array: data, "scale": x.scale}
 
 
 def screen(container: Container) -> None:
@@ -82,10 +85,7 @@ def header_of(container: Container) -> Header:
     return _header(container)
 
 
-def restore(
-    container: Container,
-) -> tuple["BasePublicKey", Cipher, tuple[int, ...], Floats, int, torch.dtype]:
-    """The arguments of `EncryptedTensor`."""
+def restore(container: Container) -> Stored:
     name, shape, _, _ = _header(container)
     entry, key_bytes = SCHEMES[name], container.hex("public_key")
     try:
@@ -100,8 +100,8 @@ def restore(
         raise container.error("scale", f"has shape {scale.shape}, which does not fit {shape}")
     if not is_valid(scale):
         raise container.error("scale", "is not positive and finite")
-    if dtype == torch.int64 and (scale != 1).any():
+    if dtype == "int64" and (scale != 1).any():
         raise container.error("scale", "is not 1, though the tensor holds integers")
     data = container.array(entry.array, np.uint8, (*shape, *scheme.wire_shape))
     cipher = scheme.decode(data.reshape(-1, *scheme.wire_shape))
-    return key, cipher, shape, compact(scale.copy()), bound, dtype
+    return Stored(key, cipher, shape, compact(scale.copy()), bound, dtype)

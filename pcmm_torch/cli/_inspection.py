@@ -14,8 +14,9 @@ from .._errors import FormatError
 from .._io.container import Container, unpack
 from .._io.limits import read_file
 from .._io.plain import describe_integer, peak
+from .._plan import stored
 from .._plan.matrix import Matrix
-from .._tensor import plan as _plan
+from .._summary.report import bundle_report
 from .._tensor import wire
 from .._tensor.scales import describe_scale
 from ._key_files import KeyKind, kind_of_key, load_public_key, load_secret_key
@@ -41,9 +42,9 @@ def describe_file(path: Path, password_file: Path | None) -> Description:
     found = Container(data, name).fields.get("format") if is_safetensors(data) else None
     if found == wire.FORMAT:
         return _ciphertext(Samples.parse(data, name), len(data))
-    if found == _plan.FORMAT:
-        container = unpack(data, _plan.FORMAT, _plan.VERSION, origin=name)
-        return _saved_plan(_plan.restore_plan(container), len(data))
+    if found == stored.FORMAT:
+        container = unpack(data, stored.FORMAT, stored.VERSION, origin=name)
+        return _saved_plan(stored.restore_plan(container), len(data))
     if path.with_name("manifest.json").exists():
         remedy = " If it is part of a bundle, give the folder."
     elif path.suffix.lower() == ".onnx":
@@ -79,7 +80,7 @@ def _ciphertext(samples: Samples, size: int) -> Description:
         "scheme": x._scheme.name,
         "fingerprint": x.public_key.fingerprint,
         "shape": x.shape,
-        "dtype": str(x.dtype).removeprefix("torch."),
+        "dtype": x._dtype,
         "scale": x._scale.tolist(),
         "bound": x.bound,
         "bytes": size,
@@ -95,20 +96,20 @@ def _ciphertext(samples: Samples, size: int) -> Description:
     return Description(facts, format_lines(lines))
 
 
-def _additions_by(method: str, plan: _plan.Plan) -> int:
-    if method == plan.method:
+def _additions_by(method: str, plan: Matrix) -> int:
+    if method == plan.planner:
         return plan.additions
-    twin: Matrix = copy.copy(plan._matrix)  # which leaves the program behind
+    twin = copy.copy(plan)  # which leaves the program behind
     twin.method = method
-    return twin.compiled()[0].additions
+    return twin.additions
 
 
-def _baselines(plan: _plan.Plan) -> dict[str, int]:
+def _baselines(plan: Matrix) -> dict[str, int]:
     return {f"{method}_additions": _additions_by(method, plan) for method in _BASELINES}
 
 
-def _saved_plan(plan: _plan.Plan, size: int) -> Description:
-    values = plan._matrix.entries()[2]
+def _saved_plan(plan: Matrix, size: int) -> Description:
+    values = plan.entries()[2]
     baselines = _baselines(plan)
     facts = {
         "kind": "plan",
@@ -117,7 +118,7 @@ def _saved_plan(plan: _plan.Plan, size: int) -> Description:
         "max_abs": peak(values),
         "gain": plan.gain,
         "bytes": size,
-        "method": plan.method,
+        "method": plan.planner,
         "additions": plan.additions,
         **baselines,
     }
@@ -127,7 +128,7 @@ def _saved_plan(plan: _plan.Plan, size: int) -> Description:
         "Weights": f"{len(values):,} not zero, within ±{peak(values):,}",
         "Gain": f"{plan.gain:,} (a result's bound over its input's)",
     }
-    titles = [f"this plan ({plan.method})", *_BASELINES]
+    titles = [f"this plan ({plan.planner})", *_BASELINES]
     rows = [
         [title, f"{count:,}", f"{count / max(len(values), 1):.2f}"]
         for title, count in zip(titles, [plan.additions, *baselines.values()], strict=True)
@@ -147,12 +148,12 @@ def describe_bundle(folder: Path) -> Description:
         kernels = read_kernels(folder, manifest)
         with ProgressBar("Counting", len(kernels), unit="layers") as bar:
             for name, kernel in kernels.items():
-                baselines[name] = _baselines(kernel.plan)
+                baselines[name] = _baselines(kernel.matrix)
                 bar.advance()
     has_client = (folder / manifest.client.name).exists()
     client = read_half(folder, manifest.client) if has_client else None
 
-    report = manifest.report().to_dict()
+    report = bundle_report(manifest).to_dict()
     unknown = {f"{method}_additions": None for method in _BASELINES}
     layers = [
         {key: value for key, value in layer.items() if value is not None}
@@ -179,9 +180,9 @@ def describe_bundle(folder: Path) -> Description:
         ("Client half", format_bytes(manifest.client.size) + ", not here" * (not has_client)),
     ]
     if client is not None and manifest.source == "onnx":
-        from .._onnx.run.module import read_ports
+        from .._onnx.run.client_half import ClientHalf
 
-        for side, ports in zip(("input", "output"), read_ports(client), strict=True):
+        for side, ports in zip(("input", "output"), ClientHalf.parse(client).ports(), strict=True):
             facts[f"{side}s"] = [
                 {"name": port.name, "shape": port.shape, "dtype": _dtype_name(port.dtype)}
                 for port in ports
@@ -221,4 +222,4 @@ def _layer_table(layers: list[dict[str, Any]]) -> str:
 
 def _client_weights(manifest: Manifest) -> str:
     """The end of the export's report, which says what stays with the client."""
-    return str(manifest.report()).rpartition("\n\n")[2]
+    return str(bundle_report(manifest)).rpartition("\n\n")[2]

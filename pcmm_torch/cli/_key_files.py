@@ -9,14 +9,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._display.terminal import is_terminal
+from .._display.progress import is_terminal
 from .._errors import FormatError
 from .._io.limits import read_file
 from .._io.text import encoding_of
 from ._secret_file import read_secret_line
 
 if TYPE_CHECKING:
-    from .._elgamal.keys import BasePublicKey, BaseSecretKey
+    from .._tensor.keys import BasePublicKey, BaseSecretKey
 
 SCHEMES = ("elgamal", "paillier")
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._io.container import write_atomically
+from .._io.atomic import write_atomically
 from .data.output import csv_lines, float_cell, npy_bytes, npz_bytes
 
 Arrays = Mapping[str, NDArray[Any]]

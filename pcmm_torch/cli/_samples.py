@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 
-from .._elgamal.backend import Progress
-from .._elgamal.keys import BasePublicKey
+from .._display.progress import Progress
 from .._errors import FormatError, KeyMismatchError, RangeError
 from .._io.container import unpack, write_container
 from .._io.limits import read_file
-from .._io.plain import Floats, Integers, describe_integer, peak, widen
+from .._io.plain import Dtype, Floats, Integers, describe_integer, peak, widen
+from .._scheme.public import Public
 from .._tensor import wire
 from .._tensor.arithmetic import aligned, multiply_integers, rescale
+from .._tensor.rearrange import joined
 from .._tensor.scales import checked_scale
 from .._tensor.tensor import EncryptedTensor
 from ._key_files import kind_of_key
@@ -26,7 +26,7 @@ from .data.sources import Source, is_safetensors
 _CHUNK_BYTES = 2**22  # of ciphertext, between reports of progress
 
 
-def require_room(bound: int, key: BasePublicKey, what: str, remedy: str) -> None:
+def require_room(bound: int, key: Public, what: str, remedy: str) -> None:
     if bound > (most := key._scheme.max_bound):
         raise RangeError(
             f"{what} could reach {describe_integer(bound)} steps, but only "
@@ -75,7 +75,7 @@ class Samples(NamedTuple):
         return samples
 
     def save(self, path: Path) -> None:
-        fields, arrays = wire.store(self.tensor)
+        fields, arrays = wire.store(self.tensor._outgoing())
         if self.limits.min() < self.limits.max():
             arrays["limits"] = self.limits
         if self.titles:
@@ -83,7 +83,7 @@ class Samples(NamedTuple):
         write_container(path, wire.FORMAT, wire.VERSION, fields, arrays)
 
     def reordered(self, order: list[int]) -> "Samples":
-        return Samples(self.tensor[..., order], self.limits[order])
+        return Samples(self.tensor._picked(self.tensor._positions[..., order]), self.limits[order])
 
     @property
     def steps(self) -> Floats:
@@ -94,7 +94,7 @@ class Samples(NamedTuple):
     def in_steps(self) -> EncryptedTensor:
         """The tensor with each column's step divided out, so that the columns can be added."""
         x = self.tensor
-        return aligned(rescale(x, x._scale / self.steps, x.dtype), (x.ndim - 1,))
+        return aligned(rescale(x, x._scale / self.steps, x._dtype), (x.ndim - 1,))
 
 
 class Rounded(NamedTuple):
@@ -157,7 +157,7 @@ def round_samples(
     return Rounded(widen(np.clip(integers, -limits, limits)), scale, limits, int(outside.sum()))
 
 
-def encrypt_samples(rounded: Rounded, key: BasePublicKey, progress: Progress) -> Samples:
+def encrypt_samples(rounded: Rounded, key: Public, progress: Progress) -> Samples:
     bound, scheme, flat = peak(rounded.limits), key._scheme, rounded.integers.ravel()
     require_room(bound, key, "the data", "Lower --max-abs, give a coarser --step")
     parts = []
@@ -166,14 +166,14 @@ def encrypt_samples(rounded: Rounded, key: BasePublicKey, progress: Progress) ->
         progress(start + len(parts[-1]), len(flat))
     whole = rounded.steps is None
     scale = checked_scale(np.array(1.0) if rounded.steps is None else rounded.steps)
-    dtype = torch.int64 if whole else torch.float64
+    dtype: Dtype = "int64" if whole else "float64"
     tensor = EncryptedTensor(
         key, np.concatenate(parts), rounded.integers.shape, scale, bound, dtype, fresh=True
     )
     return Samples(tensor, rounded.limits.astype(np.float64))
 
 
-def chunk_size(key: BasePublicKey) -> int:
+def chunk_size(key: Public) -> int:
     """How many values to take at a time. The cost of one grows with the cube of its size."""
     return max(_CHUNK_BYTES * 66**2 // key._scheme.ciphertext_bytes**3, 1)
 
@@ -201,10 +201,12 @@ def merge(parts: Sequence[Samples], names: Sequence[str], *, add: bool) -> Sampl
         bound = sum(x.bound for x in tensors)
         require_room(bound, first.public_key, "the sum", "Encrypt with a coarser --step")
         return Samples(sum(tensors[1:], tensors[0]), np.sum(limits, axis=0))
-    rows: EncryptedTensor = EncryptedTensor.__torch_function__(
-        torch.cat, (), ([x.reshape(-1, x.shape[-1]) for x in tensors],)
-    )
+    rows = joined(tensors, lambda each: np.concatenate([*map(_in_rows, each)]))
     return Samples(rows, np.max(limits, axis=0))
+
+
+def _in_rows(positions: Integers) -> Integers:
+    return positions.reshape(-1, positions.shape[-1])
 
 
 def _refined(part: Samples, name: str, steps: Floats) -> Samples:
@@ -225,12 +227,12 @@ def _refined(part: Samples, name: str, steps: Floats) -> Samples:
     # The limits bound the product more tightly than the tensor's one bound can.
     cipher = multiply_integers(x._with(x._cipher, bound=1), widen(factors))._cipher
     scale = checked_scale(x._scale / part.steps * steps)
-    return Samples(x._with(cipher, scale=scale, bound=bound, dtype=torch.float64), limits)
+    return Samples(x._with(cipher, scale=scale, bound=bound, dtype="float64"), limits)
 
 
 def sum_rows(samples: Samples) -> Samples:
     """One row that is the sum of all."""
-    x = samples.tensor.reshape(-1, samples.tensor.shape[-1])
+    x = samples.tensor._picked(_in_rows(samples.tensor._positions))
     what = f"the sum of {counted(len(x), 'row')}"
     require_room(len(x) * x.bound, x.public_key, what, "Encrypt with a coarser --step")
     total = x.sum(0, keepdim=True)

@@ -8,16 +8,15 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from .._elgamal.backend import Progress
+from .._display.progress import Progress
 from .._elgamal.keys import giant_steps
 from .._errors import RangeError
 from .._io.limits import check_shape, limit
-from .._io.plain import Floats
+from .._io.plain import Dtype, Floats
+from .._plan.layout import layout_along, run_matrix
 from .._plan.matrix import MAX_WEIGHT, Matrix, SparseMatrix
 from .._scheme.scheme import EC_ELGAMAL
-from .._tensor.products import layout_along, run_matrix
 from .._tensor.scales import checked_scale
 from .._tensor.tensor import EncryptedTensor
 from ._samples import Samples, require_room
@@ -142,7 +141,7 @@ def score(
     room = _comfortable_bound(x, math.prod(shape))
 
     whole = bits is None and np.array_equal(weights.values, np.rint(weights.values))
-    integer = whole and x.dtype == torch.int64
+    integer = whole and x._dtype == "int64"
     largest = np.abs(weights.values).max(initial=0)
     if integer and largest > MAX_WEIGHT:
         raise RangeError(
@@ -168,7 +167,7 @@ def score(
     program, method = matrix.compiled()
     layout = layout_along(x.shape, axes)
     cipher = run_matrix(x._scheme, matrix, x._cipher, layout, shape, axes, progress)
-    dtype = torch.int64 if integer else torch.float64
+    dtype: Dtype = "int64" if integer else "float64"
     scale = checked_scale(x._scale * units)
     tensor = x._with(cipher, shape=shape, scale=scale, bound=bound, dtype=dtype)
 

@@ -10,8 +10,9 @@ from .._io.container import Container, unpack
 from .._io.limits import read_file
 from .._io.matrix_market import is_matrix_market, parse_matrix_market
 from .._io.plain import Floats
-from .._plan.matrix import Indices, Matrix
-from .._tensor import plan as _plan
+from .._plan import stored
+from .._plan.matrix import Matrix
+from .._scheme.scheme import Indices
 from .._tensor import wire
 from ._titles import Titles, titles_of
 from .data.sources import is_safetensors, read_numbers
@@ -65,8 +66,8 @@ def read_weights(path: Path, options: CsvOptions) -> Weights:
 def _from_plan(data: bytes, name: str) -> Weights:
     if Container(data, name).fields.get("format") == wire.FORMAT:
         raise FormatError(f"{name} is a ciphertext. Give the weights first, then the ciphertexts.")
-    container = unpack(data, _plan.FORMAT, _plan.VERSION, origin=name)
-    matrix = _plan.restore_plan(container)._matrix
+    container = unpack(data, stored.FORMAT, stored.VERSION, origin=name)
+    matrix = stored.restore_plan(container)
     rows, columns, values = matrix.entries()
     return Weights(name, matrix.shape, rows, columns, values.astype(np.float64), matrix)
 

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from .._errors import UnsupportedError
-from .._io.plain import Floats, peak, to_plain
+from .._io.plain import Floats, peak, to_numpy, to_plain
 from .._plan.geometry import Geometry
 from .._plan.kernel import Kernel
 from .._plan.matrix import check_method
 from .._plan.quantize import check_weight_bits, quantize_weights
 from .._tensor.arithmetic import add_plain, rescale
+from .._tensor.products import align_for, apply_kernel
 from .._tensor.scales import UNIT, broadcasts_to, checked_scale, compact, is_valid, round_to_scale
 from .._tensor.tensor import EncryptedTensor, require_encrypted
 
@@ -80,37 +81,42 @@ class EncryptedLayer(nn.Module):
             return np.zeros(self._geometry.channel_shape)
         return to_plain(self.bias, "the bias").values.reshape(self._geometry.channel_shape)
 
-    def _folded_scales(self) -> torch.Tensor:
+    def _folded_scales(self) -> Floats:
         """The input's scale at each weight, in torch's layout."""
-        geometry = self._geometry
-        if not self._input_scale.ndim:
-            return torch.tensor(float(self._input_scale), dtype=torch.float64, device="cpu")
-        scales = torch.from_numpy(self._input_scale.ravel().copy())
+        geometry, scales = self._geometry, self._input_scale
+        if not scales.ndim:
+            return scales
         taps = (1,) * (geometry.sample_dims - 1)
         if getattr(geometry, "transposed", False):
             return scales.reshape(-1, 1, *taps)
         outputs, group_size = geometry.weight_shape[:2]
         by_group = scales.reshape(-1, group_size, *taps)
-        return by_group.repeat_interleave(outputs // len(by_group), 0)
+        return by_group.repeat(outputs // len(by_group), 0)
 
     def _rounded(self, least_scale: Floats | None = None) -> _Rounding:
         # Comparing values catches every change, even those through `.data` that torch cannot count.
         floor = None if least_scale is None else least_scale.tobytes()
         options = (self.weight_bits, self.per_channel, self.method, floor)
-        weight = self.weight.detach()
-        weight = weight if weight.is_meta else weight.cpu()  # rounding says why meta cannot be
+        if self.weight.is_meta:
+            raise ValueError(
+                "the weights are on the meta device and have no values; load them first"
+            )
+        weight = self.weight.detach().cpu()
         known = self._roundings.get(floor is None)
         if known and known.options == options and torch.equal(known.weight, weight):
             return known
+        values = to_numpy(weight, "the weight")
+        if not np.all(self._input_scale == 1):
+            values = values.astype(np.float64) * self._folded_scales()
         integers, scale = quantize_weights(
             self._geometry,
-            weight if np.all(self._input_scale == 1) else weight.double() * self._folded_scales(),
+            values,
             self.weight_bits,
             self.per_channel,
-            None if least_scale is None else torch.from_numpy(least_scale.ravel()),
+            None if least_scale is None else least_scale.ravel(),
         )
         kernel = Kernel(self._geometry, integers, self.method)
-        scales = scale.numpy().reshape(self._geometry.channel_shape)
+        scales = scale.reshape(self._geometry.channel_shape)
         rounding = self._roundings[floor is None] = _Rounding(
             kernel, scales, weight.clone(), options
         )
@@ -139,20 +145,20 @@ class EncryptedLayer(nn.Module):
         geometry.output_shape(require_encrypted(x, type(self).__name__).shape)
         bias = self._bias_values()
         usual = self._rounded()
-        x, carried = usual.kernel.align(rescale(x, x._scale / self._input_scale))
+        x, carried = align_for(geometry, rescale(x, x._scale / self._input_scale))
         rounding = self._fit_bias(usual, x, bias)
         kernel = rounding.kernel.with_geometry(geometry)
         scale = checked_scale(carried * rounding.scale)
         bound = kernel.gain * x.bound + peak(round_to_scale(bias, scale))
         x._checked(bound, f"{type(self).__name__} with weight_bits={self.weight_bits}")
-        return add_plain(rescale(kernel(x), scale), bias, torch.float32)
+        return add_plain(rescale(apply_kernel(kernel, x), scale), bias, "float32")
 
     def _fill(self, twin: nn.Module) -> None:
         """Give a float layer the rounded weights."""
         rounding, geometry = self._rounded(), self._geometry
         rows = geometry.by_output(rounding.kernel.weights)
-        weight = geometry.from_output(rows * torch.from_numpy(rounding.scale.reshape(-1, 1)))
-        twin.weight = nn.Parameter((weight / self._folded_scales()).to(self.weight).contiguous())
+        weight = geometry.from_output(rows * rounding.scale.reshape(-1, 1)) / self._folded_scales()
+        twin.weight = nn.Parameter(torch.from_numpy(weight).to(self.weight).contiguous())
         if self.bias is not None:
             twin.bias = nn.Parameter(self.bias.detach().clone())
 

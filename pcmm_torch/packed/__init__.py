@@ -1,13 +1,9 @@
 """Products in which both operands are encrypted, on BFV and CKKS. See docs/packed.md."""
 
-try:
-    import scipy.sparse as _scipy  # noqa: F401
-    import tenseal.sealapi as _sealapi  # noqa: F401
-except ImportError as _error:
-    raise ImportError(
-        f"pcmm_torch.packed needs the extra 'packed' ({_error}). In a clone, run: "
-        "pip install '.[packed]'"
-    ) from _error
+from .._io.extras import require as _require
+
+_require(None, "torch", purpose="pcmm_torch.packed")
+_require("packed", "tenseal", "scipy", purpose="pcmm_torch.packed")
 
 from ._keys import EvaluationKey, PublicKey, SecretKey
 from ._linear import EncryptedLinear, LinearJob

@@ -4,20 +4,28 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from tenseal import sealapi
 
-from .._io.container import Buffer, Container, pack, unpack
+from .._io.atomic import Buffer
+from .._io.container import Container, pack, unpack
 from .._io.message import Content, Message, read_fingerprint
 from .._scheme.secret import Secret, restore_secret, store_secret
 from ._seal import SCHEMES, Scheme, SealMachine, galois_element, scheme_named, serialize
 from ._slots import SLOTS
 
-if TYPE_CHECKING:
-    from ._job import Job
+
+class Keyed(Protocol):
+    """A job, as far as its evaluation key goes."""
+
+    @property
+    def _rotation_steps(self) -> frozenset[int]: ...
+
+    @property
+    def _digest(self) -> str: ...
 
 
 def read_scheme(container: Container) -> Scheme:
@@ -85,7 +93,7 @@ class SecretKey(Secret):
     def scheme(self) -> str:
         return self._scheme.name
 
-    def evaluation_key(self, job: "Job", *more_jobs: "Job") -> "EvaluationKey":
+    def evaluation_key(self, job: Keyed, *more_jobs: Keyed) -> "EvaluationKey":
         """What a server needs to run these jobs, any number of times. It cannot decrypt."""
         jobs = (job, *more_jobs)
         if not all(hasattr(each, "_rotation_steps") for each in jobs):

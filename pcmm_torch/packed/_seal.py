@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from tenseal import sealapi
 
 from .._errors import DecryptionError
-from .._io.container import Buffer, Container
+from .._io.atomic import Buffer
+from .._io.container import Container
 from ._slots import SLOTS, Packed, route
 
 SCHEMES = ("bfv", "ckks")

@@ -4,12 +4,9 @@ Nothing here is constant-time, and re-randomising hides the weights only if the 
 made honestly.
 """
 
-try:
-    import gmpy2 as _gmpy2  # noqa: F401
-except ImportError as _error:
-    raise ImportError(
-        "pcmm_torch.paillier needs the extra 'paillier'. In a clone, run: pip install '.[paillier]'"
-    ) from _error
+from .._io.extras import require as _require
+
+_require("paillier", "gmpy2", purpose="pcmm_torch.paillier")
 
 from ._keys import PublicKey, SecretKey
 from ._phe import from_phe, to_phe

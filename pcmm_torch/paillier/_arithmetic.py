@@ -7,16 +7,15 @@ from typing import Any
 
 import gmpy2
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from .._elgamal.backend import Progress
-from .._elgamal.points import Layout
+from .._display.progress import Progress
 from .._errors import FormatError
+from .._io.limits import thread_count
 from .._io.plain import Integers
 from .._native import Program
 from .._plan.runner import run_program
-from .._scheme.scheme import PAILLIER, Cipher, Scheme
+from .._scheme.scheme import PAILLIER, Cipher, Layout, Scheme
 
 Number = Any  # gmpy2.mpz
 
@@ -28,9 +27,9 @@ def as_objects(numbers: Iterable[Number]) -> NDArray[Any]:
 
 
 def powers(bases: Sequence[Number], exponent: Number, modulus: Number) -> list[Number]:
-    """Each base to one power, on torch's number of threads; `powmod_base_list` frees the GIL."""
+    """Each base to one power, on several threads; `powmod_base_list` frees the GIL."""
     batches = [bases[i : i + _POWERS_AT_ONCE] for i in range(0, len(bases), _POWERS_AT_ONCE)]
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor(thread_count()) as pool:
         results = pool.map(lambda batch: gmpy2.powmod_base_list(batch, exponent, modulus), batches)
         return [power for batch in results for power in batch]
 

@@ -9,12 +9,14 @@ from typing import Any, Self
 import gmpy2
 import numpy as np
 
-from .._elgamal.keys import BasePublicKey, BaseSecretKey
 from .._errors import DecryptionError
-from .._io.container import Buffer, Container, pack, unpack
+from .._io.atomic import Buffer
+from .._io.container import Container, pack, unpack
+from .._io.extras import require
 from .._io.plain import INT64_MAX, Integers, check_integer, describe_integer
 from .._scheme.scheme import Cipher
 from .._scheme.secret import restore_secret, store_secret
+from .._tensor.keys import BasePublicKey, BaseSecretKey
 from ._arithmetic import Paillier, as_objects, powers
 
 _PUBLIC_FORMAT = "pcmm.paillier.public"
@@ -168,8 +170,7 @@ def _random_prime(bits: int) -> int:
 
 
 def import_phe() -> Any:
-    try:
-        import phe
-    except ImportError as error:
-        raise ImportError("passing keys or numbers to phe needs it: pip install phe") from error
+    require(None, "phe", purpose="passing keys or numbers to phe")
+    import phe
+
     return phe

@@ -5,11 +5,10 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import torch
 
 from .._errors import KeyMismatchError, RangeError, UnsupportedError
+from .._io.limits import check_bound
 from .._io.plain import describe_integer, peak, widen
-from .._scheme.scheme import check_bound
 from .._tensor.arithmetic import multiply_integers
 from .._tensor.fixed_point import stated_range
 from .._tensor.scales import checked_scale
@@ -56,9 +55,7 @@ def from_phe(numbers: Any, *, max_abs: object) -> EncryptedTensor:
     cipher = key._scheme.checked(item.ciphertext(be_secure=False) for item in items)
     cipher = key._scheme.multiply(cipher, as_objects(16 ** (e - least) for e in exponents))
     scale = checked_scale(np.array(float(_BASE**least)))
-    return EncryptedTensor(
-        key, cipher, array.shape, scale, bound, torch.float64 if least else torch.int64
-    )
+    return EncryptedTensor(key, cipher, array.shape, scale, bound, "float64" if least else "int64")
 
 
 def _exact_encoding(scale: float) -> tuple[int, int]:
@@ -87,7 +84,7 @@ def to_phe(x: EncryptedTensor) -> Any:
             f"phe would be given integers up to {describe_integer(bound)}, and it decodes only "
             "those up to n / 3. Lower the bits, or use a larger key."
         )
-    cipher = multiply_integers(x, widen(factors))._outgoing()
+    cipher = multiply_integers(x, widen(factors))._outgoing().cipher
     pairs = zip(cipher, np.broadcast_to(exponents, x.shape).flat, strict=True)
     numbers = (import_phe().EncryptedNumber(phe_key, int(c), exponent) for c, exponent in pairs)
     return as_objects(numbers).reshape(x.shape).tolist()

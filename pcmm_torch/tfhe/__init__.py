@@ -4,6 +4,10 @@ After Klemsa and Önen, "PARMESAN: Parallel ARithMEticS over ENcrypted data". Th
 from the opt-in package in tfhe-native/, which `make tfhe` builds. See docs/tfhe.md.
 """
 
+from .._io.extras import require as _require
+
+_require(None, "torch", purpose="pcmm_torch.tfhe")
+
 from ._evaluation_key import EvaluationKey
 from ._secret_key import SecretKey
 from ._tensor import EncryptedIntegers

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from .._errors import DecryptionError, RangeError
-from .._io.container import Buffer, pack, unpack
+from .._io.atomic import Buffer
+from .._io.container import pack, unpack
 from .._io.plain import check_integer
 from .._scheme.secret import Secret, restore_secret, store_secret
 from ._evaluation_key import EvaluationKey

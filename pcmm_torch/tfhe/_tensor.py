@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from .._errors import KeyMismatchError, UnsupportedError
-from .._io.container import Buffer, Container, StrPath, read_container, unpack
+from .._io.atomic import Buffer, StrPath
+from .._io.container import Container, read_container, unpack
 from .._io.message import Content, Message
 from .._io.plain import INT64_MAX, check_integer
 from ._formats import Numbers, Stored, labelled, read_label, restore_digits, store_digits

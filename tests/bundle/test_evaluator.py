@@ -30,7 +30,7 @@ def case(request, tmp_path, key):
     module = make().double()
     pcmm.export(pcmm.convert(module), tmp_path / "b")
     evaluator = pcmm.Evaluator(tmp_path / "b")
-    module.weight.data = evaluator._kernels["model"].weights.double()
+    module.weight.data = torch.from_numpy(evaluator._kernels["model"].weights).double()
     x = torch.randint(-2047, 2048, shape)
     return evaluator, key.public_key.encrypt(x, max_abs=2047), module(x.double()).long()
 

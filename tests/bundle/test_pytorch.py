@@ -12,12 +12,14 @@ from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch import paillier
-from pcmm_torch._bundle.folder import read_half, read_manifest
+from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._bundle.manifest import Half
+from pcmm_torch._client.link import Link
+from pcmm_torch._convert.client_half import restore_module
 from pcmm_torch._convert.surgery import client_layers
-from pcmm_torch._deploy import build_client
 from pcmm_torch._io.container import pack, read_container
 from pcmm_torch._plan.matrix import DenseMatrix
+from pcmm_torch._summary.report import bundle_report
 
 
 def on_meta(make):
@@ -52,7 +54,7 @@ def test_a_bundle_is_three_files_and_its_report_lists_what_is_where(private, tmp
     assert files == ["client.safetensors", "manifest.json", "server.safetensors"]
     assert report.to_dict() == pcmm.summary(private).to_dict()
     assert json.loads(json.dumps(report.to_dict()))["plain"] == ["1"]
-    assert str(read_manifest(tmp_path / "b").report()) == str(report)
+    assert str(bundle_report(read_manifest(tmp_path / "b"))) == str(report)
 
 
 @pytest.mark.parametrize("simulate", [False, True])
@@ -168,12 +170,12 @@ def test_a_skeleton_that_differs_is_refused_at_its_first_difference(
 @pytest.mark.parametrize("bias", [torch.zeros(1), torch.zeros(3, dtype=torch.int32)])
 def test_a_client_half_that_contradicts_its_outline_is_refused(bundle, make_net, bias):
     stored = read_container(bundle / "client.safetensors", "pcmm.client", 1)
-    arrays = {name: stored.tensor(name) for name in stored.names} | {"4.bias": bias}
+    arrays = {name: stored.raw(name) for name in stored.names} | {"4.bias": bias.numpy()}
     data = pack("pcmm.client", 1, {"model": stored.text("model")}, arrays)
     half = Half("client.safetensors", len(data), hashlib.sha256(data).hexdigest())
     manifest = dataclasses.replace(read_manifest(bundle), client=half)
     with pytest.raises(pcmm.FormatError, match=r"'4\.bias' holds .* floats of shape \(3,\)"):
-        build_client(manifest, data, evaluator=print, model=make_net())
+        restore_module(make_net(), manifest, data, Link(transport=print))
 
 
 def test_settings_that_change_no_result_may_differ(bundle, private, make_net, images):
@@ -186,7 +188,7 @@ def test_a_simulation_compiles_no_plan(bundle, private, make_net, images, monkey
     monkeypatch.setattr(DenseMatrix, "_compile", None)
     loaded = pcmm.load(bundle, model=make_net(), simulate=True)
     assert torch.equal(loaded(images), private(images))
-    assert not any(k.compiled for k in client_layers(loaded)[0].link.kernels.values())
+    assert not any(k.matrix.is_compiled for k in client_layers(loaded)[0].link.kernels.values())
 
 
 def test_loading_compiles_nothing_again(bundle, private, make_net, images, monkeypatch):
@@ -203,8 +205,6 @@ def test_simulated_and_loaded_models_export_the_same_bundle(make_net, tmp_path):
 
 
 def test_each_party_needs_its_own_half_only(bundle, private, make_net, images):
-    manifest = read_manifest(bundle)
-    client_half = read_half(bundle, manifest.client)
     (bundle / "client.safetensors").rename(bundle.parent / "aside")
     evaluator = pcmm.Evaluator(bundle)
     (bundle.parent / "aside").rename(bundle / "client.safetensors")
@@ -214,9 +214,8 @@ def test_each_party_needs_its_own_half_only(bundle, private, make_net, images):
         reply = evaluator(name, pcmm.EncryptedTensor.from_bytes(enc.to_bytes()))
         return pcmm.EncryptedTensor.from_bytes(reply.to_bytes())
 
-    options = {"model": make_net(), "evaluator": over_the_wire}
-    for client in (pcmm.load(bundle, **options), build_client(manifest, client_half, **options)):
-        assert torch.equal(client(images), private(images))
+    client = pcmm.load(bundle, model=make_net(), evaluator=over_the_wire)
+    assert torch.equal(client(images), private(images))
     with pytest.raises(pcmm.UnsupportedError, match="only the evaluator has"):
         pcmm.export(client, bundle.parent / "again")
     with pytest.raises(pcmm.FormatError, match=r"no server\.safetensors.*evaluator="):

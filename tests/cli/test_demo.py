@@ -8,13 +8,15 @@ import pytest
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch._convert.surgery import client_layers
+from models.networks import as_input, trained, untrained
+from pcmm_torch._client.link import Link
 from pcmm_torch.cli import main
+from pcmm_torch.cli.bench.meter import MeteredLink
 from pcmm_torch.cli.mnist import DATA
 from pcmm_torch.cli.mnist.idx import load_digits
-from pcmm_torch.cli.mnist.networks import as_input, trained
+from pcmm_torch.cli.mnist.networks import Private
 from pcmm_torch.cli.mnist.picture import side_by_side
-from pcmm_torch.cli.mnist.trial import Trial
+from pcmm_torch.cli.mnist.trial import run_trial
 from tests.server.parties import TOKEN, in_process, in_thread, network
 
 
@@ -62,16 +64,16 @@ def test_the_report_fits_a_terminal_and_reads_mnists_first_digit(capsys, test_da
 
 def test_the_meter_counts_what_a_server_really_gets():
     images, labels = (array[:1] for array in load_digits(DATA))
-    model = trained("mlp")
-    private = pcmm.convert(model)
-    evaluator, traffic = client_layers(private)[0].link.evaluator, []
+    served, traffic = Link(), []
+    Private.rounded("mlp", served, 8, "auto")
 
-    def server(name, request):
-        reply = evaluator(name, pcmm.EncryptedTensor.from_bytes(request)).to_bytes()
+    def server(name, request, shape, key_bits):
+        reply = served.transport(name, pcmm.EncryptedTensor.from_bytes(request)).to_bytes()
         traffic.append((len(request), len(reply)))
         return reply
 
-    result = Trial(private, server=server).run(images, labels, model)
+    link = MeteredLink(server)
+    result = run_trial(Private.rounded("mlp", link, 8, "auto"), link, images, labels)
     assert [result["bytes_up_per_image"], result["bytes_down_per_image"]] == list(
         np.sum(traffic, 0)
     )
@@ -166,3 +168,11 @@ def test_an_option_of_the_other_party_is_one_line(capsys, arguments, message):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn"])
+def test_the_demos_bundle_opens_on_a_torch_skeleton(name, tmp_path):
+    Private.rounded(name, Link(), 8, "auto").export(tmp_path / "demo.pcmm")
+    x = as_input(load_digits(DATA)[0][:5])
+    loaded = pcmm.load(tmp_path / "demo.pcmm", model=untrained(name), simulate=True)
+    assert torch.equal(loaded(x), pcmm.convert(trained(name), simulate=True)(x))

@@ -2,25 +2,6 @@ import pytest
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch._convert.surgery import client_layers
-
-
-@pytest.fixture
-def requests_of():
-    """Makes a converted model log each (name, ciphertext) that its evaluator is given."""
-
-    def spy(private):
-        link, log = client_layers(private)[0].link, []
-        evaluate = link.evaluator
-
-        def logged(name, enc):
-            log.append((name, enc))
-            return evaluate(name, enc)
-
-        link.evaluator = logged
-        return log
-
-    return spy
 
 
 @pytest.fixture

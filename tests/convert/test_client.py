@@ -5,6 +5,7 @@ import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -18,6 +19,7 @@ from pcmm_torch._client.link import Link
 from pcmm_torch._convert.surgery import client_layers
 from pcmm_torch._plan.geometry import LinearGeometry
 from pcmm_torch._plan.kernel import Kernel
+from pcmm_torch._tensor.products import apply_kernel
 
 
 def mlp():
@@ -57,7 +59,9 @@ def test_simulation_compiles_no_plan_even_for_a_summary():
     private = pcmm.convert(mlp(), simulate=True)
     private(torch.randn(6))
     pcmm.summary(private)
-    assert not any(kernel.compiled for kernel in client_layers(private)[0].link.kernels.values())
+    assert not any(
+        kernel.matrix.is_compiled for kernel in client_layers(private)[0].link.kernels.values()
+    )
 
 
 def test_a_result_does_not_depend_on_its_batch(monkeypatch, requests_of):
@@ -150,20 +154,20 @@ WEIGHTS = torch.tensor([[1, -2, 3], [0, 5, -7]])
 
 
 def weightless(evaluator):
-    scale = torch.tensor([0.5, 2.0], dtype=torch.float64)
-    return ClientLayer("fc", LinearGeometry(3, 2), 12, scale, 4, 8, Link(evaluator=evaluator))
+    scale = np.array([0.5, 2.0])
+    return ClientLayer("fc", LinearGeometry(3, 2), 12, scale, 4, 8, 127, Link(transport=evaluator))
 
 
 def over_the_wire(name, enc):
     kernel = Kernel(LinearGeometry(3, 2), WEIGHTS)
-    reply = kernel(pcmm.EncryptedTensor.from_bytes(enc.to_bytes()))
+    reply = apply_kernel(kernel, pcmm.EncryptedTensor.from_bytes(enc.to_bytes()))
     return pcmm.EncryptedTensor.from_bytes(reply.to_bytes())
 
 
 def test_a_layer_works_with_no_weights_on_its_side():
-    layer, x = weightless(over_the_wire), torch.tensor([[127, -3, 20]])
-    assert torch.equal(layer.multiply(x, 255), x @ WEIGHTS.T)
-    assert layer(x.float(), torch.tensor([1.0, 2.0])).tolist() == [[97.5, -308.0]]
+    layer, x = weightless(over_the_wire), np.array([[127.0, -3, 20]])
+    assert np.array_equal(layer.exact(x), x @ WEIGHTS.numpy().T * layer.scale)
+    assert layer(x, np.array([1.0, 2.0])).tolist() == [[97.5, -308.0]]
 
 
 def under_another_key(reply):
@@ -183,7 +187,7 @@ def under_another_key(reply):
 def test_a_reply_that_does_not_fit_is_refused(tamper, error, message):
     layer = weightless(lambda name, enc: tamper(over_the_wire(name, enc)))
     with pytest.raises(error, match=f"layer 'fc'.*{message}"):
-        layer(torch.ones(1, 3))
+        layer(np.ones((1, 3)))
 
 
 def test_the_given_key_is_used_and_fresh_keys_differ(requests_of):

@@ -340,7 +340,7 @@ def test_what_cannot_be_converted_is_refused(make, error, message):
 
 def weightless_layers(private):
     layers = client_layers(private)
-    link = Link(evaluator=layers[0].link.evaluator)
+    link = Link(transport=layers[0].link.transport)
     return [type(layer)(**vars(layer) | {"link": link}) for layer in layers]
 
 

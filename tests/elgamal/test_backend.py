@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import pcmm_torch as pcmm
-from pcmm_torch._elgamal.backend import current_backend
+from pcmm_torch._elgamal.points import current_backend
 
 
 @pytest.fixture(autouse=True)

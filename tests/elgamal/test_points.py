@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import pcmm_torch as pcmm
 from pcmm_torch import _native
 from pcmm_torch._elgamal import points as _p256
-from pcmm_torch._elgamal.backend import job
+from pcmm_torch._elgamal.points import job
 
 P = 2**256 - 2**224 + 2**192 + 2**96 - 1
 B = 0x5AC635D8AA3A93E7B3EBBD55769886BC651D06B0CC53B0F63BCE3C3E27D2604B

@@ -11,14 +11,9 @@ import safetensors.torch
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch._io.container import (
-    pack,
-    peek,
-    read_container,
-    unpack,
-    write_atomically,
-    write_container,
-)
+from pcmm_torch._convert.client_half import _raw, _tensor
+from pcmm_torch._io.atomic import write_atomically
+from pcmm_torch._io.container import pack, peek, read_container, unpack, write_container
 
 ARRAYS = {
     "bytes": np.arange(5, dtype=np.uint8),
@@ -28,10 +23,11 @@ ARRAYS = {
     "bfloat16": torch.tensor([[1.5, -2.0], [3.0, 4.0]], dtype=torch.bfloat16)[:, 0],
     "mask": torch.tensor([True, False]),
 }
+STORED = {k: _raw(k, a) if torch.is_tensor(a) else a for k, a in ARRAYS.items()}
 
 
 def packed():
-    return pack("test.kind", 2, {"count": "7", "note": "é\n"}, ARRAYS)
+    return pack("test.kind", 2, {"count": "7", "note": "é\n"}, STORED)
 
 
 def with_header(change):
@@ -45,14 +41,14 @@ def with_header(change):
 
 def test_safetensors_and_the_container_read_the_same_arrays():
     theirs, ours = safetensors.torch.load(packed()), unpack(packed(), "test.kind", 2)
-    assert set(theirs) == set(ours.names) == set(ARRAYS)
+    assert set(theirs) == set(ours.names) == set(STORED)
     for name, array in ARRAYS.items():
         torch.testing.assert_close(theirs[name], torch.as_tensor(array), rtol=0, atol=0)
-        torch.testing.assert_close(ours.tensor(name), theirs[name], rtol=0, atol=0)
+        torch.testing.assert_close(_tensor(ours.raw(name)), theirs[name], rtol=0, atol=0)
 
 
 def test_a_copy_made_by_safetensors_keeps_its_checksum(tmp_path):
-    checksum = write_container(tmp_path / "a", "test.kind", 1, {"x": "y"}, ARRAYS)
+    checksum = write_container(tmp_path / "a", "test.kind", 1, {"x": "y"}, STORED)
     with safetensors.safe_open(tmp_path / "a", "pt") as file:
         metadata = file.metadata()
     safetensors.torch.save_file(
@@ -110,7 +106,7 @@ def test_typed_access_checks_what_it_returns():
     assert np.array_equal(view, ARRAYS["transposed"])
     assert not view.flags.writeable
     for access, message in [
-        (lambda: container.integer("count", 0, 6), "'count' is '7', not an integer from 0 to 6"),
+        (lambda: container.integer("count", 0, 6), "'count' is 7, not from 0 to 6"),
         (lambda: container.hex("note"), "'note' is not hexadecimal"),
         (lambda: container.choice("count", ["a", "b"]), "not one of a, b"),
         (lambda: container.json("absent"), "'absent' is missing"),

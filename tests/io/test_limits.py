@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import pcmm_torch as pcmm
 from pcmm_torch._io.container import write_container
-from pcmm_torch._tensor.plan import store_plan
+from pcmm_torch._plan.stored import store_plan
 from tests.isolation import ROOT, isolated, linux_only, memory_cap
 
 KEY = pcmm.SecretKey.generate()
@@ -134,7 +134,7 @@ def hollow(path, shape, format="pcmm.tensor", header_bytes=0):
 def refuse_with_little_memory(folder):
     path, load = Path(folder, "file"), pcmm.EncryptedTensor.load
     one, many = zeros(1), zeros(1, max_abs=2**40).expand(100_000)
-    fields, arrays = store_plan(pcmm.Plan.compile(torch.ones(1, 1).long().to_sparse()))
+    fields, arrays = store_plan(pcmm.Plan.compile(torch.ones(1, 1).long().to_sparse())._matrix)
     tall = Path(folder, "plan")
     write_container(tall, "pcmm.plan", 1, fields | {"rows": str(2**31 - 1)}, arrays)
     wide = torch.sparse_coo_tensor([[0], [0]], [1], (1, 2**31 - 1), check_invariants=True)

@@ -28,6 +28,7 @@ def parse(text, opset=18, **weights):
 
 def session(model):
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2 saturates
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     given = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(given, options, providers=["CPUExecutionProvider"])

@@ -193,7 +193,7 @@ def test_bits_and_method_reach_each_layer(bundle):
     layers = pcmm.export(chain(), bundle, **options).layers
     found = [(layer.weight_bits, layer.activation_bits, layer.method) for layer in layers]
     assert found == [(4, 12, "cussen"), (8, 9, "cussen")]
-    assert pcmm.Evaluator(bundle)._kernels["first"].weights.abs().max() == 7
+    assert abs(pcmm.Evaluator(bundle)._kernels["first"].weights).max() == 7
 
 
 def test_names_are_text_and_stay_distinct(check, bundle):

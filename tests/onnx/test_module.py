@@ -19,8 +19,9 @@ from onnx import helper, numpy_helper
 import pcmm_torch as pcmm
 from pcmm_torch import paillier
 from pcmm_torch._bundle.folder import read_manifest
-from pcmm_torch._deploy import build_client
-from pcmm_torch._onnx.run.module import read_ports
+from pcmm_torch._client.link import Link
+from pcmm_torch._load import _onnx_module
+from pcmm_torch._onnx.run.client_half import ClientHalf
 from tests.onnx.models import normal, parse
 
 X, INDEX = torch.from_numpy(normal(1, 4)), torch.tensor([2, 0])
@@ -49,7 +50,10 @@ def test_inputs_go_in_order_or_by_name_in_any_form(module):
 
 def test_the_ports_describe_the_graph(module, bundle):
     assert module.inputs == (("self", (1, 4), np.float32), ("index", ("N",), np.int32))
-    assert read_ports((bundle / "client.onnx").read_bytes()) == (module.inputs, module.outputs)
+    assert ClientHalf.parse((bundle / "client.onnx").read_bytes()).ports() == (
+        module.inputs,
+        module.outputs,
+    )
     assert "'index' (any,) -> 'y' (1, any)" in repr(module)
 
 
@@ -98,7 +102,7 @@ def test_telemetry_is_off_before_onnxruntime_is_imported():
                 seen.append(os.environ["ORT_DISABLE_TELEMETRY"])
                 os._exit(0 if seen == ["1"] else 1)
         sys.addaudithook(note)
-        import pcmm_torch.onnx
+        import pcmm_torch._onnx
         sys.exit(2)
     """
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "0"}
@@ -110,7 +114,7 @@ def build_from(bundle, model):
     data, manifest = model.SerializeToString(), read_manifest(bundle)
     half = manifest.client._replace(size=len(data), sha256=hashlib.sha256(data).hexdigest())
     manifest = dataclasses.replace(manifest, client=half)
-    return build_client(manifest, data, evaluator=pcmm.Evaluator(bundle))
+    return _onnx_module(manifest, data, Link(transport=pcmm.Evaluator(bundle)))
 
 
 def branch(*nodes, initializers=()):

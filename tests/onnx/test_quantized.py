@@ -12,7 +12,7 @@ STEP = np.float32(0.02)
 
 
 def stored_weights(bundle):
-    return [kernel.weights.numpy() for kernel in pcmm.Evaluator(bundle)._kernels.values()]
+    return [kernel.weights for kernel in pcmm.Evaluator(bundle)._kernels.values()]
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])

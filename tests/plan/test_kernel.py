@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,11 +13,23 @@ from hypothesis import strategies as st
 from torch import nn
 
 import pcmm_torch as pcmm
+from pcmm_torch._plan import clear
+from pcmm_torch._plan.clear import float_product
 from pcmm_torch._plan.geometry import ConvGeometry, LinearGeometry, geometry_from_json
 from pcmm_torch._plan.kernel import Kernel
 from pcmm_torch._plan.quantize import quantize_weights
+from pcmm_torch._tensor.products import apply_kernel
 
 KEY = pcmm.SecretKey.generate()
+
+
+def simulated(kernel, x, bound):
+    return torch.from_numpy(kernel.simulate(x.numpy(), bound))
+
+
+def encrypted(kernel, x):
+    return KEY.decrypt(apply_kernel(kernel, KEY.public_key.encrypt(x, max_abs=7)))
+
 
 uneven_same = pytest.mark.filterwarnings("ignore:Using padding='same':UserWarning")
 
@@ -75,9 +88,9 @@ def test_a_simulation_equals_torch_and_compiles_nothing(case):
     geometry = ConvGeometry.of(conv)
     assert geometry_from_json(json.loads(json.dumps(geometry.to_json()))) == geometry
     kernel = Kernel(geometry, conv.weight.long())
-    assert torch.equal(kernel.simulate(x, 7).double(), conv(x.double()))
-    assert not kernel.compiled
-    assert torch.equal(Kernel.from_matrix(geometry, kernel._matrix).weights.double(), conv.weight)
+    assert torch.equal(simulated(kernel, x, 7).double(), conv(x.double()))
+    assert not kernel.matrix.is_compiled
+    assert np.array_equal(Kernel.from_matrix(geometry, kernel.matrix).weights, conv.weight)
     assert torch.equal(geometry.from_output(geometry.by_output(conv.weight)), conv.weight)
 
 
@@ -85,10 +98,9 @@ def test_a_simulation_equals_torch_and_compiles_nothing(case):
 def test_the_gain_is_reached_on_a_large_enough_input(case):
     conv, _ = case
     geometry = ConvGeometry.of(conv)
-    ones = torch.ones(conv.in_channels, *[12] * geometry.dims, dtype=torch.float64)
-    assert (
-        Kernel(geometry, conv.weight.long()).gain == geometry.forward(ones, conv.weight.abs()).max()
-    )
+    ones = np.ones((conv.in_channels, *[12] * geometry.dims))
+    largest = float_product(geometry, ones, conv.weight.abs().numpy()).max()
+    assert Kernel(geometry, conv.weight.long()).gain == largest
 
 
 def test_padding_may_be_uneven_or_negative_and_weights_wide():
@@ -96,8 +108,8 @@ def test_padding_may_be_uneven_or_negative_and_weights_wide():
     kernel = Kernel(ConvGeometry(3, 2, (2, 2), (1, 1), ((0, 0), (0, 0)), (1, 1)), w)
     kernel = kernel.with_geometry(ConvGeometry(3, 2, (2, 2), (2, 1), ((0, 3), (-1, 2)), (1, 1)))
     expected = F.conv2d(F.pad(x, (-1, 2, 0, 3)).double(), w.double(), stride=(2, 1)).long()
-    assert torch.equal(KEY.decrypt(kernel(KEY.public_key.encrypt(x, max_abs=7))), expected)
-    assert torch.equal(pickle.loads(pickle.dumps(kernel)).simulate(x, 7), expected)
+    assert torch.equal(encrypted(kernel, x), expected)
+    assert torch.equal(simulated(pickle.loads(pickle.dumps(kernel)), x, 7), expected)
 
 
 def test_a_transposed_convolution_pays_nothing_for_its_stride():
@@ -122,18 +134,18 @@ def test_a_transposed_convolution_adds_only_what_overlaps(taps, stride, dilation
         full = F.conv_transpose1d(x.double(), w.double(), stride=stride, dilation=dilation)
         return F.pad(F.pad(full, (9, 9)), (crop[0] - 9, crop[1] - 9)).long()
 
-    assert torch.equal(KEY.decrypt(kernel(KEY.public_key.encrypt(x, max_abs=7))), reference(x, w))
-    assert torch.equal(kernel.simulate(x, 7), reference(x, w))
+    assert torch.equal(encrypted(kernel, x), reference(x, w))
+    assert torch.equal(simulated(kernel, x, 7), reference(x, w))
     terms = reference(torch.ones_like(x), torch.ones_like(w))
-    assert kernel.additions(x.shape) == 5 * kernel.plan.additions + (terms - 1).clamp(min=0).sum()
+    assert kernel.additions(x.shape) == 5 * kernel.matrix.additions + (terms - 1).clamp(min=0).sum()
 
 
 def test_a_simulation_is_exact_past_float64_and_checks_its_range():
     w, x = torch.randint(-(2**31), 2**31, (3, 8)), torch.randint(-(2**28), 2**28, (5, 8))
     kernel = Kernel(LinearGeometry(8, 3), w)
-    assert torch.equal(kernel.simulate(x, 2**28, max_bound=2**2000), x @ w.T)
+    assert torch.equal(simulated(kernel, x, 2**28), x @ w.T)
     with pytest.raises(pcmm.RangeError):
-        kernel.simulate(x, 2**28)
+        simulated(kernel, x, 2**32)
 
 
 def test_a_plan_must_fit_the_geometry():
@@ -166,9 +178,20 @@ def test_an_odd_stored_geometry_is_a_format_error(change):
 @pytest.mark.parametrize("bits", range(2, 17))
 def test_weights_fill_their_bits_and_round_to_the_nearest(bits):
     w = torch.randn(4, 9) * torch.tensor([[1.0], [1e-6], [0.0], [1e6]])
-    integers, scale = quantize_weights(LinearGeometry(9, 4), w, bits)
+    integers, scale = map(torch.from_numpy, quantize_weights(LinearGeometry(9, 4), w.numpy(), bits))
     largest = 2 ** (bits - 1) - 1
     assert integers.abs().amax(1).tolist() == [largest, largest, 0, largest]
     assert ((integers * scale[:, None] - w).abs() <= scale[:, None] * 0.500001).all()
     with pytest.raises(pcmm.RangeError, match="output 0 hold nan"):
-        quantize_weights(LinearGeometry(9, 4), w * math.nan, bits)
+        quantize_weights(LinearGeometry(9, 4), w.numpy() * math.nan, bits)
+
+
+@uneven_same
+@given(convolutions())
+def test_a_simulation_is_the_same_in_any_pieces(case):
+    conv, x = case
+    kernel = Kernel(ConvGeometry.of(conv), conv.weight.long())
+    whole = simulated(kernel, x, 7)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(clear, "_AT_ONCE", 50)
+        assert torch.equal(simulated(kernel, x, 7), whole)

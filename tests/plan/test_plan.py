@@ -14,7 +14,7 @@ import pcmm_torch as pcmm
 from pcmm_torch._io.container import write_container
 from pcmm_torch._plan.matrix import METHODS
 from pcmm_torch._plan.runner import run_program
-from pcmm_torch._tensor.plan import _is_prime, store_plan
+from pcmm_torch._plan.stored import _is_prime, store_plan
 
 KEY = pcmm.SecretKey.generate()
 WEIGHTS = torch.tensor([[3, 0, -7], [0, 0, 0], [5, 5, -128], [1, -1, 0]])
@@ -114,7 +114,7 @@ def test_a_plan_keeps_its_own_narrow_copy_of_the_weights():
     plan.weights.zero_()
     assert plan.weights.dtype == torch.int8
     assert torch.equal(plan.weights.long(), expected)
-    assert sum(array.nbytes for array in store_plan(plan)[1].values()) <= 10 * w.size
+    assert sum(array.nbytes for array in store_plan(plan._matrix)[1].values()) <= 10 * w.size
 
 
 def test_a_plan_survives_pickling_and_copying():
@@ -161,7 +161,7 @@ def test_bad_operands_are_refused():
 
 def load_changed(path, matrix, fields=(), **changes):
     """Load a plan whose content was changed before its checksum was made."""
-    stored, content = store_plan(pcmm.Plan.compile(matrix))
+    stored, content = store_plan(pcmm.Plan.compile(matrix)._matrix)
     content |= {name: change(content[name].copy()) for name, change in changes.items()}
     write_container(path / "plan", "pcmm.plan", 1, stored | dict(fields), content)
     return pcmm.Plan.load(path / "plan")

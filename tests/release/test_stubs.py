@@ -9,7 +9,7 @@ from tests.isolation import ROOT
 
 CONFIGURATION = "[mypy]\ncache_dir = /dev/null\n[mypy-pcmm_torch.*]\nfollow_imports = skip\n"
 # pybind11 gives every class its own metaclass, and an __init__ that raises where none is bound.
-EXPECTED = ("metaclass differs", "Program.__init__")
+EXPECTED = ("metaclass differs", "Program.__init__", "Nonces.__init__")
 
 
 def test_the_stubs_name_what_the_extension_has(tmp_path):

@@ -73,7 +73,9 @@ def test_the_traffic_has_no_plaintext_no_scale_and_no_weights(relay, bundle, key
             assert peek(a).array("scale") == 1
 
     def forms(tensor, *dtypes):
-        return [tensor.flatten()[:8].to(dtype).numpy().tobytes() for dtype in dtypes]
+        return [
+            torch.as_tensor(tensor).flatten()[:8].to(dtype).numpy().tobytes() for dtype in dtypes
+        ]
 
     peaks = x.abs().amax((1, 2, 3)).double()
     rounded = key.decrypt(pcmm.EncryptedTensor.from_bytes(first[0].request))
@@ -189,8 +191,8 @@ def other_key(body):
     [
         (lambda body: altered(body, points=peek(body).array("points")[1:]), "has shape"),
         (other_key, "another key"),
-        (lambda body: altered(body, bound=str(2 * int(peek(body).text("bound")))), "bound is over"),
-        (lambda body: altered(body, dtype="float32", scale=np.array(2.0)), "another scale"),
+        (lambda body: altered(body, bound=str(2 * int(peek(body).text("bound")))), "has the bound"),
+        (lambda body: altered(body, dtype="float32", scale=np.array(2.0)), "scaled values"),
         (lambda body: altered(body, points=peek(body).array("points") | 4), "point"),
         (lambda body: body[:-1], "cut short"),
         (lambda body: body + bytes(10_000), "sent more than"),

@@ -150,9 +150,7 @@ def paillier_body(bits, count=1):
     """Encryptions of zero under an odd modulus of `bits` bits, which is all that a server sees."""
     public_key = paillier.PublicKey(2 ** (bits - 1) + 1)
     ones = public_key._scheme.zeros(36 * count)
-    x = pcmm.EncryptedTensor(
-        public_key, ones, (count, 36), np.array(1.0), 1, torch.int64, fresh=True
-    )
+    x = pcmm.EncryptedTensor(public_key, ones, (count, 36), np.array(1.0), 1, "int64", fresh=True)
     return x.to_bytes()
 
 

@@ -29,7 +29,9 @@ def test_a_reply_is_the_integer_product(server, bundle, key):
     ]:
         reply = server.evaluate(index, key.public_key.encrypt(x).to_bytes())
         got = key.decrypt(pcmm.EncryptedTensor.from_bytes(reply.content))
-        assert torch.equal(got, product(x.double(), kernels[index].weights.double()).long())
+        assert torch.equal(
+            got, product(x.double(), torch.tensor(kernels[index].weights).double()).long()
+        )
 
 
 def test_the_same_request_twice_gives_other_bytes_and_equal_values(server, key, body):

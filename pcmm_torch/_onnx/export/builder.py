@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ..._client.layer import ClientLayer
 from ..._client.link import Link
-from ..._client.rounding import round_layer
+from ..._client.rounding import largest_integer, round_layer
 from ..._errors import RangeError
 from ..._io.plain import describe_integer
 from ..._plan.geometry import Geometry
@@ -33,7 +32,6 @@ class Builder:
         self.requests: list[ValueInfoProto] = []
         self.answers: list[ValueInfoProto] = []
         self.layers: list[ClientLayer] = []
-        self.input_bounds: dict[str, int] = {}
         self.weight_bits = self.activation_bits = 0
         self._method, self._link = method, Link()
         self._twins: dict[object, ClientLayer] = {}
@@ -87,25 +85,24 @@ class Builder:
         link, activation_bits = self._link, x.bits or self.activation_bits
         while name in link.kernels:
             name += "_"
+        bound = x.bound or largest_integer(activation_bits)
         if (scale := _own_scale(geometry, weights)) is not None:
             kernel = link.kernels[name] = Kernel(geometry, weights.values, self._method)
-            self._check_range(name, x.bound or 2 ** (activation_bits - 1) - 1)
+            self._check_range(name, bound)
             bits = weights.bits, activation_bits
-            layer = ClientLayer(name, geometry, kernel.gain, scale, *bits, link)
+            layer = ClientLayer(name, geometry, kernel.gain, scale, *bits, bound, link)
         else:
             layer = round_layer(
                 name,
                 geometry,
-                _tensor(weights.floats()),
+                _floats(weights.floats()),
                 link,
                 weight_bits=self.weight_bits,
                 activation_bits=activation_bits,
                 method=self._method,
+                input_bound=bound,
             )
             link.residuals.clear()
-            self._check_range(name, x.bound or 0)
-        if x.bound is not None:
-            self.input_bounds[name] = x.bound
         self._share_plan(layer)
         self.layers.append(layer)
         return name
@@ -124,20 +121,20 @@ class Builder:
         """Tied weights get one plan."""
         kernels = self._link.kernels
         twin = self._twins.setdefault((layer.geometry, layer.gain), layer)
-        if torch.equal(kernels[twin.name].weights, kernels[layer.name].weights):
+        if np.array_equal(kernels[twin.name].weights, kernels[layer.name].weights):
             kernels[layer.name] = kernels[twin.name]
 
 
-def _own_scale(geometry: Geometry, weights: Weights) -> torch.Tensor | None:
+def _own_scale(geometry: Geometry, weights: Weights) -> Array | None:
     """Each output's step, if the weights are integers that have a single one for each output."""
     if weights.steps is None:
         return None
-    steps = geometry.by_output(_tensor(weights.steps))
-    return steps[:, 0].double() if (steps == steps[:, :1]).all() else None
+    steps = geometry.by_output(_floats(weights.steps))
+    return steps[:, 0].astype(np.float64) if (steps == steps[:, :1]).all() else None
 
 
-def _tensor(array: Array) -> torch.Tensor:
-    return torch.from_numpy(array.astype(np.result_type(array.dtype, np.float32), order="C"))
+def _floats(array: Array) -> Array:
+    return array.astype(np.result_type(array.dtype, np.float32), order="C")
 
 
 def _float64(name: str, rank: int | None) -> ValueInfoProto:

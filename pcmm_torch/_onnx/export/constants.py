@@ -9,8 +9,9 @@ from onnx import NodeProto, TensorProto, numpy_helper
 
 from ..._errors import FormatError
 from ..graphs import constant_names, named, needed, reads, writes
+from ..protos import to_array
 from ..runtime import make_model, open_session, reason, untyped
-from .reading import Source, to_array
+from .reading import Source
 
 Array = NDArray[Any]
 

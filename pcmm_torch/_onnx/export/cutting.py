@@ -19,7 +19,7 @@ from ..._bundle.writing import Cut
 from ..._display.progress import ProgressBar
 from ..._display.terminal import inert
 from ..._errors import FormatError, PcmmError
-from ..._io.container import StrPath, write_atomically
+from ..._io.atomic import StrPath, write_atomically
 from ..._plan.matrix import check_method
 from ..graphs import MICROSOFT, named
 from ..run.client_half import ClientHalf, describe
@@ -73,11 +73,10 @@ def cut_model(
     ClientHalf.parse(data).stages(build.calls)  # what no client could load is refused here
     return Cut(
         "onnx",
-        build.layers,
+        [layer.whole() for layer in build.layers],
         lambda path: write_atomically(path, [data]),
         plain,
         exposed,
-        build.input_bounds,
     )
 
 
@@ -134,7 +133,7 @@ def _replace(build: Builder, node: NodeProto) -> None:
 
 def _client_half(build: Builder) -> bytes:
     source = build.source
-    scales = {layer.name: build.constant(layer.scale.numpy(), np.float64) for layer in build.layers}
+    scales = {layer.name: build.constant(layer.scale, np.float64) for layer in build.layers}
     model = make_model(
         source.opsets,
         build.nodes,

@@ -4,16 +4,15 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
-import torch
 from onnx import NodeProto, TensorProto, numpy_helper
 
 from ..._bundle.exposure import find_exposed
 from ..._errors import RangeError
 from ..graphs import ML, all_nodes, all_tensors, named, needed, reads, writes
+from ..protos import to_array
 from . import classical, linear_nodes
 from .builder import Builder
 from .operands import FLOATS, INTEGER_BITS
-from .reading import to_array
 
 _WEIGHT_TYPES = {*FLOATS, *(kind for kind, bits in INTEGER_BITS.items() if bits <= 16)}
 _RESCALING = ("Cast", "DequantizeLinear", "Mul", "QuantizeLinear")
@@ -66,14 +65,14 @@ def exposed(build: Builder, sources: Mapping[str, Iterable[str]]) -> dict[str, s
     """The client's tensor for each layer that was made from it, or from a copy of it."""
     sizes = {math.prod(layer.geometry.weight_shape) for layer in build.layers}
     alike = (t for t in stored_tensors(build) if t.data_type in FLOATS and _size(t) in sizes)
-    copies = ((t.name, torch.tensor(to_array(t).astype(np.float64))) for t in alike if _size(t) > 1)
+    copies = ((t.name, to_array(t).astype(np.float64)) for t in alike if _size(t) > 1)
     tied = {
         layer: name
         for layer, names in sources.items()
         for name in names
         if name in build.initializers
     }
-    return find_exposed(([layer] for layer in build.layers), copies) | tied
+    return find_exposed(([layer.whole()] for layer in build.layers), copies) | tied
 
 
 def plain(build: Builder, encrypted: Collection[str]) -> dict[str, str]:

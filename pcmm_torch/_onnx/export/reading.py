@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import (
     ModelProto,
     NodeProto,
@@ -24,9 +23,10 @@ from onnx import (
 )
 
 from ..._errors import FormatError, UnsupportedError
-from ..._io.container import StrPath
+from ..._io.atomic import StrPath
 from ..._io.limits import check_limit, read_file
 from ..graphs import MICROSOFT, ML, all_nodes, in_order, named, needed, reads, writes
+from ..protos import parse_model, to_array
 from ..runtime import (
     OLDEST_OPSET,
     Opsets,
@@ -59,20 +59,6 @@ class Source:
         if name not in self.types or not self.types[name].tensor_type.HasField("shape"):
             return None
         return [size.dim_value or None for size in self.types[name].tensor_type.shape.dim]
-
-
-def parse_model(data: bytes, origin: str) -> ModelProto:
-    try:
-        model = onnx.load_model_from_string(data)
-    except DecodeError:
-        model = ModelProto()
-    if not model.graph.output or not model.opset_import:
-        raise FormatError(
-            f"{origin} ({len(data)} bytes, starting {data[:12]!r}) is not an ONNX model, or is cut "
-            "short. Give the .onnx file that your framework exported."
-        )
-    model.DiscardUnknownFields()
-    return model
 
 
 def read_source(given: ModelProto | StrPath) -> Source:
@@ -207,16 +193,6 @@ def _flatten(model: ModelProto) -> Source:
     opsets = {o.domain: o.version for o in model.opset_import if o.domain in domains}
     initializers = {name: tensor for name, tensor in initializers.items() if name in used}
     return Source(opsets, nodes, initializers, inputs, list(graph.output))
-
-
-def to_array(tensor: TensorProto) -> np.ndarray:
-    try:
-        return numpy_helper.to_array(tensor)
-    except (KeyError, TypeError, ValueError) as error:
-        raise FormatError(
-            f"the tensor {named(tensor.name)} does not hold the data of its type and shape "
-            f"({reason(error)}). Export the model again from its framework."
-        ) from None
 
 
 def _dense(sparse: SparseTensorProto) -> TensorProto:

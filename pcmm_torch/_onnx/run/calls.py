@@ -12,17 +12,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-import torch.nn.functional as F
-from torch import Tensor
 
-from ..._bundle.manifest import LayerFacts
 from ..._client.layer import ClientLayer
-from ..._errors import RangeError
+from ..._client.product import Layer
 from ..._io.record import Record
-from ..._plan.geometry import ConvGeometry, Geometry, LinearGeometry
+from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry
 from ..graphs import named
 
-Product = Callable[[Tensor], Tensor]
+Step = Callable[[Array], Array]
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
@@ -39,29 +36,23 @@ class Call(abc.ABC):
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **vars(self)}
 
-    def bind(self, layers: Mapping[str, ClientLayer], facts: Mapping[str, LayerFacts]) -> Product:
+    def bind(self, layers: Mapping[str, ClientLayer]) -> Step:
         own = [layers[name] for name in self.layers]
-        products: Sequence[Product] = own
-        if self.exact:
-            products = [functools.partial(_exact, x, facts[x.name].input_bound) for x in own]
+        products = [layer.exact if self.exact else layer for layer in own]
         return functools.partial(self._run, own[0].geometry, products)
 
     @abc.abstractmethod
-    def _run(self, geometry: Any, products: Sequence[Product], x: Tensor) -> Tensor: ...
+    def _run(self, geometry: Any, products: Sequence[Step], x: Array) -> Array: ...
 
     @abc.abstractmethod
     def _fits(self, geometry: Geometry) -> bool: ...
 
 
-def _exact(layer: ClientLayer, bound: int, x: Tensor) -> Tensor:
-    integers = x.round()
-    if not (within := integers.abs() <= bound).all():
-        raise RangeError(
-            f"the input of layer {named(layer.name)} holds {x[~within][0].item():g}, but it takes "
-            f"integers within ±{bound}. Check the input, or export with more activation_bits."
-        )
-    scale = layer.scale.reshape(layer.geometry.channel_shape)
-    return layer.multiply(integers.long(), bound).double().mul_(scale)
+def _padded(x: Array, pairs: Sequence[tuple[int, int]]) -> Array:
+    """Zeros before and after each of the last axes. A negative count crops."""
+    widths = [(0, 0)] * (x.ndim - len(pairs)) + [(max(a, 0), max(b, 0)) for a, b in pairs]
+    crops = (slice(max(-before, 0), after if after < 0 else None) for before, after in pairs)
+    return np.pad(x, widths)[(..., *crops)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,34 +80,34 @@ class MatMulCall(Call):
             return False
         return geometry.weight_shape == tuple(max(side, 1) for side in self._sides())
 
-    def _run(self, geometry: LinearGeometry, products: Sequence[Product], x: Tensor) -> Tensor:
-        swap = self.left and x.dim() > 1  # W @ x is the transpose of x.T @ W.T
-        rows = x.mT if self.left != self.transposed and x.dim() > 1 else x
+    def _run(self, geometry: LinearGeometry, products: Sequence[Step], x: Array) -> Array:
+        swap = self.left and x.ndim > 1  # W @ x is the transpose of x.T @ W.T
+        rows = x.swapaxes(-1, -2) if self.left != self.transposed and x.ndim > 1 else x
         outputs, inputs = self._sides()
         if not inputs:
-            rows = F.pad(rows, (0, 1))
+            rows = _padded(rows, [(0, 1)])
         if len(self.shape) <= 2:
             y = products[0](rows)
-        elif x.dim() == 1:
+        elif x.ndim == 1:
             y = self._each_matrix(geometry, products, rows[None]).squeeze(-2)
         else:
             y = self._each_matrix(geometry, products, rows)
         if len(self.shape) == 1:
             return y.squeeze(-1)
-        return y[..., :outputs].mT if swap else y[..., :outputs]
+        return y[..., :outputs].swapaxes(-1, -2) if swap else y[..., :outputs]
 
     def _each_matrix(
-        self, geometry: LinearGeometry, products: Sequence[Product], rows: Tensor
-    ) -> Tensor:
+        self, geometry: LinearGeometry, products: Sequence[Step], rows: Array
+    ) -> Array:
         batch = tuple(self.shape[:-2])
         try:
-            rows = rows.expand(*np.broadcast_shapes(tuple(rows.shape[:-2]), batch), -1, -1)
-        except (RuntimeError, ValueError):
+            rows = np.broadcast_to(rows, np.broadcast_shapes(rows.shape, (*batch, 1, 1)))
+        except ValueError:
             raise ValueError(
                 f"layer {named(self.layers[0])}: an input of shape {tuple(rows.shape)} does not "
                 f"broadcast with weights of shape {tuple(self.shape)}"
             ) from None
-        y = rows.new_empty(*rows.shape[:-1], geometry.out_features)
+        y = np.empty((*rows.shape[:-1], geometry.out_features))
         for index, product in zip(np.ndindex(batch), products, strict=True):
             axes = (i if size > 1 else slice(None) for i, size in zip(index, batch, strict=True))
             part = (..., *axes, slice(None), slice(None))
@@ -148,8 +139,8 @@ class ConvCall(Call):
             n > 0 for n in self.output_shape
         )
 
-    def _run(self, geometry: ConvGeometry, products: Sequence[Product], x: Tensor) -> Tensor:
-        if x.dim() != geometry.dims + 2:
+    def _run(self, geometry: ConvGeometry, products: Sequence[Step], x: Array) -> Array:
+        if x.ndim != geometry.dims + 2:
             raise ValueError(
                 f"layer {named(self.layers[0])}: the input has shape {tuple(x.shape)}, but it "
                 f"takes a batch axis, {geometry.in_channels} channels and {geometry.dims} more axes"
@@ -158,11 +149,11 @@ class ConvCall(Call):
             y = products[0](x)
             totals = [got - want for got, want in zip(y.shape[2:], self.output_shape, strict=True)]
             crops = [same_padding(t, self.auto_pad) if t > 0 else (0, t) for t in totals]
-            return F.pad(y, [-crop for pair in reversed(crops) for crop in pair])
+            return _padded(y, [(-before, -after) for before, after in crops])
         if self.auto_pad.startswith("SAME"):
             axes = zip(x.shape[2:], geometry.stride, spans(geometry), strict=True)
             totals = [span - 1 - (size - 1) % stride for size, stride, span in axes]
-            x = F.pad(x, [pad for t in reversed(totals) for pad in same_padding(t, self.auto_pad)])
+            x = _padded(x, [same_padding(total, self.auto_pad) for total in totals])
         return products[0](x)
 
 
@@ -171,7 +162,7 @@ def spans(geometry: ConvGeometry) -> list[int]:
     return [d * (k - 1) + 1 for d, k in zip(geometry.dilation, geometry.kernel_size, strict=True)]
 
 
-def parse_call(record: Record, layers: Mapping[str, LayerFacts]) -> Call:
+def parse_call(record: Record, layers: Mapping[str, Layer]) -> Call:
     names = record.list_of("layers", str)
     shared = record.get("input", str), record.get("output", str), names, record.get("exact", bool)
     call: Call

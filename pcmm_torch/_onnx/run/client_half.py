@@ -5,16 +5,16 @@ Its metadata lists the calls, and it has an initializer for each layer's weight 
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-import torch
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
-from ..._bundle.manifest import LayerFacts
+from ..._client.product import Layer
 from ..._errors import FormatError
 from ..._io.record import REMEDY, Record
-from ..export.reading import parse_model, to_array
+from ..._plan.geometry import Array
 from ..graphs import named
+from ..protos import parse_model, to_array
 from ..runtime import external_tensors, first_custom
 from .calls import Call, parse_call
 from .ports import Port
@@ -64,13 +64,13 @@ class ClientHalf:
 
         return own(self.model.graph.input, "output"), own(self.model.graph.output, "input")
 
-    def calls(self, layers: Mapping[str, LayerFacts]) -> list[Call]:
+    def calls(self, layers: Mapping[str, Layer]) -> list[Call]:
         return [parse_call(record, layers) for record in self.description.records("calls")]
 
     def stages(self, calls: Sequence[Call]) -> Stages:
         return Stages(self.model, calls, [port.name for port in self.ports()[1]])
 
-    def scales(self, layers: Mapping[str, LayerFacts]) -> dict[str, torch.Tensor]:
+    def scales(self, layers: Iterable[str]) -> dict[str, Array]:
         names = self.description.record("scales")
         stored = {
             t.name: t for t in self.model.graph.initializer if t.data_type == TensorProto.DOUBLE
@@ -79,5 +79,5 @@ class ClientHalf:
         for layer in layers:
             if (name := names.get(layer, str)) not in stored:
                 raise names.error(layer, "names no float64 initializer")
-            scales[layer] = torch.tensor(to_array(stored[name]))
+            scales[layer] = to_array(stored[name])
         return scales

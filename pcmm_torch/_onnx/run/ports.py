@@ -1,12 +1,12 @@
-"""A graph's inputs and outputs, and the way between torch's values and onnxruntime's."""
+"""A graph's inputs and outputs, and the way from callers' values to onnxruntime's."""
 
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from onnx import TensorProto, ValueInfoProto, helper
 
 from ..._errors import RangeError, UnsupportedError
+from ..._io.extras import is_tensor
 from ..._io.plain import to_numpy
 from ..graphs import named
 
@@ -65,7 +65,7 @@ class Port(NamedTuple):
 
 
 def _detached(item: Any) -> Any:
-    return item.numpy(force=True) if isinstance(item, torch.Tensor) else item
+    return item.numpy(force=True) if is_tensor(item) else item
 
 
 def _strings(value: Any, subject: str) -> np.ndarray:
@@ -87,12 +87,3 @@ def _numbers(value: Any, port: Port, subject: str) -> np.ndarray:
         if lost.any():
             raise RangeError(f"{subject} holds {array[lost][0]}, which {dtype} cannot hold.")
     return cast
-
-
-def to_result(value: Any) -> Any:
-    """Tensors for numbers, and lists for strings and sequences."""
-    if isinstance(value, list):
-        return [to_result(item) for item in value]
-    if not isinstance(value, np.ndarray):
-        return value
-    return value.tolist() if value.dtype == object else torch.from_numpy(value.copy())

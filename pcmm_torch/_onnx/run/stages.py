@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
 
-from ..._client.layer import rehearsal
+from ..._client.product import rehearsal
 from ..._errors import FormatError, UnsupportedError
 from ..graphs import constant_names, in_order, named, needed, reads, writes
 from ..runtime import make_model, open_session, reason, untyped
-from .calls import Call, Product
+from .calls import Call, Step
 
 Shape = Sequence[int]
 
@@ -87,14 +87,14 @@ class Stages:
                 types[output.name] = _parse_type(output.type)
         stage.nodes = []
 
-    def run(self, values: dict[str, Any], products: Mapping[str, Product]) -> list[Any]:
+    def run(self, values: dict[str, Any], products: Mapping[str, Step]) -> list[Any]:
         """The results for the inputs in `values`. `products` runs each call, by its output."""
         for stage in self._stages:
             if stage.session is not None:
                 values |= _run_session(stage, values)
             for call in stage.calls:
-                x = torch.from_numpy(values[call.input])
-                values[call.output] = products[call.output](x).contiguous().numpy()
+                y = products[call.output](values[call.input])
+                values[call.output] = np.asarray(y, order="C")
             for name in stage.spent:
                 values.pop(name, None)
         return [values[name] for name in self._results]

@@ -1,8 +1,5 @@
 """This package as a scheme to be measured, through its public interface."""
 
-import numpy as np
-import torch
-
 from ..._elgamal.keys import SecretKey
 from ..._tensor.plan import Plan
 from ..._tensor.tensor import EncryptedTensor
@@ -18,7 +15,7 @@ class ElGamal:
         self._plan = Plan.compile(weights)
 
     def encrypt(self, values: Matrix) -> list[bytes]:
-        encrypted = self._key.public_key.encrypt(torch.from_numpy(values), max_abs=LARGEST_INPUT)
+        encrypted = self._key.public_key.encrypt(values, max_abs=LARGEST_INPUT)
         return [encrypted.to_bytes()]
 
     def receive(self, request: list[bytes]) -> EncryptedTensor:
@@ -28,4 +25,4 @@ class ElGamal:
         return [(self._plan @ received).to_bytes()]  # which re-randomises
 
     def decrypt(self, reply: list[bytes]) -> Matrix:
-        return np.asarray(self._key.decrypt(EncryptedTensor.from_bytes(reply[0])))
+        return self._key.decrypt_to_numpy(EncryptedTensor.from_bytes(reply[0]))

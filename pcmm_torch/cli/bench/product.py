@@ -1,7 +1,6 @@
 """Times a plan's product alone, with no encryption, decryption or bytes counted."""
 
 import numpy as np
-import torch
 
 from ..._elgamal.backend import backends, use_backend
 from ..._elgamal.keys import SecretKey
@@ -18,9 +17,7 @@ class Product:
         self._key = SecretKey.generate()
         self.plan = Plan.compile(weights, method=method)
         with use_backend(backends()[0]):
-            self.input = self._key.public_key.encrypt(
-                torch.from_numpy(self._values), max_abs=LARGEST_INPUT
-            )
+            self.input = self._key.public_key.encrypt(self._values, max_abs=LARGEST_INPUT)
         self.point_additions = 2 * columns * self.plan.additions
 
     def run(self) -> None:
@@ -29,7 +26,7 @@ class Product:
     def check(self) -> None:
         """Decrypt the last run's result, and compare it with the plain product."""
         with use_backend(backends()[0]):
-            result = self._key.decrypt(self._output)
+            result = self._key.decrypt_to_numpy(self._output)
         if not np.array_equal(result, self._weights @ self._values):
             raise ArithmeticError(f"the product with {self.plan!r} is wrong")
 

@@ -4,10 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
-import torch
-
 from ..._display.progress import ProgressBar
-from ..._elgamal.backend import backends, current_backend, use_backend
+from ..._elgamal.backend import backends, use_backend
+from ..._elgamal.points import current_backend
+from ..._io.limits import thread_count
 from . import paper
 from .elgamal import ElGamal
 from .product import Product
@@ -27,7 +27,7 @@ def survey(seconds: float) -> dict[str, Any]:
     results: dict[str, Any] = {
         "hardware": hardware(),
         "backend": current_backend(),
-        "threads": torch.get_num_threads(),
+        "threads": thread_count(),
         "point_addition_seconds": _point_additions(share / 4),
         "workloads": {},
         "paper": [],

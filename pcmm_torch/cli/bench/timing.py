@@ -1,7 +1,6 @@
 """Timing, and naming the machine that was timed. Needs nothing but the standard library."""
 
 import contextlib
-import os
 import platform
 import re
 import statistics
@@ -9,6 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from ..._io.machine import cores
 
 
 class Stopwatch:
@@ -52,5 +53,4 @@ def hardware() -> str:
         name = fields.get("Model") or fields.get("model name") or name
         if "cpu family" in fields and "model" in fields:  # virtual machines give only a brand
             name += f" (family {fields['cpu family']}, model {fields['model']})"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{name}, {platform.machine()}, {cores} core{'' if cores == 1 else 's'}"
+    return f"{name}, {platform.machine()}, {cores()} core{'' if cores() == 1 else 's'}"

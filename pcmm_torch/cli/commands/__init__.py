@@ -2,5 +2,5 @@
 
 Each has `SUMMARY`, `EXAMPLES`, `add_arguments(parser)` and `run(options)`, which may return an exit
 status. Its docstring is the description in `--help`. All are imported to build the parser, so they
-import torch, and whatever needs it, inside `run`.
+import what is heavy inside `run`.
 """

@@ -37,11 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    import torch
-
+    from ..._io.limits import set_threads
     from ..bench.survey import survey
 
-    torch.set_num_threads(options.threads)
+    set_threads(options.threads)
     results = survey(options.seconds)
     print(json.dumps(results) if options.json else _describe(results))
 

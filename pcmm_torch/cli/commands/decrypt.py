@@ -17,7 +17,7 @@ from .._report import format_shape, print_report
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from ..._elgamal.keys import BaseSecretKey
+    from ..._tensor.keys import BaseSecretKey
     from ..._tensor.tensor import EncryptedTensor
 
 SUMMARY = "decrypt a ciphertext with the secret key"
@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
             "shows a key's fingerprint."
         )
     values = _decrypt(key, x)
-    facts = {"shape": values.shape, "dtype": str(x.dtype).removeprefix("torch.")}
+    facts = {"shape": values.shape, "dtype": x._dtype}
     if options.output:
         write_results(options.output, {"values": values}, vector_is_row=True)
         lines = {"Wrote": options.output, "Shape": format_shape(values.shape)}
@@ -81,4 +81,4 @@ def _decrypt(key: BaseSecretKey, x: EncryptedTensor) -> NDArray[Any]:
         for start in range(0, max(count, 1), size):
             parts.append(key._decrypt(x._cipher[start : start + size], x.bound))
             bar.advance(len(parts[-1]))
-    return np.asarray(from_fixed_point(np.concatenate(parts).reshape(x.shape), x._scale, x.dtype))
+    return np.asarray(from_fixed_point(np.concatenate(parts).reshape(x.shape), x._scale, x._dtype))

@@ -20,9 +20,9 @@ from .._token import add_token_file, read_token
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-    from torch import nn
 
-    from ..mnist.trial import Trial
+    from ..bench.meter import MeteredLink
+    from ..mnist.networks import Private
 
 SUMMARY = "classify encrypted MNIST digits"
 EXAMPLES = """
@@ -106,14 +106,14 @@ def _check_role(options: argparse.Namespace) -> None:
             raise ValueError(f"--{name.replace('_', '-')} {reason}")
 
 
-def _converted(options: argparse.Namespace) -> tuple[nn.Module, dict[str, Any]]:
-    """The private model, and the choices that made it."""
-    from ..._convert.conversion import convert
-    from ..mnist.networks import trained
+def _rounded(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[str, Any]]:
+    """The private network with its weights at hand, its link, and the choices that made it."""
+    from ..bench.meter import MeteredLink
+    from ..mnist.networks import Private
 
     chosen = {name: getattr(options, name) or default for name, default in _DEFAULT_MODEL.items()}
-    model = trained(chosen["model"])
-    return convert(model, weight_bits=chosen["bits"], method=chosen["method"]), chosen
+    link = MeteredLink()
+    return Private.rounded(chosen["model"], link, chosen["bits"], chosen["method"]), link, chosen
 
 
 def _serve(options: argparse.Namespace) -> None:
@@ -122,24 +122,17 @@ def _serve(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="pcmm-demo-") as folder:
 
         def bundle() -> Path:
-            from ..._deploy import export
-
-            export(_converted(options)[0], path := Path(folder, "demo.pcmm"))
+            _rounded(options)[0].export(path := Path(folder, "demo.pcmm"))
             return path
 
         _serving.serve(options, bundle, Limits())
 
 
-def _trial(options: argparse.Namespace) -> tuple[Trial, dict[str, Any]]:
-    """The client, and what is known of its server."""
-    from ..mnist.networks import ARCHITECTURES, architecture_with
-    from ..mnist.trial import Trial
-
-    if options.server is None:
-        private, chosen = _converted(options)
-        return Trial(private), chosen
-
+def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[str, Any]]:
+    """The same for a server's network."""
     from ..._client.remote import Remote
+    from ..bench.meter import MeteredLink
+    from ..mnist.networks import Private, architecture_of
 
     given = {name: getattr(options, name) for name in _CONNECTING}
     remote = Remote(
@@ -148,39 +141,39 @@ def _trial(options: argparse.Namespace) -> tuple[Trial, dict[str, Any]]:
         **{name: value for name, value in given.items() if value is not None},
     )
     layers = remote.manifest.layers.values()
-    if (name := architecture_with(remote.manifest.layers)) is None:
+    if (name := architecture_of(remote.manifest)) is None:
         raise ValueError(
             f"the server at {remote.url} has another model than the demo's. Start it with "
             "`pcmm demo --serve`, or use `pcmm infer`."
         )
-    private = remote.load(model=ARCHITECTURES[name](), key=None)  # its weights are still random
-    return Trial(private, server=remote.exchange, split=remote.in_pieces), {
+    link = MeteredLink(remote.post, remote.fit)
+    facts = {
         "model": name,
         "bits": max(layer.weight_bits for layer in layers),
         "method": inert(" and ".join(sorted({layer.method for layer in layers})), limit=40),
         "server": remote.url,
     }
+    return Private.loaded(name, remote.manifest, remote.client_half(), link), link, facts
 
 
 def _classify(options: argparse.Namespace) -> None:
     images, labels = _digits(options.data, options.count)  # first, so that a mistake shows at once
 
-    import torch
-
-    from ..._elgamal.backend import current_backend
-    from ..mnist.networks import trained
+    from ..._elgamal.points import current_backend
+    from ..._io.limits import thread_count
     from ..mnist.picture import side_by_side
+    from ..mnist.trial import run_trial
 
-    trial, facts = _trial(options)
-    request, digit = trial.first_look(images[0])  # which also builds the key's tables
+    private, link, facts = _rounded(options) if options.server is None else _connected(options)
+    (digit,) = private.digits(images[:1])  # which also builds the key's tables
     if not options.json:
-        print(side_by_side(images[0], request, encoding=sys.stdout.encoding))
+        print(side_by_side(images[0], link.first_request, encoding=sys.stdout.encoding))
         print(f"\nThe client decrypts the answer: {digit}. The label is {labels[0]}.\n", flush=True)
     results = {
         **facts,
-        **trial.run(images, labels, trained(facts["model"])),
+        **run_trial(private, link, images, labels),
         "backend": current_backend(),
-        "threads": torch.get_num_threads(),
+        "threads": thread_count(),
     }
     print(json.dumps(results) if options.json else _describe(results))
 

@@ -49,10 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    options.model.stat()  # a mistyped name need not wait for torch
+    options.model.stat()  # a mistyped name need not wait for onnx
 
     from ..._bundle.folder import read_manifest
-    from ..._deploy import export
+    from ..._export import export
 
     report = export(
         options.model,

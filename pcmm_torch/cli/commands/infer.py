@@ -157,12 +157,13 @@ def run(options: argparse.Namespace) -> None:
 
 def _load(options: argparse.Namespace) -> Any:
     from ..._bundle.folder import read_manifest
-    from ..._deploy import is_url, load
+    from ..._client.source import is_url
+    from ..._onnx.run.client import Client
 
     if is_url(options.bundle):
         if options.simulate:
             raise ValueError("--simulate needs the weights at hand. Give a folder, not a URL.")
-        return load(
+        return Client(
             options.bundle,
             digest=options.digest,
             token=read_token(options.token_file),
@@ -179,11 +180,10 @@ def _load(options: argparse.Namespace) -> Any:
             f"{options.bundle!r} was made from PyTorch and holds no code, so it runs only from "
             "Python, with pcmm_torch.load(path, model=...). Export from ONNX to run it here."
         )
-    return load(options.bundle, simulate=options.simulate, digest=options.digest)
+    return Client(options.bundle, simulate=options.simulate, digest=options.digest)
 
 
 def _run_calls(model: Any, calls: Sequence[Call]) -> dict[str, NDArray[Any]]:
-    import numpy as np
 
     from .._feeds import join_outputs
 
@@ -191,7 +191,12 @@ def _run_calls(model: Any, calls: Sequence[Call]) -> dict[str, NDArray[Any]]:
     with ProgressBar("Running", len(calls), unit="calls") as bar:
         for call in calls:
             result = model(*call.inputs)
-            results.append([*map(np.asarray, result if isinstance(result, tuple) else [result])])
+            results.append(
+                [
+                    a.astype(str) if a.dtype == object else a
+                    for a in (result if isinstance(result, tuple) else [result])
+                ]
+            )
             if len(calls) > 1:  # a lone call has the bar of its forward pass
                 bar.advance()
     return {

@@ -27,8 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    options.path.stat()  # a mistyped name need not wait for torch
-
     from .._inspection import describe_bundle, describe_file
 
     if options.path.is_dir():

@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> None:
             )
     password = options.password_file and read_secret_line(options.password_file, "password")
 
-    from ..._io.container import write_atomically
+    from ..._io.atomic import write_atomically
 
     key = key_types(options.scheme).SecretKey.generate()
     # The public key goes first, as it is the one that can be put back.

@@ -110,10 +110,10 @@ def run(options: argparse.Namespace) -> None:
         require("paillier", "gmpy2", purpose="--paillier")
 
     def bundle() -> Path:
-        import torch
+        from ..._io.limits import set_threads
 
         if options.threads is not None:
-            torch.set_num_threads(options.threads)
+            set_threads(options.threads)
         return Path(options.bundle).expanduser()
 
     limits = {field.name: getattr(options, field.name) for field in dataclasses.fields(Limits)}

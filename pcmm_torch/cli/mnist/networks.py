@@ -1,60 +1,133 @@
-"""Two small MNIST classifiers. Both take (batch, 1, 28, 28) pixels between 0 and 1."""
+"""Two small MNIST classifiers, on numpy. Both take (batch, 1, 28, 28) pixels between 0 and 1."""
 
-from collections import OrderedDict
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from safetensors.torch import load_file
-from torch import nn
+from safetensors.numpy import load_file
 
+from ..._bundle.manifest import Manifest
+from ..._bundle.selection import DEFAULT_ACTIVATION_BITS
+from ..._bundle.torch_half import TorchHalf, write_torch_half
+from ..._bundle.writing import Cut, write_bundle
+from ..._client.layer import ClientLayer
+from ..._client.link import Link
+from ..._client.rounding import round_layer
+from ..._plan.clear import float_product
+from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry
 from . import DATA
 
 
-def mlp() -> nn.Module:
-    return nn.Sequential(
-        OrderedDict(
-            flatten=nn.Flatten(),
-            hidden=nn.Linear(784, 128),
-            relu=nn.ReLU(),
-            scores=nn.Linear(128, 10),
-        )
-    )
-
-
-def cnn() -> nn.Module:
+def _conv(inputs: int, outputs: int) -> ConvGeometry:
     """Strides in place of pooling, since every output of a layer has to be decrypted."""
-    return nn.Sequential(
-        OrderedDict(
-            conv1=nn.Conv2d(1, 8, 5, stride=2),
-            relu1=nn.ReLU(),
-            conv2=nn.Conv2d(8, 16, 5, stride=2),
-            relu2=nn.ReLU(),
-            flatten=nn.Flatten(),
-            scores=nn.Linear(256, 10),
+    return ConvGeometry(inputs, outputs, (5, 5), (2, 2), ((0, 0), (0, 0)), (1, 1))
+
+
+# Each step is a layer's geometry, or the name of a torch module that has no weights.
+ARCHITECTURES: dict[str, dict[str, Geometry | str]] = {
+    "mlp": {
+        "flatten": "Flatten",
+        "hidden": LinearGeometry(784, 128),
+        "relu": "ReLU",
+        "scores": LinearGeometry(128, 10),
+    },
+    "cnn": {
+        "conv1": _conv(1, 8),
+        "relu1": "ReLU",
+        "conv2": _conv(8, 16),
+        "relu2": "ReLU",
+        "flatten": "Flatten",
+        "scores": LinearGeometry(256, 10),
+    },
+}
+_PLAIN_STEPS: dict[str, Callable[[Array], Array]] = {
+    "Flatten": lambda x: x.reshape(len(x), -1),
+    "ReLU": lambda x: np.maximum(x, 0),
+}
+
+
+def _geometries(name: str) -> dict[str, Geometry]:
+    return {key: step for key, step in ARCHITECTURES[name].items() if not isinstance(step, str)}
+
+
+def architecture_of(manifest: Manifest) -> str | None:
+    """The name of the network that has the bundle's layers."""
+    found = {name: layer.geometry for name, layer in manifest.layers.items()}
+    fitting = (name for name in ARCHITECTURES if _geometries(name) == found)
+    return next(fitting, None) if manifest.source == "pytorch" else None
+
+
+def _classify(name: str, images: Array, layer: Callable[[str, Array], Array]) -> Array:
+    x = images[:, None] / np.float32(255)
+    for key, step in ARCHITECTURES[name].items():
+        x = _PLAIN_STEPS[step](x) if isinstance(step, str) else layer(key, x)
+    digits: Array = x.argmax(1)
+    return digits
+
+
+@functools.cache
+def _trained(name: str) -> dict[str, Array]:
+    return load_file(DATA / f"{name}.safetensors")
+
+
+def float_digits(name: str, images: Array) -> Array:
+    """What the network `name` reads in (count, 28, 28) bytes, with nothing rounded."""
+    tensors, geometries = _trained(name), _geometries(name)
+
+    def layer(key: str, x: Array) -> Array:
+        bias = tensors[f"{key}.bias"].reshape(geometries[key].channel_shape)
+        return float_product(geometries[key], x, tensors[f"{key}.weight"]) + bias
+
+    return _classify(name, images, layer)
+
+
+class Private(NamedTuple):
+    """A network whose layers are encrypted."""
+
+    name: str
+    layers: Mapping[str, ClientLayer]
+    biases: Mapping[str, Array]
+
+    @classmethod
+    def rounded(cls, name: str, link: Link, bits: int, method: str) -> Self:
+        """With the shipped weights behind `link`."""
+        rounding = functools.partial(
+            round_layer, weight_bits=bits, activation_bits=DEFAULT_ACTIVATION_BITS, method=method
         )
-    )
+        tensors, geometries = _trained(name), _geometries(name).items()
+        layers = {key: rounding(key, g, tensors[f"{key}.weight"], link) for key, g in geometries}
+        return cls(name, layers, {f"{key}.bias": tensors[f"{key}.bias"] for key in layers})
 
+    @classmethod
+    def loaded(cls, name: str, manifest: Manifest, client_half: bytes, link: Link) -> Self:
+        half, numbered = TorchHalf(client_half), enumerate(manifest.layers.items())
+        layers = {key: ClientLayer.of(facts, half.scales(i), link) for i, (key, facts) in numbered}
+        shapes = {f"{key}.bias": layer.scale.shape for key, layer in layers.items()}
+        return cls(name, layers, {key: half.array(key, np.float32, s) for key, s in shapes.items()})
 
-ARCHITECTURES = {"mlp": mlp, "cnn": cnn}
+    def digits(self, images: Array) -> Array:
+        def layer(key: str, x: Array) -> Array:
+            return self.layers[key](x, self.biases[f"{key}.bias"], np.float32)
 
+        return _classify(self.name, images, layer)
 
-def architecture_with(layers: Collection[str]) -> str | None:
-    """The name of the network whose linear layers have these names."""
-    for name, build in ARCHITECTURES.items():
-        if {key.rpartition(".")[0] for key in build().state_dict()} == set(layers):
-            return name
-    return None
+    def export(self, folder: Path) -> None:
+        """As `export` would write the torch module, so that `load` can open it on a skeleton."""
+        modules = [{"path": "", "kind": "", "settings": {}, "shapes": {}}]
+        for path, step in ARCHITECTURES[self.name].items():
+            if isinstance(step, str):
+                kind, shapes = step, {}
+            else:
+                kind = "Conv2d" if isinstance(step, ConvGeometry) else "Linear"
+                shapes = {"weight": step.weight_shape, "bias": step.channel_shape[:1]}
+            modules.append({"path": path, "kind": kind, "settings": {}, "shapes": shapes})
+        dtypes = dict.fromkeys(self.layers, "float32")
+        description = {"modules": modules, "aliases": {}, "dtypes": dtypes}
+        whole = [layer.whole() for layer in self.layers.values()]
 
+        def write(path: Path) -> None:
+            write_torch_half(path, description, self.biases, whole)
 
-def trained(name: str) -> nn.Module:
-    """The network `name` with its shipped weights, in eval mode."""
-    model = ARCHITECTURES[name]()
-    model.load_state_dict(load_file(DATA / f"{name}.safetensors"))
-    return model.eval()
-
-
-def as_input(images: NDArray[np.uint8]) -> torch.Tensor:
-    """Images of shape (count, 28, 28) as the networks take them."""
-    return torch.tensor(images).unsqueeze(1) / 255
+        write_bundle(Cut("pytorch", whole, write, {}, {}), folder, overwrite=False)

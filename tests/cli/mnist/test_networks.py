@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import pcmm_torch as pcmm
+from models.networks import as_input, trained
 from pcmm_torch.cli.mnist import DATA
 from pcmm_torch.cli.mnist.idx import load_digits
-from pcmm_torch.cli.mnist.networks import as_input, trained
 
 LEAST_CORRECT = {"cnn": 9700, "mlp": 9400}
 MOST_LOST = {8: 30, 4: 100}

@@ -1,0 +1,55 @@
+"""The seam. All that lies above a layer asks for one thing: its integer weights times integers."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .._errors import FormatError, ServerError
+from .._io.plain import Integers
+from .._plan.geometry import Array, Geometry, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """The public facts of a layer. `gain` bounds the L1 norm of each output's weights."""
+
+    name: str
+    geometry: Geometry
+    gain: int
+
+
+Product = Callable[[Layer, Integers, int], Integers]
+"""`product(layer, integers, bound)`: the exact int64 result for a batch of samples within ±`bound`.
+
+The server sees `bound`, so it must be a public fact, and never read off the data.
+"""
+
+Transport = Callable[[str, Any], Any]
+"""Below an encrypted product: from a layer's name and a request to the unchecked reply."""
+
+Fit = Callable[[str, Shape, int], int]
+"""For a layer's name, a batch's shape and a key's bits: the samples that one request may have."""
+
+
+class Resize(ServerError):
+    """A request was refused as too large, and `Fit` now answers with fewer samples."""
+
+
+class BadReply(ServerError, FormatError):
+    """What a server sent is damaged, or is not what was asked for."""
+
+
+class Rehearsal(Protocol):
+    """A `Product` that takes the place of every other while `summary` runs a model."""
+
+    def __call__(self, layer: Any, integers: Integers, bound: int, /) -> Integers: ...
+
+    def observe(self, layer: Any, x: Array, y: Array, bias: Array | None) -> None:
+        """A whole call of a layer, once it is made."""
+
+    def count_plain(self, macs: int) -> None:
+        """Correct the count of multiply-accumulates in the clear that torch has shown."""
+
+
+rehearsal: ContextVar[Rehearsal | None] = ContextVar("pcmm_rehearsal", default=None)

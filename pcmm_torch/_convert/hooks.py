@@ -1,0 +1,63 @@
+"""What runs around a converted module's call, out of torch.compile's reach."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from torch import nn
+from torch._compile import _disable_dynamo
+
+from .._display.progress import begin_pass, end_pass
+from .._display.terminal import inert
+from .._errors import UnsupportedError
+
+SEALED = "_pcmm_sealed"
+"""The attribute in which a module keeps the layer name of each weight that was sealed."""
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`torch.compiler.disable`, without the seconds that it takes to import the compiler."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        chosen = disabled if "torch._dynamo" in sys.modules else function
+        return chosen(*args, **kwargs)
+
+    disabled: Callable[_P, _R] = _disable_dynamo(function)
+    return call
+
+
+def check_still_sealed(module: nn.Module, inputs: object) -> None:
+    """Stop a layer whose weight was swapped for a plain one, as `tie_weights` would do."""
+    for part in (module, *module.children()):  # attention never calls its `out_proj`
+        for attribute, name in getattr(part, SEALED, {}).items():
+            if not hasattr(getattr(part, attribute), "layers"):
+                raise UnsupportedError(
+                    f"the weight of the encrypted layer '{inert(name)}' was replaced, so the layer "
+                    "would run in the clear. Change the float model and convert it again, or leave "
+                    "the layer out of only=."
+                )
+
+
+class BeginPass:
+    def __init__(self, layers: int) -> None:
+        self._layers = layers
+
+    @eager
+    def __call__(self, *_: object) -> None:
+        begin_pass(self._layers)
+
+
+@eager
+def after_pass(*_: object) -> None:
+    end_pass()
+
+
+def show_progress(model: nn.Module, layers: int) -> None:
+    """Give each call of `model`, which has that many encrypted layers, a progress bar."""
+    model.register_forward_pre_hook(BeginPass(layers))
+    model.register_forward_hook(after_pass, always_call=True)

@@ -1,0 +1,73 @@
+"""`load`: from a bundle to the key holder's torch module."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from ._bundle.manifest import Manifest
+from ._client.link import Link
+from ._client.product import Transport
+from ._client.source import Build, open_bundle
+from ._convert.client_half import restore_module
+from ._io.atomic import StrPath
+from ._tensor.keys import BaseSecretKey
+
+
+def load(
+    source: StrPath,
+    *,
+    model: nn.Module | None = None,
+    key: BaseSecretKey | None = None,
+    simulate: bool = False,
+    evaluator: Transport | None = None,
+    token: str | None = None,
+    digest: str | None = None,
+    ca_file: StrPath | None = None,
+    timeout: float = 60,
+) -> Any:
+    """The key holder's module for a bundle, in eval mode: plain tensors in and out.
+
+    Args:
+        source: A bundle's folder, or the http(s) URL of a server.
+        model: For a bundle made from PyTorch, the same architecture, with any weights or on the
+            meta device. It is copied, and the copy gets the bundle's tensors.
+        key: The secret key. By default a fresh one, which lives as long as the module.
+        simulate: Do the same integer arithmetic with no encryption. The results are identical.
+        evaluator: A function `(name, enc) -> enc` that reaches an `Evaluator` elsewhere. The
+            folder then needs no server half.
+        digest: The digest that the bundle must have, as `pcmm inspect` prints it.
+        token, ca_file, timeout: For a URL: the bearer token, the certificates to trust, and the
+            seconds to wait for a reply.
+    """
+    return open_bundle(
+        source,
+        functools.partial(_builder, model),
+        key=key,
+        simulate=simulate,
+        evaluator=evaluator,
+        token=token,
+        digest=digest,
+        ca_file=ca_file,
+        timeout=timeout,
+    )
+
+
+def _builder(model: nn.Module | None, manifest: Manifest) -> Build[nn.Module]:
+    if manifest.source == "onnx":
+        if model is not None:
+            raise ValueError("this bundle was made from ONNX and has its graph. Leave out model=.")
+        return _onnx_module
+    if model is None:
+        raise ValueError(
+            "this bundle was made from PyTorch and holds no code. Pass model=, the same "
+            "architecture with any weights or on the meta device."
+        )
+    return functools.partial(restore_module, model)
+
+
+def _onnx_module(manifest: Manifest, client_half: bytes, link: Link) -> nn.Module:
+    from ._convert.onnx_module import OnnxModule
+    from ._onnx.run.graph import Graph
+
+    return OnnxModule(Graph.of(manifest, client_half, link))
