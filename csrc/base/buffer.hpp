@@ -47,7 +47,7 @@ template <class T>
 void prefetch(const T& object) {
   const auto* bytes = reinterpret_cast<const char*>(&object);
   for (size_t offset = 0; offset < sizeof(T); offset += 64) __builtin_prefetch(bytes + offset);
-  if constexpr (alignof(T) < 64) __builtin_prefetch(bytes + sizeof(T) - 1);
+  if constexpr ((sizeof(T) - 1) % 64 >= alignof(T)) __builtin_prefetch(bytes + sizeof(T) - 1);
 }
 
 constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }

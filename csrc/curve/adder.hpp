@@ -35,35 +35,52 @@ class Adder {
     addition.sum = &sum;
     addition.a = &a;
     addition.b = &b;
-    const bool doubling = &a == &b;
-    Loose rise =
-        doubling ? tangent_rise(a) : F::select(subtract, F::add(a.y, b.y), F::sub(a.y, b.y));
-    Loose run = doubling ? F::add(a.y, a.y) : F::sub(a.x, b.x);
-
-    bool may_collide = guard == Guard::kComplete;
     addition.masked = guard != Guard::kNone;
+    bool may_collide = guard == Guard::kComplete;
     if constexpr (guard == Guard::kVartime) {
-      may_collide = F::may_be_zero_vartime(run);
+      may_collide = &a != &b && F::may_be_zero_vartime(F::sub(a.x, b.x));
       addition.masked = may_collide || F::may_be_zero_vartime(a.y) || F::may_be_zero_vartime(b.y);
     }
     if (addition.masked) {
       addition.subtract = subtract;
-      mask_slope(addition, may_collide && !doubling, rise, run);
+      push_masked(addition, may_collide);
+    } else if (&a == &b) {
+      push_tangent(a);
+    } else {
+      slopes_.push(F::add_or_sub(subtract, a.y, b.y), F::sub(a.x, b.x));
     }
-    slopes_.push(rise, run);
   }
 
-  [[gnu::noinline]] void flush() {
+  void flush() {
+    flush([](size_t) {});
+  }
+
+  // Calls `written(i)` as soon as the sum of the ith queued addition is.
+  template <class Written>
+  [[gnu::noinline]] void flush(Written written) {
     const size_t count = slopes_.size();
     if (count == 0) return;
     slopes_.solve();
-    // Each y waits for its x, so the next x is worked out in between.
-    Element x = sum_x(queue_[0], slopes_.quotient(0));
+    // Each y waits for its x, so the next x is worked out beside it.
+    Element x = sum_x(queue_[0], F::sqr(slopes_.quotient(0)));
     for (size_t i = 0; i < count; ++i) {
-      const Element own = x;
-      prefetch(*queue_[std::min(i + 3, count - 1)].sum);
-      if (i + 1 < count) x = sum_x(queue_[i + 1], slopes_.quotient(i + 1));
-      finish(queue_[i], slopes_.quotient(i), own);
+      const Addition& ahead = queue_[std::min(i + 3, count - 1)];
+      prefetch(*ahead.sum);
+      if (ahead.a != ahead.sum) prefetch(*ahead.a);
+      prefetch(ahead.b->x);
+      const Addition& addition = queue_[i];
+      const size_t next = std::min(i + 1, count - 1);
+      const Loose run = F::sub(addition.a->x, x);
+      const Element square = F::sqr(slopes_.quotient(next));
+      const Element drop = F::mul(slopes_.quotient(i), run);
+      if (addition.masked) {
+        write_masked(addition, {x, F::minus(drop, addition.a->y)});
+      } else {
+        addition.sum->x = x;
+        addition.sum->y = F::minus(drop, addition.a->y);
+      }
+      x = sum_x(queue_[next], square);
+      written(i);
     }
   }
 
@@ -84,18 +101,25 @@ class Adder {
 
   // 3x^2 - 3
   static Loose tangent_rise(const Point<F>& a) {
-    const Element third = F::reduce(F::sub(F::sqr(a.x), F::one()));
+    const Element third = F::minus(F::sqr(a.x), F::one());
     return F::add(F::add(third, third), third);
   }
 
+  [[gnu::noinline]] void push_tangent(const Point<F>& a) {
+    slopes_.push(tangent_rise(a), F::add(a.y, a.y));
+  }
+
   // Takes the tangent where the points are equal, and leaves no lane with a zero denominator.
-  [[gnu::noinline]] static void mask_slope(Addition& addition, bool may_collide, Loose& rise,
-                                           Loose& run) {
+  [[gnu::noinline]] void push_masked(Addition& addition, bool may_collide) {
     const Point<F>& a = *addition.a;
+    const Point<F>& b = *addition.b;
+    const bool doubling = &a == &b;
+    Loose rise = doubling ? tangent_rise(a) : F::add_or_sub(addition.subtract, a.y, b.y);
+    Loose run = doubling ? F::add(a.y, a.y) : F::sub(a.x, b.x);
     addition.a_infinite = F::is_zero(a.y);
-    addition.b_infinite = F::is_zero(addition.b->y);
+    addition.b_infinite = F::is_zero(b.y);
     addition.opposite = Vector{};
-    if (may_collide) {
+    if (may_collide && !doubling) {
       const Vector same_x = F::is_zero(F::reduce(run));
       const Vector equal = same_x & F::is_zero(F::reduce(rise));
       addition.opposite = same_x & ~equal;
@@ -103,24 +127,17 @@ class Adder {
       run = F::select(equal, F::add(a.y, a.y), run);
     }
     const Vector no_slope = addition.a_infinite | addition.b_infinite | addition.opposite;
-    run = F::select(no_slope, Loose{F::one()}, run);
+    slopes_.push(rise, F::select(no_slope, Loose{F::one()}, run));
   }
 
-  [[gnu::always_inline]] static Element sum_x(const Addition& addition, const Element& slope) {
-    return F::reduce(F::sub(F::sub(F::sqr(slope), addition.a->x), addition.b->x));
+  [[gnu::always_inline]] static Element sum_x(const Addition& addition, const Element& square) {
+    return F::minus(square, addition.a->x, addition.b->x);
   }
 
-  [[gnu::always_inline]] static void finish(const Addition& addition, const Element& slope,
-                                            const Element& x) {
+  [[gnu::always_inline]] static void write_masked(const Addition& addition, const Point<F>& chord) {
     const Point<F>& a = *addition.a;
     const Point<F>& b = *addition.b;
-    const Element y = F::reduce(F::sub(F::mul(slope, F::sub(a.x, x)), a.y));
-    if (!addition.masked) {
-      addition.sum->x = x;
-      addition.sum->y = y;
-      return;
-    }
-    Point<F> sum = Point<F>::select(addition.b_infinite, a, {x, y});
+    Point<F> sum = Point<F>::select(addition.b_infinite, a, chord);
     if (&a != &b) {
       sum = Point<F>::select(addition.opposite & ~addition.b_infinite, {}, sum);
       sum = Point<F>::select(addition.a_infinite, b.negated_where(addition.subtract), sum);

@@ -4,9 +4,9 @@
 #include "curve/adder.hpp"
 #include "curve/baseline.hpp"
 #include "curve/fixed_base.hpp"
+#include "curve/ordinates.hpp"
 #include "curve/slots.hpp"
 #include "curve/variable_base.hpp"
-#include "field/abreast.hpp"
 
 namespace pcmm {
 
@@ -46,26 +46,7 @@ class LaneBackend final : public Backend {
     return std::make_unique<WideSlots<F>>(count, width, workers);
   }
 
-  void solve_for_y(std::span<Affine> points) const override {
-    const Element b = Point<F>::load(std::array{Affine{kCurveB, {}}}.data(), 1).x;
-    for (size_t begin = 0; begin < points.size(); begin += kChains * F::kLanes) {
-      const auto tile = points.subspan(begin, std::min(kChains * F::kLanes, points.size() - begin));
-      Point<F> vectors[kChains] = {};
-      Point<F>::load_all(tile, vectors);
-      Chains squares;
-      for (size_t i = 0; i < kChains; ++i) {
-        const Element& x = vectors[i].x;
-        const Element cube = F::reduce(F::add(F::mul(x, F::sqr(x)), b));
-        squares[i] = F::reduce(F::sub(cube, F::reduce(F::add(F::add(x, x), x))));
-      }
-      const Chains roots = square_roots(squares);
-      for (size_t i = 0; i < kChains; ++i) {
-        const auto exact = F::is_zero(F::reduce(F::sub(F::sqr(roots[i]), squares[i])));
-        vectors[i].y = F::select(exact, roots[i], Element{});
-      }
-      Point<F>::store_all(vectors, tile);
-    }
-  }
+  void solve_for_y(std::span<Affine> points) const override { Ordinates<F>::solve(points); }
 
   // A sum and a difference have the same denominator, and neither needs its y.
   void sum_keys(std::span<const Affine> a, std::span<const Affine> b,
@@ -105,26 +86,6 @@ class LaneBackend final : public Backend {
 
  private:
   using Element = typename F::Element;
-
-  static constexpr size_t kChains = 3;  // of square roots
-  using Chains = typename Abreast<F, kChains>::Element;
-
-  // Raises to (p + 1) / 4 = (((2^32 - 1) 2^32 + 1) 2^96 + 1) 2^94, which gives a root of a square.
-  static Chains square_roots(const Chains& squares) {
-    Chains power = squares;
-    const auto square = [&](size_t times) {
-      for (; times > 0; --times) power = Abreast<F, kChains>::sqr(power);
-    };
-    const auto square_and_multiply = [&](size_t times, Chains factors) {
-      square(times);
-      power = Abreast<F, kChains>::mul(power, factors);
-    };
-    for (size_t ones = 1; ones < 32; ones *= 2) square_and_multiply(ones, power);
-    square_and_multiply(32, squares);
-    square_and_multiply(96, squares);
-    square(94);
-    return power;
-  }
 
   static void write_keys(const Point<F>& a, const Point<F>& b, const Element& reciprocal,
                          size_t lanes, uint64_t* keys) {

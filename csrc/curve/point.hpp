@@ -51,9 +51,7 @@ struct Point {
     return {F::select(mask, yes.x, no.x), F::select(mask, yes.y, no.y)};
   }
 
-  Point negated_where(Vector mask) const {
-    return {x, F::select(mask, F::reduce(F::sub(Element{}, y)), y)};
-  }
+  Point negated_where(Vector mask) const { return {x, F::select(mask, F::minus(Element{}, y), y)}; }
 };
 
 // The vector with `value` in every lane.

@@ -64,108 +64,124 @@ class NarrowSlots final : public Slots {
   }
 
   void write(std::span<const uint32_t> slots, const Affine* points) override {
-    for_each_vector(slots, [&](const Lanes& lanes, size_t first) {
-      const auto point = Point<F>::load(points + first, slots.size() * width_ - first);
-      F::scatter(point.x, point.y, pairs_at(lanes, slots, std::identity{}));
-    });
+    for (Cursor cursor(slots, width_); cursor.left > 0; points += F::kLanes) {
+      const auto point = Point<F>::load(points, cursor.left);
+      F::scatter(point.x, point.y, take_pairs(cursor));
+    }
   }
 
   void read(std::span<const uint32_t> slots, Affine* points) const override {
-    for_each_vector(slots, [&](const Lanes& lanes, size_t first) {
+    for (Cursor cursor(slots, width_); cursor.left > 0; points += F::kLanes) {
+      const size_t room = cursor.left;
       Point<F> point;
-      F::gather(pairs_at(lanes, slots, std::identity{}), point.x, point.y);
-      point.store(points + first, slots.size() * width_ - first);
-    });
+      F::gather(take_pairs(cursor), point.x, point.y);
+      point.store(points, room);
+    }
   }
 
   void add_vartime(std::span<const Step> steps, size_t worker) override {
     Bench& bench = *benches_[worker];
-    const size_t additions = std::ranges::partition_point(steps, adds) - steps.begin();
-    queue(steps.first(additions), bench);
-    queue(steps.subspan(additions), bench);
-    flush(bench);
+    const auto doublings = std::ranges::partition_point(steps, std::not_fn(&Step::doubles));
+    Cursor<Step> runs[] = {{{steps.begin(), doublings}, width_},
+                           {{doublings, steps.end()}, width_}};
+    while (runs[0].left + runs[1].left > 0) {
+      // A route is taken a little early, which gives its operands the time to reach the cache.
+      size_t routed = 0;
+      size_t queued = 0;
+      for (Cursor<Step>& run : runs) {
+        while (run.left > 0 && routed < bench.routes.size()) {
+          take_route(run, bench.routes[routed++]);
+          if (routed > kAhead) queue(bench, queued++);
+        }
+      }
+      while (queued < routed) queue(bench, queued++);
+      bench.adder.flush([&](size_t i) {
+        for (const auto* pair : bench.routes[std::min(i + kAhead, routed - 1)].sum) prefetch(*pair);
+        F::scatter(bench.operands[i].a.x, bench.operands[i].a.y, bench.routes[i].sum);
+      });
+    }
   }
 
  private:
   using Pairs = std::array<typename F::Pair*, F::kLanes>;
 
-  // A column of one of a list of slots or steps.
-  struct Place {
-    size_t item;
-    size_t column;
-  };
-  using Lanes = std::array<Place, F::kLanes>;
+  static constexpr size_t kAhead = 2;  // vectors
 
-  // The operands of a vector of additions. The sum replaces a.
-  struct Bundle {
+  // Runs over each column of each of a list of slots or steps.
+  template <class Item>
+  struct Cursor {
+    Cursor(std::span<const Item> items, size_t width)
+        : item(items.data()), width(width), left(items.size() * width) {}
+
+    // Calls `visit(lane, item, column)` for the next vector. Spare lanes repeat the last column,
+    // and so write the same value to the same place.
+    template <class Visit>
+    [[gnu::always_inline]] void take(Visit visit) {
+      Cursor at = *this;  // which `visit` cannot change
+      for (size_t lane = 0; lane < F::kLanes; ++lane) {
+        visit(lane, *at.item, at.column);
+        at.left -= at.left > 0 ? 1 : 0;
+        if (at.left > 0 && ++at.column == at.width) {
+          at.column = 0;
+          ++at.item;
+        }
+      }
+      *this = at;
+    }
+
+    const Item* item;
+    size_t column = 0;
+    size_t width;
+    size_t left;
+  };
+
+  // Where a vector of additions reads and writes. They are all doublings, or none.
+  struct Route {
+    Pairs a;
+    Pairs b;
+    Pairs sum;
+    typename F::Lane subtract[F::kLanes];
+  };
+
+  // The sum replaces a.
+  struct Operands {
     Point<F> a;
     Point<F> b;
-    Pairs sums;
   };
 
   struct Bench {
-    explicit Bench(size_t most) : adder(most), bundles(most) {}
+    explicit Bench(size_t most) : adder(most), routes(most), operands(most) {}
     Adder<F> adder;
-    Buffer<Bundle> bundles;
-    size_t filled = 0;
+    Buffer<Route> routes;
+    Buffer<Operands> operands;
   };
 
-  static bool adds(Step step) { return !step.doubles(); }
-
-  // Calls `visit` with each vector's places, and the number of the first. Spare lanes repeat the
-  // last place, and so write the same value to it.
-  template <class Item, class Visit>
-  void for_each_vector(std::span<const Item> items, Visit visit) const {
-    const size_t count = items.size() * width_;
-    Place place{};
-    for (size_t first = 0; first < count; first += F::kLanes) {
-      Lanes lanes;
-      for (size_t lane = 0; lane < F::kLanes; ++lane) {
-        lanes[lane] = place;
-        if (first + lane + 1 < count && ++place.column == width_) place = {place.item + 1, 0};
-      }
-      visit(lanes, first);
-    }
-  }
-
-  template <class Item, class SlotOf>
-  Pairs pairs_at(const Lanes& lanes, std::span<const Item> items, SlotOf slot_of) const {
+  Pairs take_pairs(Cursor<uint32_t>& cursor) const {
     Pairs pairs;
-    for (size_t lane = 0; lane < F::kLanes; ++lane) {
-      pairs[lane] = &pairs_[slot_of(items[lanes[lane].item]) * width_ + lanes[lane].column];
-    }
+    cursor.take([&](size_t lane, uint32_t slot, size_t column) {
+      pairs[lane] = &pairs_[slot * width_ + column];
+    });
     return pairs;
   }
 
-  // The steps are all doublings, or none.
-  void queue(std::span<const Step> steps, Bench& bench) const {
-    for_each_vector(steps, [&](const Lanes& lanes, size_t /*first*/) {
-      if (bench.filled == bench.bundles.size()) flush(bench);
-      Bundle& bundle = bench.bundles[bench.filled++];
-      typename F::Lane subtract[F::kLanes];
-      for (size_t lane = 0; lane < F::kLanes; ++lane) {
-        const auto [item, column] = lanes[lane];
-        subtract[lane] = 0 - static_cast<typename F::Lane>(steps[item].subtracts());
-        const Step ahead = steps[std::min(item + F::kLanes, steps.size() - 1)];
-        prefetch(pairs_[ahead.a() * width_ + column]);
-        prefetch(pairs_[ahead.b() * width_ + column]);
-      }
-      bundle.sums = pairs_at(lanes, steps, [](Step step) { return step.sum(); });
-      F::gather(pairs_at(lanes, steps, [](Step step) { return step.a(); }), bundle.a.x, bundle.a.y);
-      Point<F>& b = adds(steps[0]) ? bundle.b : bundle.a;
-      if (adds(steps[0])) {
-        F::gather(pairs_at(lanes, steps, [](Step step) { return step.b(); }), b.x, b.y);
-      }
-      bench.adder.template push<Guard::kVartime>(bundle.a, bundle.a, b, from_lanes<F>(subtract));
-    });
+  void take_route(Cursor<Step>& cursor, Route& route) const {
+    cursor.take(
+        [&route, pairs = pairs_.data(), width = width_](size_t lane, Step step, size_t column) {
+          prefetch(*(route.a[lane] = pairs + column + step.a() * width));
+          prefetch(*(route.b[lane] = pairs + column + step.b() * width));
+          route.sum[lane] = pairs + column + step.sum() * width;
+          route.subtract[lane] = 0 - static_cast<typename F::Lane>(step.subtracts());
+        });
   }
 
-  static void flush(Bench& bench) {
-    bench.adder.flush();
-    for (const Bundle& bundle : bench.bundles.all().first(bench.filled)) {
-      F::scatter(bundle.a.x, bundle.a.y, bundle.sums);
-    }
-    bench.filled = 0;
+  static void queue(Bench& bench, size_t index) {
+    const Route& route = bench.routes[index];
+    auto& [a, b] = bench.operands[index];
+    const bool doubling = route.a[0] == route.b[0];
+    F::gather(route.a, a.x, a.y);
+    if (!doubling) F::gather(route.b, b.x, b.y);
+    bench.adder.template push<Guard::kVartime>(a, a, doubling ? a : b,
+                                               from_lanes<F>(route.subtract));
   }
 
   size_t width_;

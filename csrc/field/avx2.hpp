@@ -21,19 +21,29 @@ struct Avx2Isa {
   }
 
   static Vector join(Quad low, Quad high) {
-    return Vector(_mm256_set_m128i(__m128i(high), __m128i(low)));
+    return Vector(_mm256_inserti128_si256(_mm256_castsi128_si256(__m128i(low)), __m128i(high), 1));
   }
 
-  template <int odd>
-  static Half half(Vector a) {
-    return Half(Wide(a) >> 32 * odd);
+  static void part(Vector a, Quad& low, Quad& high) {
+    low = Quad(_mm256_castsi256_si128(__m256i(a)));
+    high = Quad(_mm256_extracti128_si256(__m256i(a), 1));
+  }
+
+  // A load that starts one lane late brings the odd lanes down, with no shuffle.
+  template <int odd, size_t kLimbs>
+  static Half half(const Vector (&limbs)[kLimbs], size_t i) {
+    if (odd == 0) return limbs[i];
+    if (i + 1 == kLimbs) return Half(_mm256_shuffle_epi32(__m256i(limbs[i]), 0xf5));
+    const char* late = reinterpret_cast<const char*>(limbs) + i * sizeof(Vector) + sizeof(Lane);
+    return Half(_mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(late)));
   }
 
   static Wide product(Half a, Half b) { return Wide(_mm256_mul_epu32(__m256i(a), __m256i(b))); }
   static Half narrow(Wide a) { return Half(a); }
 
   static Vector combine(Half even, Half odd) {
-    return Vector(_mm256_blend_epi32(__m256i(even), __m256i(Wide(odd) << 32), 0xaa));
+    return Vector(
+        _mm256_blend_epi32(__m256i(even), _mm256_shuffle_epi32(__m256i(odd), 0xa0), 0xaa));
   }
 
   // Keeps a sum where it is written. Left free, compilers take all products first and spill them.
@@ -43,10 +53,7 @@ struct Avx2Isa {
   }
 
   // Has limbs read from memory again, rather than held in registers that the columns need.
-  static const Vector* reloaded(const Vector* limbs) {
-    __asm__ volatile("" : "+r"(limbs));
-    return limbs;
-  }
+  static void reload() { __asm__ volatile("" : : : "memory"); }
 };
 
 using Avx2 = Radix29<Avx2Isa>;

@@ -23,15 +23,16 @@ class Divider {
     fraction.denominator = denominator;
     // Here and below, the product that the next fraction waits for is started first.
     const Element earlier = product_;
-    product_ = F::mul(earlier, denominator);
-    fraction.value = F::mul(earlier, numerator);
+    F::mul_into(product_, earlier, fraction.denominator);
+    F::mul_into(fraction.value, earlier, numerator);
   }
 
   // The same for a numerator of one, which spares a multiplication.
   [[gnu::always_inline]] void push(const Loose& denominator) {
     Fraction& fraction = fractions_[size_++];
-    fraction = {product_, denominator};
-    product_ = F::mul(fraction.value, denominator);
+    fraction.denominator = denominator;
+    fraction.value = product_;
+    F::mul_into(product_, fraction.value, fraction.denominator);
   }
 
   // Divides all that was pushed, and starts a new batch.
@@ -42,8 +43,8 @@ class Divider {
     while (size_ > 0) {
       Fraction& fraction = fractions_[--size_];
       const Element later = inverse;
-      inverse = F::mul(later, fraction.denominator);
-      fraction.value = F::mul(later, fraction.value);
+      F::mul_into(inverse, later, fraction.denominator);
+      F::mul_into(fraction.value, later, fraction.value);
     }
     product_ = F::one();
   }

@@ -24,6 +24,11 @@ struct IfmaIsa {
         _mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(__m256i(low)), __m256i(high), 1));
   }
 
+  static void part(Vector a, Quad& low, Quad& high) {
+    low = __builtin_shufflevector(a, a, 0, 1, 2, 3);
+    high = __builtin_shufflevector(a, a, 4, 5, 6, 7);
+  }
+
   static Vector add_low(Vector sum, Vector a, Vector b) {
     return Vector(_mm512_madd52lo_epu64(__m512i(sum), __m512i(a), __m512i(b)));
   }

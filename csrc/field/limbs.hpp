@@ -15,7 +15,7 @@
 namespace pcmm {
 
 // Isa gives Lane, Vector, Quad (a vector of four Lanes), `any`, `permute` and, with eight lanes,
-// `join`, which makes a Vector of two Quads.
+// `join`, which makes a Vector of two Quads, and `part`, which undoes that.
 template <class Isa, size_t kBits>
 struct Limbs {
   using Lane = typename Isa::Lane;
@@ -89,19 +89,34 @@ struct Limbs {
     return difference;
   }
 
+  // a + b in the lanes of `plus`, and a - b in the others.
+  static Loose add_or_sub(Vector plus, const Element& a, const Element& b) {
+    check(b);
+    Loose result;
+    for (size_t i = 0; i < kLimbs; ++i) {
+      result.limb[i] = a.limb[i] + (kThreePrimes[i] + borrowed(i, 0)) + (plus - (b.limb[i] ^ plus));
+    }
+    return result;
+  }
+
   // Takes off p times the bits above 2^256, and carries.
   [[gnu::always_inline]] static Element reduce(const Loose& a) {
     check(a);
-    constexpr size_t kTopBits = 256 - kTop * kBits;
     Loose t = a;
-    const Vector excess = t.limb[kTop] >> kTopBits;
-    t.limb[kTop] &= (Lane{1} << kTopBits) - 1;
     for (size_t i = 96 / kBits; i < kLimbs; ++i) t.limb[i] += borrowed(i, 96 / kBits);
-    t.limb[0] += excess;
-    t.limb[96 / kBits] -= excess << 96 % kBits;
-    t.limb[192 / kBits] -= excess << 192 % kBits;
-    t.limb[224 / kBits] += excess << 224 % kBits;
-    return {carry(t)};
+    return {carry(less_primes(t, a.limb[kTop] >> kTopBits))};
+  }
+
+  // Limbs go negative on the way, so nothing is added first. The multiple of p that is taken off
+  // is rounded so as to leave about p / 2 to 3p / 2.
+  template <class... Terms>
+  [[gnu::always_inline]] static Element minus(const Element& a, const Terms&... terms) {
+    static_assert(sizeof...(terms) <= 2 && (std::is_same_v<Terms, Element> && ...));
+    (check(a), ..., check(terms));
+    Loose t;
+    for (size_t i = 0; i < kLimbs; ++i) t.limb[i] = (a.limb[i] - ... - terms.limb[i]);
+    const Signed excess = Signed(t.limb[kTop] - (Lane{1} << (kTopBits - 1))) >> kTopBits;
+    return {carry<Signed>(less_primes(t, Vector(excess)))};
   }
 
   // Fills lane i of x and y from pairs[i].
@@ -136,9 +151,10 @@ struct Limbs {
       transpose(rows);
 #pragma GCC unroll 4
       for (size_t i = 0; i < 4; ++i) {
-        to[i]->quad[q] = __builtin_shufflevector(rows[i], rows[i], 0, 1, 2, 3);
-        if constexpr (kLanes == 8) {
-          to[i + 4]->quad[q] = __builtin_shufflevector(rows[i], rows[i], 4, 5, 6, 7);
+        if constexpr (kLanes == 4) {
+          to[i]->quad[q] = rows[i];
+        } else {
+          Isa::part(rows[i], to[i]->quad[q], to[i + 4]->quad[q]);
         }
       }
     }
@@ -155,9 +171,10 @@ struct Limbs {
   }
 
   // Leaves every limb but the top one below B.
+  template <class Limb = Vector>
   [[gnu::always_inline]] static Loose carry(Loose t) {
     for (size_t i = 0; i < kTop; ++i) {
-      t.limb[i + 1] += t.limb[i] >> kBits;
+      t.limb[i + 1] += Vector(Limb(t.limb[i]) >> kBits);
       t.limb[i] &= kMask;
     }
     spread_secret(&t, sizeof t);
@@ -208,6 +225,9 @@ struct Limbs {
   static void check(const Loose& a) { check_below(a, 5, 8); }
 
  private:
+  using Signed = decltype(Vector{} < Vector{});
+
+  static constexpr size_t kTopBits = 256 - kTop * kBits;
   static constexpr size_t kLaneBits = 8 * sizeof(Lane);
   static constexpr size_t kParts = 256 / kLaneBits;
 
@@ -228,6 +248,15 @@ struct Limbs {
   // keeps those limbs from going negative in a subtraction.
   static constexpr Lane borrowed(size_t i, size_t first) {
     return (i < kTop ? kMask + 1 : 0) - (i > first ? 1 : 0);
+  }
+
+  [[gnu::always_inline]] static Loose less_primes(Loose t, Vector count) {
+    t.limb[0] += count;
+    t.limb[96 / kBits] -= count << 96 % kBits;
+    t.limb[192 / kBits] -= count << 192 % kBits;
+    t.limb[224 / kBits] += count << 224 % kBits;
+    t.limb[kTop] -= count << kTopBits;
+    return t;
   }
 
   // The lanes i, j, k and l of a and b side by side, numbered 0 to 7, within each group of four.

@@ -22,8 +22,8 @@ struct NeonIsa {
   }
 
   template <int high>
-  static Half half(Vector a) {
-    return high != 0 ? vget_high_u32(a) : vget_low_u32(a);
+  static Half half(const Vector* limbs, size_t i) {
+    return high != 0 ? vget_high_u32(limbs[i]) : vget_low_u32(limbs[i]);
   }
 
   static Wide product(Half a, Half b) { return vmull_u32(a, b); }
@@ -37,10 +37,7 @@ struct NeonIsa {
   }
 
   // With 32 registers, the limbs can stay in them.
-  template <class Limb>
-  static const Limb* reloaded(const Limb* limbs) {
-    return limbs;
-  }
+  static void reload() {}
 };
 
 using Neon = Radix29<NeonIsa>;

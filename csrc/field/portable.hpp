@@ -62,15 +62,40 @@ struct Portable {
     return subtract_from(a[0], a[1], a[2], a[3], 0, b);
   }
 
-  // One operand may be any four words.
-  [[gnu::noinline]] static Element mul(const Element& a, const Loose& b) {
+  // a + b in the lanes of `plus`, and a - b in the others.
+  [[gnu::always_inline]] static Loose add_or_sub(Vector plus, const Element& a, const Element& b) {
+    return select(plus, add(a, b), sub(a, b));
+  }
+
+  // a less one or two Elements: what `sub` and `reduce` give, in fewer steps.
+  template <class... Terms>
+  [[gnu::always_inline]] static Element minus(Element a, const Terms&... terms) {
+    ((a = sub(a, terms)), ...);
+    return a;
+  }
+
+  static Element mul(const Element& a, const Loose& b) {
+    Element product;
+    mul_into(product, a, b);
+    return product;
+  }
+
+  static Element sqr(const Element& a) {
+    Element square;
+    sqr_into(square, a);
+    return square;
+  }
+
+  // These two spare a copy of the result, which may replace an operand. Here one operand of a
+  // product may be any four words.
+  [[gnu::noinline]] static void mul_into(Element& product, const Element& a, const Loose& b) {
     Product t{};
 #pragma GCC unroll 4
     for (size_t i = 0; i < 4; ++i) add_row<4>(&t[i], a.data(), b[i]);
-    return montgomery(t);
+    product = montgomery(t);
   }
 
-  [[gnu::noinline]] static Element sqr(const Element& a) {
+  [[gnu::noinline]] static void sqr_into(Element& square, const Element& a) {
     Product t{};
     add_row<3>(&t[1], &a[1], a[0]);
     add_row<2>(&t[3], &a[2], a[1]);
@@ -83,7 +108,7 @@ struct Portable {
     carry = 0;
 #pragma GCC unroll 8
     for (size_t i = 0; i < 8; ++i) t[i] = add_carry(t[i], squares[i], carry);
-    return montgomery(t);
+    square = montgomery(t);
   }
 
  private:

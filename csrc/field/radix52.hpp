@@ -53,6 +53,15 @@ struct Radix52 : Limbs<Isa, 52> {
     return montgomery(t);
   }
 
+  template <class Value>
+  [[gnu::always_inline]] static void mul_into(Element& product, const Element& a, const Value& b) {
+    product = mul(a, b);
+  }
+
+  [[gnu::always_inline]] static void sqr_into(Element& square, const Element& a) {
+    square = sqr(a);
+  }
+
  private:
   struct Product {
     Vector column[2 * kLimbs];

@@ -23,6 +23,9 @@ struct Outcome {
   Words difference;        // a - b - c
   Words times_sum;         // a(a + b + c), with the sum left Loose
   Words times_difference;  // b(a - b - c), likewise
+  Words less_one;          // a - b, by `minus`
+  Words less_two;          // a - b - c, likewise
+  Words times_either;      // c(a + b) in odd cases, c(a - b) in even ones; written over c
   bool a_is_zero;
   bool may_be_equal;  // a and b, in any lane of their vector
 };

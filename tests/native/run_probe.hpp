@@ -1,6 +1,7 @@
 // The part of a probe that is compiled for a field's own instruction set.
 #pragma once
 
+#include "curve/point.hpp"
 #include "probe.hpp"
 
 namespace pcmm {
@@ -31,6 +32,10 @@ void run_probe(std::span<const Operands> cases, Outcome* outcomes) {
     const auto c = raw_element<F>(some, 2);
     const auto sum = F::add(F::add(a, b), c);
     const auto difference = F::sub(F::sub(a, b), c);
+    typename F::Lane odd[F::kLanes];
+    for (size_t lane = 0; lane < F::kLanes; ++lane) odd[lane] = 0 - (first + lane) % 2;
+    auto times_either = c;
+    F::mul_into(times_either, times_either, F::add_or_sub(from_lanes<F>(odd), a, b));
     const typename F::Element results[] = {a,
                                            b,
                                            c,
@@ -40,12 +45,17 @@ void run_probe(std::span<const Operands> cases, Outcome* outcomes) {
                                            F::reduce(sum),
                                            F::reduce(difference),
                                            F::mul(a, sum),
-                                           F::mul(b, difference)};
-    constexpr Words Outcome::* kMembers[] = {&Outcome::a,         &Outcome::b,
-                                             &Outcome::c,         &Outcome::round_trip,
-                                             &Outcome::product,   &Outcome::square,
-                                             &Outcome::sum,       &Outcome::difference,
-                                             &Outcome::times_sum, &Outcome::times_difference};
+                                           F::mul(b, difference),
+                                           F::minus(a, b),
+                                           F::minus(a, b, c),
+                                           times_either};
+    constexpr Words Outcome::* kMembers[] = {&Outcome::a,           &Outcome::b,
+                                             &Outcome::c,           &Outcome::round_trip,
+                                             &Outcome::product,     &Outcome::square,
+                                             &Outcome::sum,         &Outcome::difference,
+                                             &Outcome::times_sum,   &Outcome::times_difference,
+                                             &Outcome::less_one,    &Outcome::less_two,
+                                             &Outcome::times_either};
     for (size_t i = 0; i < std::size(results); ++i) {
       F::is_zero(results[i]);  // which asserts the range of an Element
       const auto words = F::to_words(results[i]);

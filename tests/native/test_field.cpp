@@ -81,6 +81,9 @@ void check_against_oracle(const Probe& probe, const std::vector<Operands>& cases
     REQUIRE(widened(got.difference) == sub(sub(a, b), c));
     REQUIRE(widened(got.times_sum) == mul(a, widened(got.sum)));
     REQUIRE(widened(got.times_difference) == mul(b, widened(got.difference)));
+    REQUIRE(widened(got.less_one) == sub(a, b));
+    REQUIRE(got.less_two == got.difference);
+    REQUIRE(widened(got.times_either) == mul(c, i % 2 != 0 ? add(a, b) : sub(a, b)));
     REQUIRE(got.a_is_zero == (a == Number{}));
     REQUIRE((got.may_be_equal || a != b));
   }
