@@ -1,4 +1,4 @@
-"""Which layers the option `only` chooses, and the bits that a `{glob: bits}` mapping gives each."""
+"""Which layers `only` and `exclude` choose, and the bits that a `{glob: bits}` mapping gives."""
 
 import difflib
 import re
@@ -42,28 +42,51 @@ def _check_patterns(option: str, patterns: Iterable[object], layers: Sequence[Na
             )
 
 
-def choose(only: Only, layers: Sequence[Names], modules: Sequence[Any]) -> list[bool]:
-    """For each layer, whether `only` chooses it. A function is given a name and a module."""
-    if only is None:
-        return [True] * len(layers)
-    if callable(only) and not isinstance(only, type) and not hasattr(only, "forward"):
-        pairs = zip(layers, modules, strict=True)
-        chosen = [any(only(name, module) for name in names) for names, module in pairs]
-    elif isinstance(only, Iterable):
-        patterns = [only] if isinstance(only, str) else list(only)
-        _check_patterns("only=", patterns, layers)
-        chosen = [any(_matches(pattern, names) for pattern in patterns) for names in layers]
-    else:
+def _marked(
+    option: str, rule: Only, layers: Sequence[Names], owners: Iterable[tuple[Names, Any]]
+) -> list[bool]:
+    if callable(rule) and not isinstance(rule, type) and not hasattr(rule, "forward"):
+        return [any(rule(name, module) for name in names) for names, module in owners]
+    if not isinstance(rule, Iterable):
         raise TypeError(
-            "only= takes a list of module names or glob patterns, or a function (name, module) "
-            f"-> bool, not a {type(only).__name__}."
+            f"{option} takes a list of module names or glob patterns, or a function (name, module) "
+            f"-> bool, not a {type(rule).__name__}."
         )
+    patterns = [rule] if isinstance(rule, str) else list(rule)
+    _check_patterns(option, patterns, layers)
+    return [any(_matches(pattern, names) for pattern in patterns) for names in layers]
+
+
+def choose(
+    only: Only,
+    layers: Sequence[Names],
+    modules: Sequence[Any],
+    exclude: Only = None,
+    *,
+    paths: Sequence[Names] | None = None,
+) -> list[bool]:
+    """For each layer, whether `only` chooses it and `exclude` does not.
+
+    A function is given a name and the layer's entry in `modules`. The name is the layer's, or the
+    module's own if `paths` has those.
+    """
+    owners = list(zip(paths or layers, modules, strict=False))
+    chosen = [True] * len(layers) if only is None else _marked("only=", only, layers, owners)
     if not any(chosen):
         raise ValueError(
             f"only= chooses none of the model's {len(layers)} linear and convolution layers, so "
             "nothing would be encrypted. Widen it, or leave it out."
         )
-    return chosen
+    if exclude is None:
+        return chosen
+    barred = _marked("exclude=", exclude, layers, owners)
+    left = [wanted and not out for wanted, out in zip(chosen, barred, strict=True)]
+    if not any(left):
+        raise ValueError(
+            f"exclude= leaves out every layer{'' if only is None else ' that only= chooses'}, so "
+            "nothing would be encrypted. Narrow it, or leave it out."
+        )
+    return left
 
 
 def _specificity(pattern: str, names: Names) -> tuple[bool, int]:
