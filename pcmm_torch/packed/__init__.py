@@ -3,7 +3,7 @@
 from .._io.extras import require as _require
 
 _require(None, "torch", purpose="pcmm_torch.packed")
-_require("packed", "tenseal", "scipy", purpose="pcmm_torch.packed")
+_require("packed", "tenseal", "scipy", "zstandard", purpose="pcmm_torch.packed")
 
 from ._keys import EvaluationKey, PublicKey, SecretKey
 from ._linear import EncryptedLinear, LinearJob

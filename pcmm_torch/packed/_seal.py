@@ -15,6 +15,7 @@ from tenseal import sealapi
 from .._errors import DecryptionError
 from .._io.atomic import Buffer
 from .._io.container import Container
+from ._expansion import expanded
 from ._slots import SLOTS, Packed, route
 
 SCHEMES = ("bfv", "ckks")
@@ -104,7 +105,7 @@ class Scheme:
         """One of SEAL's objects, by the name of its class. SEAL checks it against the context."""
         thing = getattr(sealapi, kind)()
         with _scratch_file() as path:
-            path.write_bytes(data)
+            path.write_bytes(expanded(kind, data))
             thing.load(self.context, str(path))
         return thing
 

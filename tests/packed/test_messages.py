@@ -1,11 +1,13 @@
 """Keys, jobs and ciphertexts as bytes and files, whole and damaged; and the optional extra."""
 
+import struct
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import scipy.sparse
+import zstandard
 
 import pcmm_torch as pcmm
 from pcmm_torch import packed
@@ -98,6 +100,40 @@ def test_well_formed_bytes_with_impossible_content_are_refused(messages, name, f
 def test_a_few_bytes_cannot_ask_for_more_than_the_limit(messages, name, changes):
     with pytest.raises(pcmm.FormatError, match="max_elements"):
         rewritten(messages[name], changes)
+
+
+def seal_object(members, compression=0):
+    header = struct.pack("<HBBBBxxQ", 0xA15E, 16, 4, 1, compression, 16 + len(members))
+    return header + members
+
+
+BOMB = seal_object(zstandard.compress(bytes(50_000_000)), compression=2)
+OLD_BOMB = struct.pack("<HBBI8x", 0xA15E, 0, 2, len(BOMB)) + BOMB[16:]  # SEAL 3.4's header
+
+
+def keys_of(count, part):
+    return seal_object(bytes(32) + struct.pack("<QQ", count, 1) + seal_object(bytes(73) + part))
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "data", "reason"),
+    [
+        ("public", "public_key", BOMB, "expands to over"),
+        ("left", "ciphertext.0", BOMB, "expands to over"),
+        ("evaluation", "galois_keys", BOMB, "expands to over"),
+        ("left", "ciphertext.0", OLD_BOMB, "no header"),
+        ("left", "ciphertext.0", seal_object(bytes(73) + BOMB), "second time"),
+        ("left", "ciphertext.0", seal_object(bytes(73) + OLD_BOMB), "no header"),
+        ("left", "ciphertext.0", seal_object(bytes(73) + seal_object(b"") + BOMB), "second time"),
+        ("left", "ciphertext.0", seal_object(b"no frame", compression=2), "cannot be decompressed"),
+        ("evaluation", "relin_keys", keys_of(1, BOMB), "second time"),
+        ("evaluation", "relin_keys", keys_of(2**40, seal_object(b"")), "count of keys"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_compressed_data_cannot_expand_without_end(messages, name, field, data, reason):
+    with pytest.raises(pcmm.FormatError, match=reason):
+        rewritten(messages[name], {field: np.frombuffer(data, np.uint8)})
 
 
 def test_the_limit_counts_every_slot_and_comes_before_a_sparse_matrix_is_filled_in(
