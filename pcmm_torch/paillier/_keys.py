@@ -26,6 +26,7 @@ _VERSION = 1
 _MIN_BITS = 512
 _SAFE_BITS = 2048
 _MAX_BITS = 8192
+_SIEVED = 2**18
 
 
 class PublicKey(BasePublicKey):
@@ -38,6 +39,11 @@ class PublicKey(BasePublicKey):
             raise ValueError(
                 f"a Paillier modulus must be positive, odd, and of {_MIN_BITS} to {_MAX_BITS} "
                 f"bits; this is {'odd' if n % 2 else 'even'} and of {n.bit_length()}"
+            )
+        if flaw := _flaw(n):
+            raise ValueError(
+                f"this Paillier modulus {flaw}, and so protects nothing; make a key with "
+                "paillier.SecretKey.generate"
             )
         self._n = int(n)
         self._scheme = Paillier(self._n)
@@ -153,6 +159,22 @@ class SecretKey(BaseSecretKey):
             return cls(p, n // p)
         except ValueError as error:
             raise container.error("secret", f"is not a key ({error})") from None
+
+
+@functools.cache
+def _small_primes() -> Any:
+    return gmpy2.primorial(_SIEVED)
+
+
+def _flaw(n: int) -> str | None:
+    """Why `n` is factored at once, if it is. To find no reason does not show that it is strong."""
+    if gmpy2.gcd(n, _small_primes()) != 1:
+        return f"has a factor below {_SIEVED:,}"
+    if gmpy2.is_power(n):
+        return "is a perfect power"
+    if gmpy2.is_square((gmpy2.isqrt(n) + 1) ** 2 - n):  # the first step of Fermat's method
+        return "has two factors that are nearly equal"
+    return "is a prime" if gmpy2.is_strong_prp(n, 2) else None
 
 
 def _residues(cipher: Cipher, prime: int, other: int) -> list[Any]:

@@ -174,7 +174,7 @@ def test_keys_come_back_from_their_files(tmp_path):
     [
         (PHE_PUBLIC.n, PHE_SECRET.p + 2, "does not divide n"),
         (PHE_PUBLIC.n, 0, "does not divide n"),
-        (3 * PHE_PUBLIC.n, PHE_SECRET.p, "two different primes"),
+        ((2**19 - 1) * PHE_PUBLIC.n, PHE_SECRET.p, "two different primes"),
         (2**9000 + 1, 3, "512 to 8192 bits"),
     ],
     ids=["no factor", "zero", "three primes", "too long"],
@@ -217,3 +217,21 @@ def test_the_ledger_example_prints_exact_totals(capsys):
 def test_the_benchmark_checks_and_times_every_phase():
     rows = importlib.import_module("benchmarks.paillier").compare(2048, 2, 3)
     assert [row["phase"] for row in rows] == ["encrypt", "evaluate", "re-randomise", "decrypt"]
+
+
+P, Q = int(PHE_SECRET.p), int(PHE_SECRET.q)
+
+
+@pytest.mark.parametrize(
+    ("n", "flaw"),
+    [
+        (65537 * P * Q, "has a factor below"),
+        (2**607 - 1, "is a prime"),
+        (P**3, "is a perfect power"),
+        ((2**300 - 153) * (2**300 + 157), "nearly equal"),
+    ],
+    ids=["small factor", "prime", "cube", "close factors"],
+)
+def test_a_modulus_that_is_factored_at_once_is_no_key(n, flaw):
+    with pytest.raises(ValueError, match=flaw):
+        paillier.PublicKey(n)
