@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import reprlib
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ HEALTH = "/healthz"
 METRICS = "/metrics"
 DOCS = "/docs"
 OPENAPI = "/openapi.json"
+MODELS = "/models"
 MANIFEST = "/v1/manifest"
 CLIENT = "/v1/client"
 LIMITS = "/v1/limits"
@@ -28,10 +30,26 @@ FRAME_BYTES = 8192
 CHUNK_BYTES = 2**18
 """A transfer that has not moved this much within its time-out is given up."""
 
+MAX_CONNECTIONS = 1000
+"""What a server takes by default. A client need not know, as it only waits its turn."""
+
 PAILLIER_BITS = range(2048, 4096 + 1)
 """A smaller key does not protect the client, and a larger one costs the server too much."""
 
 _CURVE_BITS = 256
+
+
+def is_token(text: str) -> bool:
+    """Whether `text` can go in an HTTP header as it is."""
+    return bool(text) and all("!" <= character <= "~" for character in text)
+
+
+def checked_token(token: str) -> str:
+    if not isinstance(token, str):
+        raise TypeError(f"token must be a str, not {type(token).__name__}")
+    if not is_token(token := token.strip()):
+        raise ValueError("token must be printable ASCII with no spaces, and not empty")
+    return token
 
 
 class Cost(NamedTuple):
@@ -72,15 +90,17 @@ class Limits:
     max_queue_bytes: int = 512_000_000
     upload_timeout: float = 30
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) not in (int, float) or not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a positive number, not {reprlib.repr(value)}")
+
     @classmethod
     def from_json(cls, fields: object) -> Self:
         """Limits as a server states them. A later release may state more, which are ignored."""
         if not isinstance(fields, dict):
             raise ValueError("they are not a JSON object")
         known = {field.name: fields.get(field.name) for field in dataclasses.fields(cls)}
-        for name, value in known.items():
-            if not isinstance(value, int | float) or not 0 < value < math.inf:
-                raise ValueError(f"{name} is not a positive number")
         return cls(**known)  # type: ignore[arg-type]
 
     def excess(self, asked: Cost) -> str | None:

@@ -1,90 +1,101 @@
 """A client's HTTP: one address, kept alive, with time-outs, retries and a cap on every reply."""
 
 import contextlib
-import functools
+import http
 import json
 import math
 import os
 import random
+import re
 import socket
 import ssl
 import time
+import urllib.parse
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
-from .._bundle.protocol import BINARY, CHUNK_BYTES, DIGEST_HEADER
+from .._bundle.protocol import BINARY, DIGEST_HEADER, checked_token
 from .._display.terminal import inert
 from .._errors import ServerError
 from .._io.atomic import StrPath
 from .._io.extras import require
 
-require("serve", "httpx", purpose="loading a model from a server")
+require("serve", "h11", purpose="loading a model from a server")
 
-import httpx  # noqa: E402
+import h11  # noqa: E402
 
-_PASSING = (408, 429, 502, 503, 504)  # 408 and 503 are ours, and the rest a proxy's
+from .connection import Connection, Overlong, Reply  # noqa: E402
+
+_PASSING = (408, 429, 502, 503)  # 408 and 503 are ours, and the rest a proxy's
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _FIRST_CONTACT_SECONDS = 3.0  # an address that has never answered is more likely wrong than down
-_REASON_BYTES = 2**16
-
-_parsed = functools.lru_cache(maxsize=1024)(httpx.URL)
+_PORTS = {"http": 80, "https": 443}
+_PHRASES = {status.value: status.phrase for status in http.HTTPStatus}
+_NOT_OURS = "Check that the address is that of `pcmm serve`."
+_PROXY_REMEDIES = {
+    413: "A proxy on the way takes no request of this size. Raise its limit (in nginx, "
+    "client_max_body_size).",
+    504: "A proxy on the way gave up waiting. Raise its time-out (in nginx, proxy_read_timeout).",
+}
 
 
 class Refused(ServerError):
-    """The server answered, and said no."""
+    """The server answered and said no, or a proxy did so in its stead."""
 
-    def __init__(self, message: str, status: int = 0) -> None:
+    def __init__(self, message: str, status: int = 0, by_proxy: bool = False) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.by_proxy = status, by_proxy
 
 
-class _Reply(NamedTuple):
-    status: int
-    headers: httpx.Headers
-    body: bytes
+class _Address(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+    authority: str
+    prefix: str  # the path before the routes
 
 
 class Transport:
     """Follows no redirect and uses no proxy, so it contacts the given address and no other.
 
-    Every request is safe to repeat, since the server keeps no state.
+    Every request is safe to repeat, since the server keeps no session.
     """
 
     def __init__(
         self, url: str, *, token: str | None, ca_file: StrPath | None, timeout: float
     ) -> None:
-        self.url = _checked_url(url)
+        self._address = address = _parse_url(url)
+        self.url = f"{address.scheme}://{address.authority}{address.prefix}"
         self.timeout = _checked_timeout(timeout)
         self.digest: str | None = None  # once set, every request and reply is held to it
-        self._headers = [
-            ("host", _parsed(self.url).netloc.decode()),
-            ("accept-encoding", "identity"),
-        ]
+        self._headers = [("host", address.authority), ("accept-encoding", "identity")]
         if token is not None:
-            self._headers.append(("authorization", f"Bearer {_checked_token(token)}"))
+            self._headers.append(("authorization", f"Bearer {checked_token(token)}"))
         self._tls = _tls_context(self.url, ca_file)
-        self._extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
         self._reached = False
-        self._open()
-
-    def _open(self) -> None:
-        # httpx's Client would add only what is unwanted here: cookies, redirects and proxies.
-        self._pool = httpx.HTTPTransport(verify=self._tls, trust_env=False)
-        self._process = os.getpid()
-        weakref.finalize(self, self._pool.close)
+        # By process: on its parent's socket, a forked child could read the parent's reply.
+        self._idle: dict[int, list[Connection]] = {}
+        weakref.finalize(self, _close_all, self._idle)
 
     def request(self, path: str, body: bytes | None = None, *, most: int) -> bytes:
         """GET `path`, or POST `body` to it, for a reply of at most `most` bytes."""
+        # After a 504 the same work would take as long again, so the caller must send less.
+        passing = (*_PASSING, 504) if body is None else _PASSING
         deadline, pauses = math.inf, _pauses()
         while True:
             try:
                 reply = self._attempt(path, body, most)
-            except httpx.TransportError as error:
+            except Overlong as error:
+                raise ServerError(
+                    f"{self._subject} sent more than the {error.args[0]:,} bytes that its reply "
+                    f"can have. {_NOT_OURS}"
+                ) from None
+            except OSError as error:
                 fault, wanted = self._lost(error), 0.0
             else:
                 self._reached = True
-                if reply.status not in _PASSING:
+                if reply.status not in passing:
                     return self._accepted(reply)
                 fault, wanted = f"answers {_reason(reply)}", _retry_after(reply)
             patience = self.timeout if self._reached else min(self.timeout, _FIRST_CONTACT_SECONDS)
@@ -98,56 +109,46 @@ class Transport:
     def _subject(self) -> str:
         return f"the server at {self.url}"
 
-    def _attempt(self, path: str, body: bytes | None, most: int) -> _Reply:
-        if self._process != os.getpid():
-            self._open()  # on its parent's socket, a forked child could read the parent's reply
-        url, headers = _parsed(self.url + path), self._headers.copy()
+    def _attempt(self, path: str, body: bytes | None, most: int) -> Reply:
+        headers = self._headers.copy()
         if self.digest is not None:
             headers.append((DIGEST_HEADER, self.digest))
         if body is not None:
             headers += [("content-type", BINARY), ("content-length", str(len(body)))]
-        method, stream = "GET" if body is None else "POST", httpx.ByteStream(body or b"")
-        request = httpx.Request(
-            method, url, headers=headers, stream=stream, extensions=self._extensions
-        )
-        with contextlib.closing(self._pool.handle_request(request)) as reply:
-            data = self._read(reply, most if reply.status_code == 200 else _REASON_BYTES)
-        return _Reply(reply.status_code, reply.headers, data)
+        method = "GET" if body is None else "POST"
+        request = h11.Request(method=method, target=self._address.prefix + path, headers=headers)
+        idle = self._idle.setdefault(os.getpid(), [])
+        connection = self._take(idle)
+        try:
+            reply = connection.exchange(request, body or b"", most)
+        except BaseException:
+            connection.close()
+            raise
+        idle.append(connection)
+        return reply
 
-    def _read(self, reply: httpx.Response, most: int) -> bytes:
-        """The body as it came, never decompressed. httpx's time-out would let it trickle."""
-        parts, size, deadline = [], 0, time.monotonic() + self.timeout
-        for part in reply.iter_raw():
-            if size % CHUNK_BYTES + len(part) >= CHUNK_BYTES:
-                deadline = time.monotonic() + self.timeout
-            elif time.monotonic() > deadline:
-                raise httpx.ReadTimeout("the reply is too slow")
-            parts.append(part)
-            if (size := size + len(part)) > most:
-                raise ServerError(
-                    f"{self._subject} sent more than the {most:,} bytes that its reply can have. "
-                    "Check that the address is that of `pcmm serve`."
-                )
-        return b"".join(parts)
+    def _take(self, idle: list[Connection]) -> Connection:
+        with contextlib.suppress(IndexError):  # another thread may have taken the last one
+            while not (connection := idle.pop()).is_reusable():
+                connection.close()
+            return connection
+        return Connection(self._address.host, self._address.port, self._tls, self.timeout)
 
-    def _lost(self, error: httpx.TransportError) -> str:
+    def _lost(self, error: OSError) -> str:
         """What went wrong, if trying again may help. Otherwise a `ServerError`."""
-        cause: BaseException = error
-        while (deeper := cause.__cause__ or cause.__context__) and not isinstance(cause, OSError):
-            cause = deeper
-        detail = inert(getattr(cause, "strerror", None) or error, limit=200).rstrip(".")
-        if isinstance(error, httpx.TimeoutException):
+        detail = inert(error.strerror or error, limit=200).rstrip(".")
+        if isinstance(error, TimeoutError):
             # A server that is still computing would only be given the same work again.
             fault = (
                 f"did not answer within {self.timeout:g} s. Check the address, or for a slow "
                 "server raise the timeout."
             )
-        elif isinstance(cause, ssl.SSLCertVerificationError):
+        elif isinstance(error, ssl.SSLCertVerificationError):
             fault = (
-                f"has a certificate that cannot be trusted ({inert(cause.verify_message)}). If it "
+                f"has a certificate that cannot be trusted ({inert(error.verify_message)}). If it "
                 "is self-signed, give it as ca_file= (--ca-file)."
             )
-        elif isinstance(cause, ssl.SSLError | socket.gaierror) and not self._reached:
+        elif isinstance(error, ssl.SSLError | socket.gaierror) and not self._reached:
             fault = f"cannot be reached ({detail}). Check the address, and http:// or https://."
         else:
             return (
@@ -156,28 +157,38 @@ class Transport:
             )
         raise ServerError(f"{self._subject} {fault}") from None
 
-    def _accepted(self, reply: _Reply) -> bytes:
-        digest = reply.headers.get(DIGEST_HEADER)
-        if self.digest is not None and digest not in (None, self.digest):
+    def _accepted(self, reply: Reply) -> bytes:
+        digest = reply.headers.get(DIGEST_HEADER.encode(), b"").decode("latin-1")
+        if self.digest is not None and digest not in ("", self.digest):
             raise ServerError(
                 f"the model on {self._subject} has changed: its digest was {self.digest} and is "
                 f"now {inert(digest, limit=80)}. Load the model again."
             )
-        if reply.status == 200 and digest is not None:
+        if reply.status == 200 and digest:
             return reply.body
+        by_proxy = not digest and reply.status in _PROXY_REMEDIES
         if reply.status == 401:
             remedy = "Give its token as token= (--token-file, or PCMM_TOKEN)."
         elif 300 <= reply.status < 400:
             remedy = "Redirects are not followed, so give the final address."
+        elif by_proxy:
+            remedy = _PROXY_REMEDIES[reply.status]
         else:
-            remedy = "" if digest else "Check that the address is that of `pcmm serve`."
-        raise Refused(f"{self._subject} answers {_reason(reply)} {remedy}".rstrip(), reply.status)
+            remedy = "" if digest or _detail(reply) != _PHRASES.get(reply.status) else _NOT_OURS
+        message = f"{self._subject} answers {_reason(reply)} {remedy}".rstrip()
+        raise Refused(message, reply.status, by_proxy)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a model that uses a server cannot be pickled, as its token would be written out. "
             "Call pcmm_torch.load(url) in each process."
         )
+
+
+def _close_all(idle: dict[int, list[Connection]]) -> None:
+    for connections in idle.values():
+        for connection in connections:
+            connection.close()
 
 
 def _pauses() -> Iterator[float]:
@@ -188,34 +199,38 @@ def _pauses() -> Iterator[float]:
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _retry_after(reply: _Reply) -> float:
-    text = reply.headers.get("retry-after", "")
-    return float(text) if text.isascii() and text.isdigit() else 0.0
+def _retry_after(reply: Reply) -> float:
+    text = reply.headers.get(b"retry-after", b"")
+    return float(text) if text.isdigit() else 0.0
 
 
-def _reason(reply: _Reply) -> str:
+def _detail(reply: Reply) -> object:
+    """The server's own words, or else the status's name."""
     try:
-        detail = json.loads(reply.body)["detail"]
+        return json.loads(reply.body)["detail"]
     except (ValueError, TypeError, KeyError, RecursionError):
-        detail = httpx.codes.get_reason_phrase(reply.status)
-    return f"{reply.status}: {inert(detail, limit=600).rstrip('.')}."
+        return _PHRASES.get(reply.status)
 
 
-def _checked_url(url: str) -> str:
-    """`url` with no final slash. No message quotes one that may hold a secret."""
+def _reason(reply: Reply) -> str:
+    return f"{reply.status}: {inert(_detail(reply) or 'no reason', limit=600).rstrip('.')}."
+
+
+def _parse_url(url: str) -> _Address:
+    """No message quotes an address that may hold a secret."""
     if any(mark in url for mark in "@?#"):
         raise ValueError(
             "a server's address can have no user, password, query or fragment. Give a token as "
             "token= (--token-file, or PCMM_TOKEN)."
         )
-    try:
-        parsed = httpx.URL(url)
-        parsed.raw_host.decode().encode("idna")
-        valid = parsed.scheme in ("http", "https") and parsed.host
-        if valid and (parsed.port is None or 0 < parsed.port < 2**16):
-            return str(parsed).rstrip("/")
-    except (httpx.InvalidURL, UnicodeError):
-        pass
+    with contextlib.suppress(ValueError, KeyError):
+        parts = urllib.parse.urlsplit(url)
+        host, usual = (parts.hostname or "").encode("idna").decode(), _PORTS[parts.scheme]
+        if url.isprintable() and re.fullmatch(r"[\w.:%-]+", host) and parts.port != 0:
+            port, name = parts.port or usual, f"[{host}]" if ":" in host else host
+            prefix = urllib.parse.quote(parts.path.rstrip("/"), safe="/%:=+,;~")
+            authority = name if port == usual else f"{name}:{port}"
+            return _Address(parts.scheme, host, port, authority, prefix)
     raise ValueError(f"{url[:200]!r} is not a server's address, such as 'http://127.0.0.1:8000'")
 
 
@@ -227,20 +242,11 @@ def _checked_timeout(timeout: float) -> float:
     return timeout
 
 
-def _checked_token(token: str) -> str:
-    if not isinstance(token, str):
-        raise TypeError(f"token must be a str, not {type(token).__name__}")
-    token = token.strip()
-    if not token or not all("!" <= character <= "~" for character in token):
-        raise ValueError("token must be printable ASCII with no spaces, and not empty")
-    return token
-
-
-def _tls_context(url: str, ca_file: StrPath | None) -> ssl.SSLContext:
+def _tls_context(url: str, ca_file: StrPath | None) -> ssl.SSLContext | None:
     if not url.startswith("https:"):
         if ca_file is not None:
             raise ValueError(f"a CA file was given, but {url} does not use TLS; use https://")
-        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, and spares loading certificates
+        return None
     try:
         return ssl.create_default_context(cafile=ca_file)
     except ssl.SSLError:

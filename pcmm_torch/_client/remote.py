@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import json
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -44,6 +45,8 @@ class Remote:
         self._paths = {name: protocol.LAYER.format(index=index) for index, name in numbered}
         self._limits = self._get_limits()
         self._work_per_second = 0.0
+        # What a proxy on the way allows. It states nothing, so these shrink with its refusals.
+        self._proxy_body, self._safe_work, self._patience = math.inf, _FIRST_WORK, timeout
 
     def __repr__(self) -> str:
         return f"Remote({self.url!r}, digest={self.manifest.digest!r})"
@@ -61,29 +64,41 @@ class Remote:
 
     def post(self, name: str, request: bytes, shape: Shape, key_bits: int) -> bytes:
         """One request and its reply, as bytes."""
-        asked, limits = cost(self.manifest.layer(name), shape, key_bits), self._limits
-        start = time.monotonic()
+        asked, start = cost(self.manifest.layer(name), shape, key_bits), time.monotonic()
         try:
             reply = self._transport.request(self._paths[name], request, most=asked.reply)
         except Refused as refusal:
-            if refusal.status == 413:
-                self._limits = self._get_limits()  # it may have been restarted with others
-                if self._limits != limits or limits.excess(asked):
-                    raise Resize(str(refusal)) from None
+            if self._will_send_less(refusal, asked, shape[0], time.monotonic() - start):
+                raise Resize(str(refusal)) from None
             raise
         self._work_per_second = asked.work / max(time.monotonic() - start, 1e-3)
         return reply
 
+    def _will_send_less(self, refusal: Refused, asked: Cost, samples: int, seconds: float) -> bool:
+        """Learn from a refusal. If so, `fit` allows no request as large as the one refused."""
+        if not refusal.by_proxy:
+            if refusal.status == 413:
+                self._limits = self._get_limits()  # it may have been restarted with others
+            return refusal.status == 413 and bool(self._limits.excess(asked))
+        if refusal.status == 413:
+            self._proxy_body = min(self._proxy_body, (FRAME_BYTES + asked.body) // 2)
+        else:
+            self._safe_work = min(self._safe_work, asked.work // 2)
+            self._patience, self._work_per_second = min(self._patience, seconds), 0.0
+        return samples > 1
+
     def fit(self, name: str, shape: Shape, key_bits: int) -> int:
         """How many of the samples fit the limits and, at the server's last pace, the time-out."""
         layer, limits, (count, *sample) = self.manifest.layer(name), self._limits, shape
-        affordable = max(_FIRST_WORK, self._work_per_second * self._transport.timeout / 4)
+        affordable = max(self._safe_work, self._work_per_second * self._patience / 4)
 
         def asked(count: int) -> Cost:
             return cost(layer, (count, *sample), key_bits)
 
         def too_many(count: int) -> bool:
-            return bool(limits.excess(wanted := asked(count))) or wanted.work > affordable
+            wanted = asked(count)
+            unwise = wanted.work > affordable or wanted.body > self._proxy_body
+            return unwise or bool(limits.excess(wanted))
 
         if not too_many(count):
             return count
