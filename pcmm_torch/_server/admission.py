@@ -1,15 +1,22 @@
 """Sizes a request up from its header, so that one past the limits costs no work."""
 
+import math
+
 from .._bundle.manifest import LayerFacts
 from .._bundle.protocol import FRAME_BYTES, PAILLIER_BITS, Cost, Limits, cost
+from .._elgamal.points import MAX_BOUND
 from .._io.container import peek
+from .._io.plain import describe_integer
 from .._scheme.scheme import EC_ELGAMAL, PAILLIER
 from .._tensor import wire
 from .refusal import Refusal
 
 
-def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> Cost:
-    """The cost of `body`. It raises a `Refusal`, or the error of whichever parser objects."""
+def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> tuple[Cost, int]:
+    """The cost of `body`, and its samples. It raises a `Refusal`, or the error of a parser.
+
+    It knows the manifest and not the weights, so no refusal can show more of them.
+    """
     # Parsing JSON holds the interpreter, so a long header would hold up health checks.
     if FRAME_BYTES < (length := int.from_bytes(body[:8], "little")) <= len(body):
         raise Refusal(400, f"the tensor's header has {length:,} bytes, over {FRAME_BYTES:,}")
@@ -34,7 +41,15 @@ def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> 
         raise Refusal(
             422, f"the tensor has scales of shape {shape}. Send integers, and keep the scales."
         )
+    decryptable = MAX_BOUND if header.scheme == EC_ELGAMAL else 2 ** (header.key_bits - 2)
+    if layer.gain * header.bound > decryptable:
+        raise Refusal(
+            422,
+            f"the tensor's bound is {describe_integer(header.bound)}, and this layer's result can "
+            f"be decrypted only for one up to {describe_integer(decryptable // layer.gain)}. Round "
+            f"the values to within the manifest's input_bound, {layer.input_bound:,}.",
+        )
     asked = cost(layer, header.shape, header.key_bits)._replace(body=len(body))
     if excess := limits.excess(asked):
         raise Refusal(413, f"the request asks for {excess}. Send fewer or smaller samples.")
-    return asked
+    return asked, math.prod(header.shape[: len(header.shape) - layer.geometry.sample_dims])

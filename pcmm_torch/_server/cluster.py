@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
-import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from .._bundle.evaluator import Evaluator
 from .._display.terminal import inert
@@ -17,10 +17,9 @@ from .._plan.kernel import Kernel
 from .._tensor.plan import Plan
 from . import ray_node
 from .engine import Heed, LocalEngine
+from .log import logger
 from .metrics import Metrics
 from .shards import Shard, Split
-
-_log = logging.getLogger("pcmm_torch.serve")
 
 _LEAST_WORK = 1_000_000  # some 20 ms, below which the trip to a worker is not worth making
 _TRIES = 3  # workers that may die with one shard before it is computed here
@@ -32,19 +31,40 @@ _START_SECONDS = 600.0
 class Worker:
     """The actor."""
 
-    def load(self, model: tuple[Evaluator, dict[str, Plan]], threads: int) -> None:
+    def __init__(self, threads: int) -> None:
         set_threads(threads)  # Ray sets OMP_NUM_THREADS=1
-        evaluator, plans = model
-        for name, layer in evaluator._manifest.layers.items():
-            evaluator._kernels[name] = Kernel.from_matrix(layer.geometry, plans[name]._matrix)
-        self._engine = LocalEngine(evaluator)
+        self._engines: dict[str, LocalEngine] = {}
 
-    def answer(self, name: str, request: bytes, rows: range | None) -> bytes | Exception:
+    def load(self, parcels: dict[str, Any]) -> None:
+        """Hold these models and no others. Each is a reference to a `_Parcel`, by its digest."""
+        import ray
+
+        self._engines = {
+            digest: self._engines.get(digest) or ray.get(parcel).unpacked()
+            for digest, parcel in parcels.items()
+        }
+
+    def answer(self, digest: str, name: str, shard: Shard) -> bytes | Exception:
         """A fault in the request is returned, so that whatever is raised is the worker's own."""
         try:
-            return self._engine.answer(name, request, rows)
+            return self._engines[digest].answer(name, *shard)
         except (PcmmError, ValueError, MemoryError) as error:
             return error
+
+
+class _Parcel:
+    """A kernel travels without its program, and a plan with it, so no worker has to compile."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._emptied = copy.copy(evaluator)
+        self._emptied._kernels = {}
+        self._plans = {name: Plan(kernel.matrix) for name, kernel in evaluator._kernels.items()}
+
+    def unpacked(self) -> LocalEngine:
+        evaluator = self._emptied
+        for name, layer in evaluator._manifest.layers.items():
+            evaluator._kernels[name] = Kernel.from_matrix(layer.geometry, self._plans[name]._matrix)
+        return LocalEngine(evaluator)
 
 
 @dataclass(eq=False)
@@ -52,42 +72,55 @@ class _Member:
     """An actor, as the server knows it."""
 
     actor: Any
-    loaded: Any  # the reference to its `load` call
-    ready: bool = False
+    loading: Any = None  # the reference to a `load` call that has not ended
+    sent: frozenset[str] = frozenset()  # the digests in the last such call
+    holds: frozenset[str] = frozenset()
     failed: bool = False
 
 
 class _Pool:
-    """Keeps `per_node` workers on every node that has CPUs, as nodes and workers come and go."""
+    """Keeps `per_node` workers on every node that has CPUs, as nodes, workers and models change."""
 
-    def __init__(self, evaluator: Evaluator, per_node: int) -> None:
+    def __init__(self, per_node: int, metrics: Metrics) -> None:
         import ray
 
-        # A kernel travels without its program, and a plan with it, so no worker has to compile.
-        emptied = copy.copy(evaluator)
-        emptied._kernels = {}
-        plans = {name: Plan(kernel.matrix) for name, kernel in evaluator._kernels.items()}
-        self._model, self._per_node = ray.put((emptied, plans)), per_node
+        self._per_node, self._metrics = per_node, metrics
         self._actor_class: Any = ray.remote(Worker)
         self._members: dict[tuple[str, int], _Member] = {}  # replaced whole, so threads may read it
+        # A model leaves the workers once the last request that uses its engine has ended.
+        self._engines: WeakValueDictionary[str, ClusterEngine] = WeakValueDictionary()
+        self._lock = threading.Lock()
+        metrics.workers.set_function(
+            lambda: sum(bool(each.holds) and not each.failed for each in self._members.values())
+        )
 
     @property
     def size(self) -> int:
         return len(self._members)
 
-    def ready(self) -> list[_Member]:
-        return [member for member in self._members.values() if member.ready and not member.failed]
+    def holding(self, digest: str) -> list[_Member]:
+        members = self._members.values()
+        return [member for member in members if digest in member.holds and not member.failed]
 
-    def muster(self) -> list[Exception]:
-        """Start the workers that are missing, note who is ready, and return why any has failed."""
+    def engine(self, evaluator: Evaluator) -> "ClusterEngine":
+        """The engine for a bundle, once every worker has its plans."""
+        digest = evaluator._manifest.digest
+        with self._lock:
+            engine = self._engines.setdefault(digest, ClusterEngine(evaluator, self, self._metrics))
+            self._await_all(digest)
+        logger.info("Ray has %d worker%s ready.", self.size, "s" * (self.size != 1))
+        return engine
+
+    def _muster(self) -> list[Exception]:
+        """Start the workers that are missing, hand out the models, and return why any failed."""
         import ray
 
         faults: list[Exception] = []
         for member in self._members.values():
-            if not member.ready and ray.wait([member.loaded], timeout=0)[0]:
+            if member.loading is not None and ray.wait([member.loading], timeout=0)[0]:
                 try:
-                    ray.get(member.loaded)
-                    member.ready = True
+                    ray.get(member.loading)
+                    member.loading, member.holds = None, member.sent
                 except ray.exceptions.RayError as error:
                     member.failed = True
                     faults.append(error)
@@ -102,6 +135,11 @@ class _Pool:
         before, self._members = self._members, members
         for member in set(before.values()) - set(members.values()):
             ray.kill(member.actor)
+        parcels = {digest: engine.parcel for digest, engine in self._engines.items()}
+        for member in members.values():
+            if member.loading is None and member.sent != parcels.keys():
+                member.sent, member.holds = frozenset(parcels), member.holds.intersection(parcels)
+                member.loading = member.actor.load.remote(parcels)
         return faults
 
     def _start(self, node: str, cpus: int) -> _Member:
@@ -109,37 +147,44 @@ class _Pool:
 
         # It reserves no CPU, or it would wait for ever on a node that other jobs have filled.
         there = NodeAffinitySchedulingStrategy(node, soft=False)
-        actor = self._actor_class.options(num_cpus=0, scheduling_strategy=there).remote()
-        return _Member(actor, actor.load.remote(self._model, max(cpus // self._per_node, 1)))
+        placed = self._actor_class.options(num_cpus=0, scheduling_strategy=there)
+        return _Member(placed.remote(max(cpus // self._per_node, 1)))
 
-    def await_all(self) -> None:
+    def _await_all(self, digest: str) -> None:
+        """A worker that had died unnoticed is a fault too, so each gets some tries."""
         deadline = time.monotonic() + _START_SECONDS
-        while not (faults := self.muster()) and len(self.ready()) < self.size:
+        faults = self._muster()
+        while len(self.holding(digest)) < self.size:
+            if len(faults) >= _TRIES * self.size:
+                raise ServerError(
+                    f"a Ray worker could not load the model ({_last_line(faults[-1])}). Every node "
+                    "needs this version of pcmm-torch."
+                )
             if time.monotonic() > deadline:
                 raise ServerError(f"Ray's workers did not start within {_START_SECONDS:g} s")
             time.sleep(_POLL_SECONDS)
-        if faults:
-            raise ServerError(
-                f"a Ray worker could not load the model ({_last_line(faults[0])}). Every node "
-                "needs this version of pcmm-torch."
-            )
+            faults += self._muster()
         if not self.size:
             raise ServerError("the Ray cluster has no node with a CPU. Add one with `ray start`.")
 
     def keep(self, closing: threading.Event) -> None:
         while not closing.wait(_MUSTER_SECONDS):
             try:
-                faults = self.muster()
+                with self._lock:
+                    faults = self._muster()
             except Exception as error:  # the head may be away for a while
                 faults = [error]
             for fault in faults:
-                _log.warning("A Ray worker could not be started: %s", _last_line(fault))
+                logger.warning("A Ray worker could not be started: %s", _last_line(fault))
 
 
 class ClusterEngine:
     """A shard whose worker dies goes to another. With none left, it is computed here."""
 
     def __init__(self, evaluator: Evaluator, pool: _Pool, metrics: Metrics) -> None:
+        import ray
+
+        self.parcel = ray.put(_Parcel(evaluator))
         self._manifest, self._local = evaluator._manifest, LocalEngine(evaluator)
         self._pool, self._outcomes = pool, metrics.shards
 
@@ -151,7 +196,7 @@ class ClusterEngine:
         replies: dict[int, bytes] = {}
         missing = dict(enumerate(split.shards))
         for _ in range(_TRIES):
-            if missing and (members := self._pool.ready()):
+            if missing and (members := self._pool.holding(self._manifest.digest)):
                 replies |= self._dispatch(name, missing, members, heed)
                 missing = {index: shard for index, shard in missing.items() if index not in replies}
         for index, shard in missing.items():
@@ -168,7 +213,7 @@ class ClusterEngine:
         calls, replies = {}, {}
         for index, shard in shards.items():
             member = members[index % len(members)]
-            calls[member.actor.answer.remote(name, *shard)] = index, member
+            calls[member.actor.answer.remote(self._manifest.digest, name, shard)] = index, member
         try:
             while calls:
                 heed()
@@ -189,7 +234,7 @@ class ClusterEngine:
         except ray.exceptions.RayError as error:
             member.failed = True
             self._outcomes.labels("lost").inc()
-            _log.warning("A Ray worker was lost: %s", _last_line(error))
+            logger.warning("A Ray worker was lost: %s", _last_line(error))
             return None
         if isinstance(reply, Exception):
             raise reply
@@ -202,20 +247,17 @@ def _last_line(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def cluster_engine(
-    evaluator: Evaluator, address: str, per_node: int | None, metrics: Metrics
-) -> Iterator[ClusterEngine]:
-    """Joins the cluster, and waits until every worker has its plans."""
+def cluster(
+    address: str, per_node: int | None, metrics: Metrics
+) -> Iterator[Callable[[Evaluator], ClusterEngine]]:
+    """Joins the cluster, and yields what makes each bundle's engine."""
     with ray_node.connected(address):
-        pool = _Pool(evaluator, per_node or (2 if address == ray_node.LOCAL else 1))
-        pool.await_all()
-        _log.info("Ray has %d worker%s ready.", pool.size, "s" * (pool.size != 1))
-        metrics.workers.set_function(lambda: len(pool.ready()))
+        pool = _Pool(per_node or (2 if address == ray_node.LOCAL else 1), metrics)
         closing = threading.Event()
         keeper = threading.Thread(target=pool.keep, args=[closing], daemon=True)
         keeper.start()
         try:
-            yield ClusterEngine(evaluator, pool, metrics)
+            yield pool.engine
         finally:
             closing.set()
             keeper.join(_MUSTER_SECONDS)

@@ -29,5 +29,9 @@ class LocalEngine:
         """Check the ciphertexts, multiply by all the weights' rows or some, and re-randomise."""
         x = EncryptedTensor.from_bytes(request)
         if rows is None:
-            return self._evaluator(name, x, progress=heed).to_bytes()
-        return self._evaluator._block(name, rows, x).to_bytes()
+            y = self._evaluator(name, x, progress=heed)
+        else:
+            y = self._evaluator._block(name, rows, x)
+        # The manifest's gain and not the weights' own, which a search over bounds would find.
+        gain = self._evaluator._manifest.layers[name].gain
+        return y._with(y._cipher, bound=gain * x.bound).to_bytes()

@@ -1,81 +1,46 @@
-"""What every request passes on its way to a route: the token, the model's digest, and the count."""
+"""What every request passes on its way to a route: the token, the model, and the log."""
 
-import hashlib
-import hmac
 import time
+from collections.abc import Awaitable, Callable
+from http import HTTPMethod
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from .._bundle.protocol import DIGEST_HEADER, DOCS, HEALTH, OPENAPI
-from .metrics import Metrics
-from .refusal import Refusal
+from .._bundle.protocol import DIGEST_HEADER, DOCS, HEALTH, MODELS, OPENAPI
+from .._display.terminal import inert
+from .log import Entry
+from .models import Model
+from .refusal import GONE, Refusal
+from .service import Service
+from .tokens import Grant
 
-_OPEN_ROUTES = (HEALTH, DOCS, OPENAPI)  # they are the same whatever the model
+CUT_SHORT = "pcmm.refusal"
+"""The key under which a connection leaves, in a request's scope, why it hung up."""
+
+_OPEN_ROUTES = (HEALTH, DOCS, OPENAPI)  # they are the same whatever the models
 _DIGEST = DIGEST_HEADER.encode()
+_METHODS = frozenset(HTTPMethod)
 
 
-def _hashed(token: bytes) -> bytes:
-    """Hashes are compared, so that not even the token's length shows in the time taken."""
-    return hashlib.sha256(token).digest()
+class Exchange:
+    """One request and its reply, with what the gate has found out about it.
 
-
-class Gate:
-    """ASGI middleware. It reads no body for a request that it refuses."""
-
-    def __init__(self, app: ASGIApp, *, token: str | None, digest: str, metrics: Metrics) -> None:
-        self._app, self._digest, self._metrics = app, digest.encode(), metrics
-        self._token_hash = None if token is None else _hashed(token.encode())
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, exchange = time.perf_counter(), _Exchange(receive, send)
-        app = self._app
-        if scope["path"] not in _OPEN_ROUTES:
-            headers = dict(scope["headers"])
-            refusal = self._check_token(headers.get(b"authorization", b""))
-            if refusal is None:
-                exchange.headers.append((_DIGEST, self._digest))
-                refusal = self._check_digest(headers.get(_DIGEST, self._digest))
-            if refusal is not None:
-                app = refusal.response()
-        try:
-            await app(scope, exchange.receive, exchange.send)
-        finally:
-            route = getattr(scope.get("route"), "path", "none")
-            self._metrics.requests.labels(route, exchange.status).inc()
-            self._metrics.request_seconds.labels(route).observe(time.perf_counter() - start)
-
-    def _check_token(self, authorization: bytes) -> Refusal | None:
-        if self._token_hash is None:
-            return None
-        kind, _, token = authorization.partition(b" ")
-        if kind.lower() != b"bearer":
-            return Refusal(401, "this server needs a bearer token, and the request has none")
-        if not hmac.compare_digest(_hashed(token.strip()), self._token_hash):
-            return Refusal(401, "the bearer token is not this server's")
-        return None
-
-    def _check_digest(self, expected: bytes) -> Refusal | None:
-        if expected == self._digest:
-            return None
-        return Refusal(
-            409,
-            f"the server's model has changed: its digest is now {self._digest.decode()}. Load the "
-            "model again.",
-        )
-
-
-class _Exchange:
-    """One request's messages. Notes the status, adds headers, and hears a refused sender out.
-
-    Closing a socket that has unread data resets it, and the sender would never learn the reason.
+    Closing a socket that has unread data resets it, and a refused sender would never learn why.
     So a refusal is sent at once, but is not over until the rest of the body has been thrown away.
     """
 
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope, self._receive, self._send = scope, receive, send
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+        self.grant = Grant()
+        self.model: Model | None = None
+        self.entry = Entry(
+            method=scope["method"] if scope["method"] in _METHODS else None,
+            peer=peer[0] if (peer := scope.get("client")) else None,
+        )
+        self.answering = False
         self._more_body = True
-        self.status = 500
-        self.headers: list[tuple[bytes, bytes]] = []
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -84,11 +49,80 @@ class _Exchange:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.status = message["status"]
-            message = {**message, "headers": [*message["headers"], *self.headers]}
-        elif self.status >= 400 and not message.get("more_body"):
+            self.answering, self.entry.status = True, message["status"]
+            if self.model is not None:
+                digest = _DIGEST, self.model.manifest.digest.encode()
+                message = {**message, "headers": [*message["headers"], digest]}
+        elif self.entry.status >= 400 and not message.get("more_body"):
             await self._send({**message, "more_body": True})
             while self._more_body:
                 await self.receive()
             message = {"type": "http.response.body"}
         await self._send(message)
+
+    def note(self, refusal: Refusal) -> None:
+        self.entry.status = refusal.status_code
+        if refusal.status_code != 404:  # whose reason quotes the path
+            self.entry.reason = inert(refusal.detail, limit=300)
+
+
+class Gate:
+    """It reads no body for a request that it refuses. `route` answers, or raises a `Refusal`."""
+
+    def __init__(self, service: Service, route: Callable[[Exchange], Awaitable[None]]) -> None:
+        self._service, self._route = service, route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, exchange = time.perf_counter(), Exchange(scope, receive, send)
+        try:
+            await self._answer(exchange)
+        finally:
+            if CUT_SHORT in scope and exchange.entry.status in (200, GONE):
+                exchange.note(scope[CUT_SHORT])
+            entry, metrics = exchange.entry, self._service.metrics
+            seconds, route = time.perf_counter() - start, entry.route or "none"
+            metrics.requests.labels(route, entry.status).inc()
+            metrics.request_seconds.labels(route).observe(seconds)
+            entry.ms = round(1000 * seconds, 1)
+            entry.write()
+
+    async def _answer(self, exchange: Exchange) -> None:
+        try:
+            if exchange.path not in _OPEN_ROUTES:
+                self._check(exchange)
+            await self._route(exchange)
+            return
+        except Refusal as refusal:
+            exchange.note(refusal)
+            response = refusal.response()
+        if not exchange.answering:  # here, where no traceback keeps the body alive
+            await response(exchange.scope, exchange.receive, exchange.send)
+
+    def _check(self, exchange: Exchange) -> None:
+        exchange.grant = self._service.tokens.check(exchange.headers.get(b"authorization", b""))
+        exchange.entry.client = exchange.grant.client
+        self._choose_model(exchange)
+        if exchange.model is not None:
+            digest = exchange.model.manifest.digest
+            if exchange.headers.get(_DIGEST, digest.encode()) != digest.encode():
+                raise Refusal(
+                    409,
+                    f"the server's model has changed: its digest is now {digest}. Load the model "
+                    "again.",
+                )
+
+    def _choose_model(self, exchange: Exchange) -> None:
+        """A model that the token does not cover is as good as absent."""
+        models, grant = self._service.models, exchange.grant
+        served, name = models.by_name, models.sole
+        if named := exchange.path.startswith(f"{MODELS}/"):
+            name, slash, rest = exchange.path.removeprefix(f"{MODELS}/").partition("/")
+            exchange.path = slash + rest
+        if name in served and grant.covers(name):
+            exchange.model, exchange.entry.model = served[name], name
+        elif named or exchange.path.startswith("/v1/"):
+            fault = f"there is no model '{inert(name, limit=80)}'" if named else "no model is named"
+            choices = inert(", ".join(filter(grant.covers, served)), limit=300) or "none"
+            raise Refusal(
+                404, f"{fault}. End the address with {MODELS}/NAME. The names are: {choices}."
+            )

@@ -20,7 +20,8 @@ class Listener:
         tls_cert: Path | None = None,
         tls_key: Path | None = None,
     ) -> None:
-        self.tls = _tls_context(tls_cert, tls_key)
+        self._tls_files = tls_cert, tls_key
+        self.reload()
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
@@ -30,7 +31,8 @@ class Listener:
         if not (self.is_loopback or beyond_loopback):
             raise ValueError(
                 f"--host {host} is open to other machines, and there is no token. Set PCMM_TOKEN "
-                "or give --token-file; or add --allow-no-token, to serve whoever can connect."
+                "or give --token-file or --clients; or add --allow-no-token, to serve whoever can "
+                "connect."
             )
         # With the protocol named, asyncio turns Nagle's delay off, which would cost 40 ms a reply.
         self.socket = socket.socket(family, kind, protocol)
@@ -45,6 +47,10 @@ class Listener:
             ) from None
         name = f"[{host}]" if ":" in host else host
         self.url = f"{'https' if self.tls else 'http'}://{name}:{self.socket.getsockname()[1]}"
+
+    def reload(self) -> None:
+        """Read the certificate, for the connections that are still to come."""
+        self.tls = _tls_context(*self._tls_files)
 
     def close(self) -> None:
         self.socket.close()

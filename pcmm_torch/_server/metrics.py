@@ -15,6 +15,8 @@ class Metrics:
         self.work = self._counter("work", "Work done, in the units of --max-work")
         self.slow_peers = self._counter("slow_peers", "Connections dropped for being slow")
         self.shards = self._counter("ray_shards", "Parts of requests, by their fate", "outcome")
+        self.reloads = self._counter("reloads", "Reloads, complete or failed", "outcome")
+        self.connections = self._gauge("connections", "Connections that are open")
         self.queued = self._gauge("queue_requests", "Requests arriving, waiting or being answered")
         self.queued_bytes = self._gauge("queue_bytes", "Bytes set aside for those requests")
         self.workers = self._gauge("ray_workers", "Ray workers that have their plans loaded")

@@ -1,46 +1,116 @@
-"""The requests that a server holds, from their first byte to their reply's last."""
+"""The requests that a server holds, from their first byte to their reply's last.
 
+A peer cannot hold room that it does not use. Bytes count once they have come, a request takes one
+of the `max_queue` turns only once it is whole, and a transfer that stalls gives way to others.
+"""
+
+import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import AsyncIterator, Iterator
 
-from .._bundle.protocol import Limits
+from .._bundle.protocol import CHUNK_BYTES, Limits
 from .metrics import Metrics
 from .refusal import Refusal
+from .scheduler import size_class
 
-Reserve = Callable[[int], None]
-"""Sets a number of bytes aside for one request, or refuses it."""
+_STALLED_SECONDS = 2.0  # without moving a chunk
+_KEPT_SHARE = 8  # the last eighth of the queue is for the smallest class of requests
 
 
 class Queue:
     """Bounds their number and their bytes. Only the event loop's thread changes it."""
 
     def __init__(self, limits: Limits, metrics: Metrics) -> None:
-        self._limits = limits
-        self._requests = self._bytes = 0
-        metrics.queued.set_function(lambda: self._requests)
-        metrics.queued_bytes.set_function(lambda: self._bytes)
+        self.limits = limits
+        self.places: set[Place] = set()
+        self.turns = self.bytes = 0
+        metrics.queued.set_function(lambda: len(self.places))
+        metrics.queued_bytes.set_function(lambda: self.bytes)
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[Reserve]:
+    def place(self) -> Iterator["Place"]:
         """A place for one request."""
-        if self._requests >= (most := self._limits.max_queue):
-            raise _busy(f"its limit of {most:,} requests (--max-queue)")
-        held = 0
-
-        def reserve(size: int) -> None:
-            nonlocal held
-            # A request that is alone always fits. Otherwise it would be sent again for ever.
-            if self._bytes + size > (most := self._limits.max_queue_bytes) and self._bytes > held:
-                raise _busy(f"all that fits in {most:,} bytes (--max-queue-bytes)")
-            held += size
-            self._bytes += size
-
-        self._requests += 1
+        self.places.add(place := Place(self))
         try:
-            yield reserve
+            yield place
         finally:
-            self._requests -= 1
-            self._bytes -= held
+            self.places.remove(place)
+            self.bytes -= place.held
+
+
+class Place:
+    """One request's share of the queue. `size` is its class, as far as it is known."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self.held = self.size = 0
+        self._interruption: asyncio.Timeout | None = None  # during a transfer
+        self._moved, self._moved_at, self._evicted = 0, 0.0, False
+
+    def expect(self, body: int) -> None:
+        """Refuse a request that could not be held now, before its body is read."""
+        self.size = size_class(0, body)
+        self._check_turns()
+        self._make_room(body)
+
+    def hold(self, count: int) -> None:
+        self.size = max(self.size, size_class(0, self.held + count))
+        self._make_room(count)
+        self.held += count
+        self._queue.bytes += count
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """While the request waits for a thread, and is computed."""
+        self._check_turns()
+        self._queue.turns += 1
+        try:
+            yield
+        finally:
+            self._queue.turns -= 1
+
+    @contextlib.asynccontextmanager
+    async def transfer(self) -> AsyncIterator[None]:
+        """While the peer sends or reads, which is reported to `moved`. It may be cut short."""
+        self._moved, self._moved_at = 0, time.monotonic()
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as self._interruption:
+                    yield
+        finally:
+            self._interruption = None
+        if self._evicted:
+            raise Refusal(408, "the transfer stalled while other requests needed its memory")
+
+    def moved(self, count: int) -> None:
+        if (total := self._moved + count) >= CHUNK_BYTES:
+            self._moved_at = time.monotonic()
+        self._moved = total % CHUNK_BYTES
+
+    def _share(self, most: int) -> int:
+        return most - most // _KEPT_SHARE if self.size else most
+
+    def _check_turns(self) -> None:
+        if self._queue.turns >= self._share(most := self._queue.limits.max_queue):
+            raise _busy(f"its limit of {most:,} requests (--max-queue)")
+
+    def _make_room(self, count: int) -> None:
+        queue, most = self._queue, self._queue.limits.max_queue_bytes
+        # A request that is alone always fits. Otherwise it would be sent again for ever.
+        while queue.bytes + count > self._share(most) and queue.bytes > self.held:
+            long_ago = time.monotonic() - _STALLED_SECONDS
+            others = (place for place in queue.places if place is not self and place.held)
+            stalled = [p for p in others if p._interruption and p._moved_at < long_ago]
+            if not stalled:
+                raise _busy(f"all that fits in {most:,} bytes (--max-queue-bytes)")
+            max(stalled, key=lambda place: place.held)._evict()
+
+    def _evict(self) -> None:
+        assert self._interruption is not None
+        self._interruption.reschedule(0)
+        self._queue.bytes -= self.held
+        self.held, self._interruption, self._evicted = 0, None, True
 
 
 def _busy(holding: str) -> Refusal:

@@ -4,6 +4,8 @@ from fastapi import HTTPException
 from fastapi.responses import JSONResponse
 
 RETRY_SECONDS = 1
+GONE = 499
+"""By custom, the status of a request whose client left. Only the log and the metrics see it."""
 
 
 class Refusal(HTTPException):
@@ -12,6 +14,7 @@ class Refusal(HTTPException):
     def __init__(self, status: int, reason: str) -> None:
         headers = {
             401: {"WWW-Authenticate": "Bearer"},
+            405: {"Allow": "POST"},
             408: {"Retry-After": str(RETRY_SECONDS)},
             503: {"Retry-After": str(RETRY_SECONDS)},
         }

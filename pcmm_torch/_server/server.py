@@ -1,83 +1,35 @@
-"""Puts a server together: the bundle, the engine, the routes and uvicorn."""
+"""Puts a server together: the service, the routes, the connections and uvicorn."""
 
 import asyncio
 import contextlib
-import functools
 import logging
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import socket
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import uvicorn
 
-from .._bundle.evaluator import Evaluator
-from .._bundle.folder import read_half
-from .._bundle.protocol import Limits
-from .._io.atomic import StrPath
-from .._scheme.scheme import PAILLIER
-from .app import create_app
-from .cluster import cluster_engine
+from .._bundle.protocol import MAX_CONNECTIONS, Limits
+from .acceptor import Acceptor, affordable
+from .app import App
 from .connection import TimedConnection
-from .engine import Engine, LocalEngine
-from .evaluation import Service
 from .listener import Listener
+from .log import logger
 from .metrics import Metrics
-from .queue import Queue
-
-_log = logging.getLogger("pcmm_torch.serve")
+from .models import Source
+from .service import Service
+from .tokens import Tokens
 
 
 class Server(uvicorn.Server):
     """A first signal lets the requests in flight finish, and a second abandons them."""
 
-    digest: str
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        # uvicorn would raise the signal again afterwards, before Ray has been shut down.
-        if self.should_exit:
-            asyncio.get_running_loop().call_soon_threadsafe(self._hang_up)
-        else:
-            _log.info("Stopping, once the requests in flight are answered.")
-            self.should_exit = True
-
-    def _hang_up(self) -> None:
-        """Each request then ends as it would if its client had left."""
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-
-
-@contextlib.contextmanager
-def open_server(
-    bundle: StrPath,
-    listener: Listener,
-    *,
-    limits: Limits,
-    token: str | None = None,
-    paillier: bool = False,
-    concurrency: int = 2,
-    ray: str | None = None,
-    ray_workers: int | None = None,
-) -> Iterator[Server]:
-    """A server that has loaded everything and listens. `run([listener.socket])` then answers."""
-    evaluator, metrics = Evaluator(bundle), Metrics()
-    manifest = evaluator._manifest
-    client_half = read_half(bundle, manifest.client)
-    if paillier:
-        manifest.check_scheme(PAILLIER)
-    with contextlib.ExitStack() as stack:
-        engine: Engine = LocalEngine(evaluator)
-        if ray is not None:
-            engine = stack.enter_context(cluster_engine(evaluator, ray, ray_workers, metrics))
-        threads = stack.enter_context(ThreadPoolExecutor(concurrency, "pcmm-evaluate"))
-        service = Service(engine, threads, Queue(limits, metrics), limits, metrics, paillier)
-        connection: Any = functools.partial(
-            TimedConnection, patience=limits.upload_timeout, metrics=metrics
-        )
-        tls = listener.tls
+    def __init__(self, service: Service, listener: Listener, max_connections: int) -> None:
+        patience = service.limits.upload_timeout
         config = uvicorn.Config(
-            create_app(manifest, client_half, service, token=token),
-            http=connection,
+            App(service),
+            http="h11",
             loop="asyncio",
             ws="none",
             lifespan="off",
@@ -87,10 +39,74 @@ def open_server(
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            timeout_keep_alive=int(limits.upload_timeout) + 1,
-            ssl_context_factory=(lambda *_: tls) if tls else None,
+            timeout_keep_alive=int(patience) + 1,
         )
-        server = Server(config)
-        server.digest = manifest.digest
-        listener.socket.listen(config.backlog)
+        super().__init__(config)
+        self.service, self._listener, self._should_reload = service, listener, False
+        self._reloading: asyncio.Future[bool] | None = None
+        self._acceptor = Acceptor(listener, affordable(max_connections), patience)
+        service.metrics.connections.set_function(self._acceptor.__len__)
+
+    def ask_to_reload(self) -> None:
+        """Have the tokens, the certificate and the bundles read again. A signal may call it."""
+        self._should_reload = True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._accepting = asyncio.create_task(self._acceptor.run(self._connection))
+
+    def _connection(self) -> TimedConnection:
+        patience, metrics = self.service.limits.upload_timeout, self.service.metrics
+        return TimedConnection(self.config, self.server_state, {}, patience, metrics)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._accepting.done():
+            self._accepting.result()  # a server that takes no connections must not look alive
+        if self._should_reload and (self._reloading is None or self._reloading.done()):
+            self._should_reload, loop = False, asyncio.get_running_loop()
+            tls = "TLS certificate and key", self._listener.reload
+            self._reloading = loop.run_in_executor(None, self.service.reload, tls)
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Stopping, once the requests in flight are answered.")
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        await super().shutdown([self._listener.socket])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # uvicorn would raise the signal again afterwards, before Ray has been shut down.
+        if self.should_exit:
+            asyncio.get_running_loop().call_soon_threadsafe(self._hang_up)
+        self.should_exit = True
+
+    def _hang_up(self) -> None:
+        """Each request then ends as it would if its client had left."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+@contextlib.contextmanager
+def open_server(
+    sources: Sequence[Source],
+    listener: Listener,
+    tokens: Tokens,
+    limits: Limits,
+    *,
+    max_connections: int = MAX_CONNECTIONS,
+    ray: str | None = None,
+    ray_workers: int | None = None,
+    **settings: Any,
+) -> Iterator[Server]:
+    """A server that has loaded everything and listens. `run()` then answers."""
+    metrics = Metrics()
+    with contextlib.ExitStack() as stack:
+        if ray is not None:
+            from .cluster import cluster
+
+            settings["engine"] = stack.enter_context(cluster(ray, ray_workers, metrics))
+        service = Service(sources, tokens, limits, metrics, **settings)
+        stack.callback(service.close)
+        server = Server(service, listener, max_connections)
+        listener.socket.listen(server.config.backlog)
         yield server

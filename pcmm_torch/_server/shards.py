@@ -69,6 +69,5 @@ class Split:
     def join(self, replies: Sequence[bytes]) -> bytes:
         """The reply that one machine would have given, but for its randomness."""
         parts = [_Tensor.of(reply) for reply in replies]
-        widest = max(parts, key=lambda part: int(part.fields["bound"]))
         data = np.concatenate([part.data for part in parts], self._axis)
-        return widest.packed(data.reshape(*self._shape, *data.shape[len(widest.shape) :]))
+        return parts[0].packed(data.reshape(*self._shape, *data.shape[len(parts[0].shape) :]))

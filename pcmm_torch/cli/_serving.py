@@ -2,21 +2,23 @@
 
 import argparse
 import contextlib
-import logging
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
-from .._bundle.protocol import Limits
+from .._bundle.protocol import MODELS, Limits
 from .._io.extras import require
 from . import _arguments
 from ._token import read_token
 
-HOST, PORT = "127.0.0.1", 8000
+if TYPE_CHECKING:
+    from .._server.service import Service
+    from .._server.tokens import Tokens
 
-_log = logging.getLogger("pcmm_torch.serve")
+HOST, PORT = "127.0.0.1", 8000
 
 
 def add_listening(parser: argparse._ActionsContainer) -> None:
@@ -39,36 +41,75 @@ def add_listening(parser: argparse._ActionsContainer) -> None:
 
 
 def serve(
-    options: argparse.Namespace, bundle: Callable[[], Path], limits: Limits, **settings: Any
+    options: argparse.Namespace,
+    bundles: Callable[[], Path | Sequence[tuple[Path, str | None]]],
+    limits: Limits,
+    *,
+    clients: Path | None = None,
+    log_format: str = "text",
+    **settings: Any,
 ) -> None:
-    """Serve until a signal comes. `bundle` is called once the quick checks have passed."""
+    """Serve until a signal comes. `bundles` is called once the quick checks have passed.
+
+    It gives a folder, or several, each with the name that it is served under, if it has one.
+    """
     require("serve", "fastapi", "uvicorn", "prometheus_client", purpose="a server")
-    from .._server.listener import Listener
-
-    token = read_token(options.token_file)
-    listener = Listener(
-        HOST if options.host is None else options.host,
-        PORT if options.port is None else options.port,
-        beyond_loopback=token is not None or options.allow_no_token,
-        tls_cert=options.tls_cert,
-        tls_key=options.tls_key,
-    )
     with contextlib.ExitStack() as stack:
-        stack.callback(listener.close)
+        hangups: list[bool] = []
         # While loading, too, SIGTERM must unwind: there may be a folder or a cluster to remove.
-        before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        stack.callback(signal.signal, signal.SIGTERM, before)
-        _log.addHandler(handler := logging.StreamHandler())
-        stack.callback(_log.removeHandler, handler)
-        _log.setLevel(logging.INFO)
+        stack.enter_context(_handling(signal.SIGTERM, lambda: sys.exit(0)))
+        stack.enter_context(_handling(signal.SIGHUP, lambda: hangups.append(True)))
 
+        from .._server.listener import Listener
+        from .._server.log import logger, logging_to_stderr
+        from .._server.models import Source
         from .._server.server import open_server
 
-        server = stack.enter_context(
-            open_server(bundle(), listener, limits=limits, token=token, **settings)
+        tokens = _tokens(options.token_file, clients)
+        listener = Listener(
+            HOST if options.host is None else options.host,
+            PORT if options.port is None else options.port,
+            beyond_loopback=tokens.needed or options.allow_no_token,
+            tls_cert=options.tls_cert,
+            tls_key=options.tls_key,
         )
-        access = "A token is needed." if token else "No token is needed."
-        print(f"Serving at {listener.url}\nDigest {server.digest}\n{access}", flush=True)
-        if token and not (listener.tls or listener.is_loopback):
-            _log.warning("Without --tls-cert, anyone on the way can read the token.")
-        server.run([listener.socket])
+        stack.callback(listener.close)
+        stack.enter_context(logging_to_stderr(as_json=log_format == "json"))
+        given = bundles()
+        sources = [Source(given)] if isinstance(given, Path) else [Source(*each) for each in given]
+        server = stack.enter_context(open_server(sources, listener, tokens, limits, **settings))
+        stack.enter_context(_handling(signal.SIGHUP, server.ask_to_reload))
+        if hangups:
+            server.ask_to_reload()
+        print(_announcement(listener.url, server.service), flush=True)
+        if tokens.needed and not (listener.tls or listener.is_loopback):
+            logger.warning("Without --tls-cert, anyone on the way can read the token.")
+        server.run()
+
+
+@contextlib.contextmanager
+def _handling(number: int, action: Callable[[], object]) -> Iterator[None]:
+    before = signal.signal(number, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+def _tokens(token_file: Path | None, clients: Path | None) -> "Tokens":
+    from .._server.tokens import Grant, Tokens, read_clients
+
+    if clients is not None:  # PCMM_TOKEN may well hold one client's, and must not lift its quota
+        return Tokens(lambda: read_clients(clients))
+    if token_file is not None and token_file.is_file():  # a pipe can be read only once
+        return Tokens(lambda: {str(read_token(token_file)): Grant()})
+    return Tokens.single(read_token(token_file))
+
+
+def _announcement(url: str, service: "Service") -> str:
+    lines = [f"Serving at {url}"]
+    for name, model in service.models.by_name.items():
+        place = "" if service.models.sole is not None else f" at {url}{MODELS}/{quote(name)}"
+        lines.append(f"Digest {model.manifest.digest}{place}")
+    lines.append("A token is needed." if service.tokens.needed else "No token is needed.")
+    return "\n".join(lines)

@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from .._bundle.protocol import is_token
 from ._secret_file import read_secret_line
 
 VARIABLE = "PCMM_TOKEN"
@@ -29,7 +30,7 @@ def read_token(path: Path | None) -> str | None:
     # An empty variable is usually a secret that failed to arrive, not a wish to go without.
     if not token:
         raise ValueError(f"{source} is empty; put the token there, or leave it out altogether")
-    if not all("!" <= character <= "~" for character in token):
+    if not is_token(token):
         raise ValueError(
             f"the token in {source} cannot go in an HTTP header: it must be printable ASCII with "
             "no spaces, such as `openssl rand -hex 32` prints"

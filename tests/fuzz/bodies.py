@@ -2,14 +2,11 @@
 
 import http.client
 import json
-import threading
 
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch._bundle.protocol import Limits
-from pcmm_torch._server.listener import Listener
-from pcmm_torch._server.server import open_server
+from tests.server.parties import in_thread
 
 from .bundles import export
 from .mutation import mutate_container
@@ -29,15 +26,8 @@ class Requests(Target):
             self.key.public_key.encrypt(torch.randint(-7, 8, shape), max_abs=7).to_bytes()
             for shape in [(4,), (3, 4), (2, 2, 2), (1, 2, 3, 4)]
         ]
-        listener = Listener("127.0.0.1", 0)
-        self.callback(listener.close)
-        limits = Limits(upload_timeout=3600)
-        server = self.enter_context(open_server(bundle, listener, limits=limits))
-        self.connection = http.client.HTTPConnection(*listener.socket.getsockname())
-        thread = threading.Thread(target=server.run, args=([listener.socket],), daemon=True)
-        thread.start()
-        self.callback(thread.join)
-        self.callback(setattr, server, "should_exit", True)
+        server = self.enter_context(in_thread(bundle, upload_timeout=3600))
+        self.connection = http.client.HTTPConnection("127.0.0.1", server.port)
         self.callback(self.connection.close)
 
     def check(self, data):

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 import torch
+from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch._server.engine import LocalEngine
@@ -29,6 +30,14 @@ def other_bundle(tmp_path_factory):
 def local(bundle):
     """What every served result must equal."""
     return pcmm.load(bundle, model=network(), simulate=True)
+
+
+@pytest.fixture(scope="session")
+def expanding(tmp_path_factory):
+    """A layer whose reply is about 2,500 times its request."""
+    path = tmp_path_factory.mktemp("served") / "expanding.pcmm"
+    pcmm.export(pcmm.convert(nn.Sequential(nn.ConvTranspose2d(1, 1, 1, stride=50))), path)
+    return path
 
 
 @pytest.fixture(scope="package")

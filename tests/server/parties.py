@@ -1,6 +1,10 @@
 """Real servers on loopback, in a thread or a process, and a small model for them."""
 
 import contextlib
+import datetime
+import http.client
+import ipaddress
+import json
 import os
 import socket
 import subprocess
@@ -10,13 +14,18 @@ import time
 
 import httpx
 import torch
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
 from torch import nn
 
 from pcmm_torch._bundle.protocol import Limits
 from pcmm_torch._io.container import pack, peek
 from pcmm_torch._server.listener import Listener
+from pcmm_torch._server.models import Source
 from pcmm_torch._server.server import open_server
+from pcmm_torch._server.tokens import Tokens, read_clients
 
 TOKEN = "s3cret-of-the-tests"
 PATIENCE = 300  # only a broken test waits this long
@@ -34,6 +43,13 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def reply_on(connection):
+    """A refusal's status, Retry-After and reason."""
+    with http.client.HTTPResponse(connection) as reply:
+        reply.begin()
+        return reply.status, reply.getheader("retry-after"), json.load(reply)["detail"]
 
 
 def altered(stored, **changes):
@@ -81,14 +97,24 @@ class Address:
 
 
 @contextlib.contextmanager
-def in_thread(bundle, *, port=0, tls=(None, None), token=None, paillier=False, **limits):
-    listener = Listener("127.0.0.1", port, tls_cert=tls[0], tls_key=tls[1])
-    options = {"limits": Limits(**limits), "token": token, "paillier": paillier}
-    with contextlib.closing(listener), open_server(bundle, listener, **options) as server:
-        thread = threading.Thread(target=server.run, args=[[listener.socket]], daemon=True)
+def in_thread(bundle, *, port=0, tls=(None, None), token=None, clients=None, **options):
+    """`bundle` is a folder, or folders by name. The address gets the server's `service`."""
+    named = bundle.items() if isinstance(bundle, dict) else [(None, bundle)]
+    sources = [Source(folder, name) for name, folder in named]
+    tokens = Tokens(lambda: read_clients(clients)) if clients else Tokens.single(token)
+    limits = Limits(**{name: options.pop(name) for name in vars(Limits()) if name in options})
+    with (
+        contextlib.closing(
+            Listener("127.0.0.1", port, tls_cert=tls[0], tls_key=tls[1])
+        ) as listener,
+        open_server(sources, listener, tokens, limits, **options) as server,
+    ):
+        address = Address(listener.url, token)
+        address.service = server.service
+        thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         try:
-            yield Address(listener.url, token)
+            yield address
         finally:
             server.should_exit = True
             thread.join(PATIENCE)
@@ -117,6 +143,18 @@ def in_process(*arguments, variables=None, prefix=()):
                 process.wait(PATIENCE)
             finally:
                 process.kill()
+
+
+def self_signed(folder):
+    secret, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, secret.public_key(), 1, now - day, now + day)
+    certificate = builder.add_extension(names, critical=False).sign(secret, hashes.SHA256())
+    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
+    (folder / "key.pem").write_bytes(secret.private_bytes(pem, pkcs8, serialization.NoEncryption()))
+    return folder / "cert.pem", folder / "key.pem"
 
 
 def integers(*shape):

@@ -1,8 +1,7 @@
 """`pcmm.load(url)`: what it sends, what it accepts, and how it meets a server that fails."""
 
 import copy
-import datetime
-import ipaddress
+import itertools
 import json
 import pickle
 import socket
@@ -15,16 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._client import http as _transport
 from pcmm_torch._client import remote as client
 from pcmm_torch._io.container import peek
-from tests.server.parties import SAMPLE, TOKEN, altered, in_thread, network, wait_until
+from tests.server.parties import SAMPLE, TOKEN, altered, in_thread, network, self_signed, wait_until
 from tests.server.relay import relay_to
 
 
@@ -152,6 +148,35 @@ def test_retries_back_off_and_end(relay, x):
     assert 2 <= len(evaluations(relay)) <= 8
 
 
+@pytest.mark.parametrize(("status", "remedy"), [(413, "max_body_size"), (504, "read_timeout")])
+def test_a_proxys_refusal_halves_the_requests_down_to_one_sample(relay, local, x, status, remedy):
+    def samples():
+        return [peek(e.request).shape("points")[0] for e in evaluations(relay) if e.path[-1] == "0"]
+
+    private, refusal = load(relay), {"status": status, "headers": {}, "body": b"<html>"}
+    relay.tamper = lambda path, body: refusal if len(samples()) == 1 else None
+    assert torch.equal(private(x), local(x))
+    assert samples()[:2] == [7, 3]
+    private = load(relay)
+    relay.exchanges.clear()
+    relay.tamper = lambda path, body: refusal
+    with pytest.raises(pcmm.ServerError, match=f"{status}: .*A proxy.*{remedy}"):
+        private(x)
+    assert samples() == [7, 3, 1]
+
+
+def test_a_server_that_refuses_what_its_limits_allow_is_not_asked_for_ever(relay, x):
+    def tamper(path, body):
+        if path.endswith("limits"):
+            return {"body": json.dumps(json.loads(body) | {"max_queue": next(turns)}).encode()}
+        return {"status": 413}
+
+    private, turns, relay.tamper = load(relay), itertools.count(1), tamper
+    with pytest.raises(pcmm.ServerError, match="413"):
+        private(x)
+    assert len(evaluations(relay)) == 1
+
+
 def test_a_dead_server_is_a_server_error_in_bounded_time(bundle, x, monkeypatch):
     with in_thread(bundle) as server:
         private = load(server, timeout=0.5)
@@ -168,12 +193,21 @@ def test_a_dead_server_is_a_server_error_in_bounded_time(bundle, x, monkeypatch)
             private(x)
 
 
-def test_a_reply_that_trickles_is_given_up():
+@pytest.mark.parametrize(
+    ("start", "drop"),
+    [
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 100000\r\n\r\n", b" "),
+        (b"HTTP/1.1 200 OK\r\nLong: ", b"x"),
+        (b"", b"HTTP/1.1 100 Continue\r\n\r\n"),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n", b"a: b\r\n"),
+    ],
+)
+def test_a_reply_that_trickles_is_given_up(start, drop):
     def trickle():
         with listener.accept()[0] as connection, pytest.raises(ConnectionError):  # noqa: PT012
-            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 100000\r\n\r\n")
+            connection.sendall(start)
             while True:
-                connection.sendall(b" ")
+                connection.sendall(drop)
                 time.sleep(0.02)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -309,18 +343,6 @@ def test_a_client_needs_no_server_package_and_a_forked_one_has_its_own_connectio
     subprocess.run([sys.executable, "-c", LIGHT_CLIENT, relay.url, TOKEN], check=True)
     before, _, child, _, after, _ = (exchange.client_port for exchange in evaluations(relay))
     assert before == after != child
-
-
-def self_signed(folder):
-    secret, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, secret.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(names, critical=False).sign(secret, hashes.SHA256())
-    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
-    (folder / "key.pem").write_bytes(secret.private_bytes(pem, pkcs8, serialization.NoEncryption()))
-    return folder / "cert.pem", folder / "key.pem"
 
 
 def test_tls_needs_a_certificate_that_the_client_trusts(server, bundle, local, x, tmp_path):

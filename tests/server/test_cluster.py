@@ -50,11 +50,14 @@ def two_nodes():
     assert ray.returncode == 0
 
 
-def test_two_nodes_give_one_machines_result_and_survive_the_loss_of_either(two_nodes, wide, key):
+def test_two_nodes_give_one_machines_result_and_survive_the_loss_of_either(
+    two_nodes, wide, key, tmp_path
+):
     """One test, because a cluster is dear to start and each loss leaves less of it."""
     cluster, command = two_nodes
     local, x = pcmm.load(wide, model=network(), simulate=True), torch.randn(3, 8, 20, 20)
-    arguments = ["serve", wide, "--port", 0, "--ray", cluster["address"]]
+    (link := tmp_path / "current.pcmm").symlink_to(wide)
+    arguments = ["serve", link, "--port", 0, "--ray", cluster["address"]]
     with (
         in_process(*arguments, variables=cluster["variables"]) as server,
         ThreadPoolExecutor() as pool,
@@ -70,6 +73,16 @@ def test_two_nodes_give_one_machines_result_and_survive_the_loss_of_either(two_n
         body = key.public_key.encrypt(integers(2, 8, 20, 20)).to_bytes()
         refused = server.evaluate(0, altered(body, points=peek(body).array("points") | 4))
         assert (refused.status_code, server.metric("pcmm_ray_workers")) == (400, 2)
+
+        link.unlink()
+        link.symlink_to(tmp_path / "next.pcmm")
+        pcmm.export(pcmm.convert(network()), tmp_path / "next.pcmm")
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: server.metric("pcmm_reloads_total", outcome="complete"))
+        local = pcmm.load(link, model=network(), simulate=True)
+        private = pcmm.load(server.url, model=network(), token=TOKEN, timeout=PATIENCE)
+        assert torch.equal(private(x[:2]), local(x[:2]))
+        assert shards(server, "answered") == 6
 
         def survives(loss, batch):
             """The workers are frozen, so the loss comes while they hold the request."""

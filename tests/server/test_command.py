@@ -1,9 +1,12 @@
 """`pcmm serve` as a process: its signals, its death and return, and what it refuses to start on."""
 
+import contextlib
 import http.client
+import json
 import signal
 import socket
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,9 +21,11 @@ from tests.server.parties import (
     PATIENCE,
     SAMPLE,
     TOKEN,
+    Address,
     in_process,
     in_thread,
     network,
+    self_signed,
     wait_until,
 )
 
@@ -46,7 +51,9 @@ def test_sigterm_answers_the_request_in_flight_and_the_token_is_never_printed(bu
     expected = evaluator("3", pcmm.EncryptedTensor.from_bytes(body))
     assert torch.equal(key.decrypt(got), key.decrypt(expected))
     assert out == f"Digest {read_manifest(bundle).digest}\nA token is needed.\n"
-    assert err == "Stopping, once the requests in flight are answered.\n"
+    assert "Stopping, once the requests in flight are answered.\n" in err
+    assert ("status=401" in err, "route=/v1/layers/{index} status=200" in err) == (True, True)
+    assert TOKEN not in err
 
 
 def test_a_second_signal_abandons_the_requests_in_flight(bundle):
@@ -73,6 +80,64 @@ def test_killing_and_restarting_the_server_mid_run_gives_the_right_answer(bundle
         assert not result.done()
         with in_thread(bundle, port=server.port, token=TOKEN):
             assert torch.equal(result.result(), local(x))
+
+
+def test_sighup_reloads_bundles_tokens_and_certificate_and_the_log_is_json(
+    bundle, other_bundle, tmp_path
+):
+    (link := tmp_path / "current.pcmm").symlink_to(bundle)
+    (clients := tmp_path / "clients.toml").write_text('[ann]\ntoken = "hush-a"')
+    cert, key = self_signed(tmp_path)
+    options = ["--clients", clients, "--log-format", "json", "--tls-cert", cert, "--tls-key", key]
+    with in_process("serve", link, f"b={bundle}", "--port", 0, *options) as server:
+        ann, ben = Address(server.url, "hush-a"), Address(server.url, "hush-b")
+        assert server.get("/models").status_code == 401  # PCMM_TOKEN is set, and ignored
+        assert list(ann.get("/models").json()) == ["current", "b"]
+        link.unlink()
+        link.symlink_to(other_bundle)
+        clients.write_text('[ben]\ntoken = "hush-b"')
+        self_signed(tmp_path)
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: ben.get("/models").is_success and ben.metric("pcmm_reloads_total"))
+        assert ann.get("/models").status_code == 401
+        options = {"token": ben.token, "ca_file": cert, "digest": read_manifest(link).digest}
+        pcmm.load(f"{server.url}/models/current", model=network(), **options)
+        server.process.terminate()
+        out, err = server.process.stdout.read(), server.process.stderr.read()
+    assert f" at {server.url}/models/current\n" in out
+    lines = [json.loads(line) for line in err.splitlines()]
+    assert {line.get("client") for line in lines} == {None, "ann", "ben"}
+    assert "Reloaded." in [line.get("message") for line in lines]
+    assert "hush" not in err
+
+
+def test_neither_few_file_descriptors_nor_a_log_that_nobody_reads_stops_the_server(bundle, body):
+    few_files = ["sh", "-c", 'ulimit -n 40 && exec "$@"', "sh"]
+    with in_process("serve", bundle, "--port", 0, prefix=few_files) as server:
+        with contextlib.ExitStack() as stack:
+            for _ in range(50):
+                stack.enter_context(server.connect())
+            assert server.evaluate(LINEAR, body).status_code == 200
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as asking:
+            for _ in range(500):  # more lines than a pipe holds
+                asking.request("GET", "/v1/limits")
+                assert b"token" in asking.getresponse().read()
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+        err = server.process.stderr.read()
+    assert "`ulimit -n` is 40, so the server takes 20 connections" in err
+    assert (err.count("connections are taken"), "Traceback" in err) == (1, False)
+
+
+def test_a_server_imports_no_torch_and_no_cluster_code(bundle, body):
+    variables = {"PYTHONPROFILEIMPORTTIME": "1"}
+    with tempfile.NamedTemporaryFile("r") as report:
+        into = ["sh", "-c", 'exec "$@" 2>"$0"', report.name]
+        with in_process("serve", bundle, "--port", 0, variables=variables, prefix=into) as server:
+            assert server.evaluate(LINEAR, body).status_code == 200
+        imported = {line.split()[-1] for line in report if line.startswith("import time")}
+    assert "pcmm_torch._server.app" in imported
+    assert not imported & {"torch", "ray", "onnx", "pcmm_torch._server.cluster"}
 
 
 @pytest.fixture
@@ -105,6 +170,10 @@ def refusal(capsys, monkeypatch, bundle):
         (["--tls-cert", __file__, "--tls-key", "absent.pem"], "absent.pem: No such file"),
         (["--tls-cert", __file__, "--tls-key", __file__], "are not a certificate and its key"),
         (["--token-file", __file__], "must hold only the token"),
+        (["--clients", __file__], "not valid TOML"),
+        (["--clients", "absent.toml"], "absent.toml: No such file"),
+        (["--clients", "a", "--token-file", "b"], "not allowed with"),
+        (["--usage-file", "usage"], "needs --clients"),
         (["--ray-workers", "2"], "needs --ray"),
         (["--ray", "auto"], "`local`, or the HOST:PORT"),
         (["--ray", "ray://127.0.0.1:10001"], "`local`, or the HOST:PORT"),
@@ -112,6 +181,11 @@ def refusal(capsys, monkeypatch, bundle):
 )
 def test_a_bad_option_is_one_line(refusal, arguments, message):
     assert message in refusal(*arguments)
+
+
+def test_two_bundles_of_one_name_are_refused(capsys, bundle, other_bundle):
+    assert main(["serve", str(bundle), str(other_bundle), "--port", "0"]) == 1
+    assert "would both be served as 'net'" in capsys.readouterr().err
 
 
 def test_a_token_or_consent_opens_the_other_interfaces(refusal, monkeypatch, tmp_path):
@@ -143,8 +217,8 @@ def test_a_missing_extra_is_named(refusal, monkeypatch, package, arguments, extr
     assert f"pip install '.[{extra}]'" in refusal(*arguments)
 
 
-def test_a_client_without_httpx_names_the_extra(monkeypatch, server):
-    monkeypatch.setitem(sys.modules, "httpx", None)
+def test_a_client_without_h11_names_the_extra(monkeypatch, server):
+    monkeypatch.setitem(sys.modules, "h11", None)
     for module in ("remote", "http"):
         monkeypatch.delitem(sys.modules, f"pcmm_torch._client.{module}", raising=False)
     with pytest.raises(ImportError, match=r"pip install '\.\[serve\]"):

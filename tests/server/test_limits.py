@@ -1,15 +1,14 @@
 """Each limit refuses before any work is done, and a busy server still answers health checks."""
 
-import http.client
-import json
+import itertools
 import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import gmpy2
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch import paillier
@@ -21,22 +20,9 @@ from tests.server.parties import (
     in_thread,
     integers,
     network,
+    reply_on,
     wait_until,
 )
-
-
-def reply_on(connection):
-    reply = http.client.HTTPResponse(connection)
-    reply.begin()
-    return reply.status, reply.getheader("retry-after"), json.load(reply)["detail"]
-
-
-@pytest.fixture(scope="module")
-def expanding(tmp_path_factory):
-    """A layer whose reply is about 2,500 times its request."""
-    path = tmp_path_factory.mktemp("served") / "expanding.pcmm"
-    pcmm.export(pcmm.convert(nn.Sequential(nn.ConvTranspose2d(1, 1, 1, stride=50))), path)
-    return path
 
 
 def test_the_limits_are_stated(bundle):
@@ -147,8 +133,10 @@ def test_a_request_whose_client_has_left_is_not_computed(bundle, body, brake):
 
 
 def paillier_body(bits, count=1):
-    """Encryptions of zero under an odd modulus of `bits` bits, which is all that a server sees."""
-    public_key = paillier.PublicKey(2 ** (bits - 1) + 1)
+    """Encryptions of zero under a modulus of `bits` bits that has no plain flaw."""
+    sieve = gmpy2.primorial(2**18)
+    odd = itertools.count(3 << (bits - 2) | 1, 2)
+    public_key = paillier.PublicKey(next(n for n in odd if gmpy2.gcd(n, sieve) == 1))
     ones = public_key._scheme.zeros(36 * count)
     x = pcmm.EncryptedTensor(public_key, ones, (count, 36), np.array(1.0), 1, "int64", fresh=True)
     return x.to_bytes()
@@ -175,3 +163,10 @@ def test_paillier_keys_are_of_2048_to_4096_bits_and_weigh_by_their_size(bundle, 
         assert server.evaluate(LINEAR, many).status_code == 200
     with in_thread(bundle, paillier=True) as server:
         assert server.evaluate(LINEAR, paillier_body(4096)).status_code == 200
+
+
+def test_a_paillier_key_that_anyone_could_break_is_refused(bundle):
+    weak = altered(paillier_body(2048), public_key=f"{2**2047 + 1:x}")
+    with in_thread(bundle, paillier=True) as server:
+        reply = server.evaluate(LINEAR, weak)
+    assert (reply.status_code, "has a factor below" in reply.text) == (400, True)

@@ -18,7 +18,7 @@ import pcmm_torch as pcmm
 from pcmm_torch._io.container import peek
 from tests.server.parties import CONV, LINEAR, SAMPLE, TOKEN, altered, in_thread, integers
 
-GUARDED = ["/v1/manifest", "/v1/client", "/v1/limits", "/metrics"]
+GUARDED = ["/v1/manifest", "/v1/client", "/v1/limits", "/models", "/metrics"]
 
 
 def test_a_reply_is_the_integer_product(server, bundle, key):
@@ -124,7 +124,7 @@ def reshaped(*shape):
         (lambda body: altered(body, format="pcmm.plan"), 400, "pcmm.plan"),
         (lambda body: altered(body, note="x" * 10_000), 400, "header has 10,"),
         (lambda body: altered(body, scheme="rsa"), 422, "rsa"),
-        (lambda body: altered(body, bound=str(2**40)), 422, "can be decrypted"),
+        (lambda body: altered(body, bound=str(2**40)), 422, "can be decrypted only"),
         (lambda body: altered(body, dtype="float32", scale=np.ones((3, 1))), 422, "scales"),
         (reshaped(3, 35), 422, r"shape \(3, 35\).*takes \(\.\.\., 36\)"),
         (reshaped(), 422, r"shape \(\)"),
@@ -137,6 +137,25 @@ def test_a_bad_body_gets_its_reason_and_the_server_goes_on(server, body, spoil, 
     assert re.search(reason, reply.json()["detail"])
     assert server.evaluate(LINEAR, body).status_code == 200
     assert server.metric("pcmm_queue_bytes") == server.metric("pcmm_queue_requests") == 0
+
+
+def test_no_bound_in_a_reply_or_a_refusal_shows_more_of_the_weights_than_the_manifest(
+    bundle, other_bundle, body
+):
+    evaluators = [pcmm.Evaluator(each) for each in (bundle, other_bundle)]
+    (stated,) = {each._manifest.layers["3"].gain for each in evaluators}
+    norms = sorted({each._kernels["3"].gain for each in evaluators})
+    assert len(norms) == 2
+    edges = [power // gain for power in (2**24, 2**40) for gain in (*norms, stated)]
+    requests = [altered(body, bound=str(edge + step)) for edge in edges for step in (0, 1)]
+
+    def seen(folder):
+        with in_thread(folder) as server:
+            replies = [server.evaluate(LINEAR, request) for request in requests]
+        assert {reply.status_code for reply in replies} == {200, 422}
+        return [peek(r.content).text("bound") if r.is_success else r.text for r in replies]
+
+    assert seen(bundle) == seen(other_bundle)
 
 
 @pytest.mark.parametrize("index", ["2", "-1", "01", "scores", "9" * 5000, "%1B%5B2J"])

@@ -1,7 +1,8 @@
-"""Serve a bundle over HTTP: apply its weights to ciphertexts, for clients who keep their keys.
+"""Serve bundles over HTTP: apply their weights to ciphertexts, for clients who keep their keys.
 
-The server has no secret key, keeps nothing between requests, and never gives out its half of the
-bundle. SIGTERM or Ctrl-C stops it once the requests in flight are answered.
+The server has no secret key, keeps no session, and never gives out its half of a bundle. Each
+bundle answers under /models/NAME, and a single one at the root too. SIGHUP reads the bundles and
+tokens again. SIGTERM or Ctrl-C stops the server once the requests in flight are answered.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
-from ..._bundle.protocol import PAILLIER_BITS, Limits
+from ..._bundle.protocol import MAX_CONNECTIONS, PAILLIER_BITS, Limits
 from ..._display.terminal import format_count
 from ..._io.extras import require
 from .. import _arguments, _serving
@@ -21,6 +22,7 @@ EXAMPLES = """
 pcmm serve net.pcmm
 pcmm serve net.pcmm --host 0.0.0.0 --token-file token \\
     --tls-cert cert.pem --tls-key key.pem
+pcmm serve mlp.pcmm digits=cnn.pcmm --clients clients.toml
 pcmm serve net.pcmm --max-body 16M --max-work 200M
 pcmm serve net.pcmm --ray local
 """
@@ -48,11 +50,44 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 30 or 0.5")
 
 
+def _source(text: str) -> tuple[Path, str | None]:
+    """A folder that exists is itself, even with = in its name."""
+    name, equals, folder = text.partition("=")
+    if equals and folder and "/" not in name and not Path(text).expanduser().exists():
+        return Path(folder).expanduser(), name
+    return Path(text).expanduser(), None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = _arguments.whole_number(1, 1024)
-    parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a folder from `pcmm export`")
+    parser.add_argument(
+        "bundles",
+        nargs="+",
+        type=_source,
+        metavar="[NAME=]BUNDLE",
+        help="a folder from `pcmm export`, or a folder of those; NAME defaults to the folder's",
+    )
     _serving.add_listening(parser)
-    add_token_file(parser)
+    access = parser.add_mutually_exclusive_group()
+    add_token_file(access)
+    access.add_argument(
+        "--clients",
+        type=Path,
+        metavar="FILE",
+        help='a TOML file that has, for each client, [NAME], token = "..." and any quota = SAMPLES',
+    )
+    parser.add_argument(
+        "--usage-file",
+        type=Path,
+        metavar="FILE",
+        help="keep what clients have used of their quotas here, so that it outlasts a restart",
+    )
+    parser.add_argument(
+        "--log-format",
+        choices=["text", "json"],
+        default="text",
+        help="of the log on standard error, which has a line for each request (default: text)",
+    )
     parser.add_argument(
         "--paillier",
         action="store_true",
@@ -70,6 +105,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{meaning} (default: {format_count(default).replace(' ', '')})",
         )
     limits.add_argument(
+        "--max-connections",
+        type=_amount,
+        default=MAX_CONNECTIONS,
+        metavar="N",
+        help="connections open at once (default: %(default)s)",
+    )
+    limits.add_argument(
         "--upload-timeout",
         type=_seconds,
         default=Limits.upload_timeout,
@@ -83,10 +125,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=count,
         default=2,
         metavar="N",
-        help="requests computed at once (default: %(default)s)",
+        help="requests of like size computed at once (default: %(default)s)",
     )
     computing.add_argument(
-        "--threads", type=count, metavar="N", help="threads for each (default: one for each core)"
+        "--threads",
+        type=count,
+        metavar="N",
+        help="threads for each (default: one for each core that the process may use)",
     )
     computing.add_argument(
         "--ray",
@@ -106,21 +151,27 @@ def run(options: argparse.Namespace) -> None:
         require("ray", "ray", purpose="--ray")
     elif options.ray_workers is not None:
         raise ValueError("--ray-workers needs --ray")
+    if options.usage_file is not None and options.clients is None:
+        raise ValueError("--usage-file needs --clients, whose quotas it counts against")
     if options.paillier:
         require("paillier", "gmpy2", purpose="--paillier")
 
-    def bundle() -> Path:
+    def bundles() -> list[tuple[Path, str | None]]:
         from ..._io.limits import set_threads
 
         if options.threads is not None:
             set_threads(options.threads)
-        return Path(options.bundle).expanduser()
+        return list(options.bundles)
 
     limits = {field.name: getattr(options, field.name) for field in dataclasses.fields(Limits)}
     _serving.serve(
         options,
-        bundle,
+        bundles,
         Limits(**limits),
+        clients=options.clients,
+        usage_file=options.usage_file,
+        log_format=options.log_format,
+        max_connections=options.max_connections,
         paillier=options.paillier,
         concurrency=options.concurrency,
         ray=options.ray,
