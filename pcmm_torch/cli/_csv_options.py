@@ -1,4 +1,4 @@
-"""The options that settle what a CSV file leaves open."""
+"""The options that settle what a table's file leaves open."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from . import _arguments
 
 if TYPE_CHECKING:
-    from .data.table import CsvOptions
+    from .data.records import CsvOptions
 
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
 _MARKS = {"point": ".", "comma": ","}
@@ -23,8 +23,16 @@ def _delimiter(text: str) -> str:
     return delimiter
 
 
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no encoding, as cp1251 is") from None
+    return text
+
+
 def add_csv_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("CSV files (by default, worked out from the file)")
+    group = parser.add_argument_group("tables (by default, worked out from the file)")
     group.add_argument(
         "--columns",
         type=lambda text: tuple(name.strip() for name in text.split(",")),
@@ -41,10 +49,17 @@ def add_csv_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="leave out the first N lines",
     )
+    group.add_argument(
+        "--encoding",
+        type=_encoding,
+        metavar="E",
+        help="such as cp1251 or shift_jis (default: Unicode, or else Windows-1252)",
+    )
+    group.add_argument("--sheet", metavar="NAME", help="the sheet to read from a workbook")
 
 
 def csv_options(options: argparse.Namespace) -> CsvOptions:
-    from .data.table import CsvOptions
+    from .data.records import CsvOptions
 
-    mark = _MARKS.get(options.decimal)
-    return CsvOptions(options.delimiter, mark, options.skip_lines, options.columns)
+    stated = options.skip_lines, options.columns, options.encoding, options.sheet
+    return CsvOptions(options.delimiter, _MARKS.get(options.decimal), *stated)

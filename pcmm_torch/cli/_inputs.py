@@ -10,8 +10,8 @@ from .._io.limits import read_file
 from ._feeds import Call, calls_for
 from ._pixels import PixelOptions, from_picture, scale_array
 from .data.images import Picture
+from .data.records import CsvOptions
 from .data.sources import Source, read_data
-from .data.table import CsvOptions
 
 if TYPE_CHECKING:
     from .._onnx.run.ports import Port

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._feeds import Shape, describe_port, has_batch_axis
-from .data.images import Picture, resized
+from .data.images import Picture
 from .data.sources import Source
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _channel_axis(port: Port, stated: str | None) -> int:
 
 def from_picture(picture: Picture, name: str, port: Port, options: PixelOptions) -> Source:
     """One sample for `port`."""
-    shape, (rows, columns, own_channels) = _sample_shape(port), picture.colour.shape
+    shape, (rows, columns, own_channels) = _sample_shape(port), picture.shape
     size = f"{name} has the shape ({rows}, {columns}), in pixels high and wide"
     if len(shape) == 3:
         first = _channel_axis(port, options.channels) == -3
@@ -76,11 +76,9 @@ def from_picture(picture: Picture, name: str, port: Port, options: PixelOptions)
     if channels not in _CHANNELS:
         raise ValueError(f"{size}, but {describe_port(port)}, which is no image's. Give it .npy.")
 
-    pixels = picture.pixels(channels, options.background)
-    if (height, width) != (rows, columns):
-        if not options.resize:
-            raise ValueError(f"{size}, but {describe_port(port)}. Give --resize to stretch it.")
-        pixels = resized(pixels, height, width)
+    if (height, width) != (rows, columns) and not options.resize:
+        raise ValueError(f"{size}, but {describe_port(port)}. Give --resize to stretch it.")
+    pixels = picture.pixels(channels, options.background, (height, width))
     colour, opacity = pixels[..., :3], pixels[..., 3:]
     colour = 255 - colour if options.invert else colour
     pixels = np.dstack([colour[..., ::-1] if options.bgr else colour, opacity])

@@ -15,8 +15,8 @@ from .._plan.matrix import Matrix
 from .._scheme.scheme import Indices
 from .._tensor import wire
 from ._titles import Titles, titles_of
+from .data.records import CsvOptions
 from .data.sources import is_safetensors, read_numbers
-from .data.table import CsvOptions
 
 
 class Weights(NamedTuple):

@@ -81,3 +81,10 @@ def test_a_dense_matrix_with_no_values_is_refused(sizes, tmp_path):
     (tmp_path / "m.mtx").write_text(f"%%MatrixMarket matrix array real general\n{sizes}\n")
     with pytest.raises(pcmm.FormatError, match="has no values"):
         read_matrix_market(tmp_path / "m.mtx")
+
+
+def test_unsigned_integers_are_read_as_far_as_int64_holds_them(tmp_path):
+    text = "%%MatrixMarket matrix coordinate unsigned-integer general\n1 2 1\n1 2 {}\n"
+    assert read(tmp_path, text.format(2**63 - 1)).toarray().tolist() == [[0, 2**63 - 1]]
+    with pytest.raises(pcmm.FormatError, match="out of range"):
+        read(tmp_path, text.format(2**63))

@@ -1,5 +1,8 @@
 """Opens a data file by what it holds, and says where in it a value stands."""
 
+import io
+import re
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,15 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._errors import FormatError
-from .arrays import NPY_MAGIC, ZIP_MAGIC, read_npy, read_npz
-from .images import Picture, is_image, read_image
-from .table import CsvOptions, Table, read_table
+from ..._io.limits import check_limit
+from .arrays import read_npy, read_npz, reading
+from .images import Picture, is_image
+from .records import CsvOptions
+from .sheets import parquet_as_csv, workbook_as_csv
+from .table import Table, Wanted, read_table
 
 _OTHER_FORMATS = {
-    b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
-    b"\xd0\xcf\x11\xe0": "is an Excel workbook. Save its sheet as CSV.",
-    b"PAR1": "is Parquet. Save its columns as CSV or .npy.",
-    b"-----BEGIN": "is a key, where data is needed.",
+    rb"\Z": "is empty. Save it again.",
+    rb"\x1f\x8b": "is compressed with gzip. Unpack it first.",
+    rb"\xd0\xcf\x11\xe0": "is an old or encrypted Excel workbook. Save it as .xlsx or CSV.",
+    rb"\0...ftyp(?:he[iv]|m[is]f1|avi)": "is a HEIC or AVIF photograph. Save it as JPEG or PNG.",
+    rb"-----BEGIN": "is a key, where data is needed.",
+    rb"....\0\0\0\0\{": "is a safetensors file, such as a ciphertext, and not plain data",
 }
 
 
@@ -34,8 +42,7 @@ class Source(NamedTuple):
     def place(self, index: tuple[int, ...]) -> str:
         if self.table is None:
             return f"index {list(index)} of {self.name}"
-        row, column = index
-        return f"line {self.table.lines[row]}, column {self.table.columns[column]} of {self.name}"
+        return self.table._replace(names=None).place(index[0], index[1], self.name)
 
     def refuse_any(self, wrong: NDArray[np.bool_], problem: str) -> None:
         """Raise for the first value that `wrong` marks."""
@@ -44,35 +51,47 @@ class Source(NamedTuple):
             raise FormatError(f"{self.place(index)} is {str(self.values[index])[:60]}, {problem}")
 
 
+Content = Source | dict[str, Source] | Picture
+
+
 def is_safetensors(data: bytes) -> bool:
     """Whether the data starts with a length, whose top bytes no text has, and then JSON."""
     return data[4:9] == b"\0\0\0\0{"
 
 
-def read_data(data: bytes, path: Path, options: CsvOptions) -> Source | dict[str, Source] | Picture:
-    """The content of a .npy or CSV file, of an .npz file, or of an image."""
-    name, suffix = repr(str(path)), path.suffix.lower()
-    if not data:
-        raise FormatError(f"{name} is empty. Save it again.")
+def read_data(data: bytes, path: Path, options: CsvOptions, want: Wanted | None = None) -> Content:
+    """The content of a table or a .npy file, of an .npz file, or of an image."""
+    content = _open(data, repr(str(path)), path.suffix.lower(), options, want)
+    if (options.columns or (want and want.keep)) and not getattr(content, "table", None):
+        raise ValueError(f"--columns and --keep are for a table, and {str(path)!r} is none")
+    return content
+
+
+def _open(data: bytes, name: str, suffix: str, options: CsvOptions, want: Wanted | None) -> Content:
     for magic, problem in _OTHER_FORMATS.items():
-        if data.startswith(magic):
+        if re.match(magic, data, re.DOTALL):
             raise FormatError(f"{name} {problem}")
-    if is_safetensors(data):
-        raise FormatError(f"{name} is a safetensors file, such as a ciphertext, and not plain data")
-    zipped = data.startswith(ZIP_MAGIC)
-    if not (
-        zipped or data.startswith(NPY_MAGIC) or is_image(data, suffix) or suffix in (".npy", ".npz")
-    ):
-        table = read_table(data, name, options)
-        return Source(name, table.values, table)
-    if options.columns is not None:
-        raise ValueError(f"--columns chooses among the columns of a CSV file, and {name} is none")
-    if zipped:
-        arrays = read_npz(data, name)
-        return {key: Source(f"{key[:80]!r} in {name}", array) for key, array in arrays.items()}
-    if is_image(data, suffix) and not data.startswith(NPY_MAGIC):
-        return read_image(data, name)
-    return Source(name, read_npy(data, name))
+    converted = options._replace(delimiter=",", encoding="utf_8")
+    if data.startswith((b"PK\3\4", b"PK\5\6")):
+        with reading(name, "is not a whole .npz file or workbook"):
+            archive = zipfile.ZipFile(io.BytesIO(data))
+            size, members = sum(m.file_size for m in archive.infolist()), archive.namelist()
+            check_limit("max_file_bytes", size, f"{name} unpacks to {size} bytes")
+            if members and all(member.endswith(".npy") for member in members):
+                arrays = read_npz(archive, name).items()
+                return {key: Source(f"{key[:80]!r} in {name}", array) for key, array in arrays}
+            if "xl/workbook.xml" not in members:
+                raise FormatError(f"{name} is a zip file, but no .npz or .xlsx. Save it as CSV.")
+            data, options = workbook_as_csv(data, name, options.sheet), converted
+    elif data.startswith(b"PAR1"):
+        with reading(name, "is not a whole Parquet file"):
+            data, options = parquet_as_csv(data, name), converted._replace(has_header=True)
+    elif data.startswith(b"\x93NUMPY") or (suffix in (".npy", ".npz") and not is_image(data, "")):
+        return Source(name, read_npy(io.BytesIO(data), len(data), name))
+    elif is_image(data, suffix):
+        return Picture(data, name)
+    table = read_table(data, name, options, want)
+    return Source(name, table.values, table)
 
 
 def read_numbers(data: bytes, path: Path, options: CsvOptions) -> Source:

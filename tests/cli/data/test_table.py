@@ -103,6 +103,15 @@ def test_a_bad_cell_is_refused_by_line_and_column_even_in_the_first_row(row, cel
         (",a,b\n0,1,2\n", "index that pandas"),
         ("0,1,2\n.5,.6,.7\n", "may number the columns"),
         ('1,"2\n3,4\n', "line 1 .* quotes"),
+        ("0,1\n7.5,8.25\n", "may number the columns"),
+        ("2021,2022\n7,8\n", "may number the columns"),
+        ("400,410,420,430\n.1,.2,.3,.4\n", "may number the columns"),
+        ("a b\n1.200 3\n2.500 4\n", "may mean 1.2 or 1200"),
+        ("1.200|3\n", "may mean 1.2 or 1200"),
+        ("1 200,5\n2 300,25\n", "line 1 .* may be one number or 2"),
+        ("300,25\n1\u00a0200,5\n", "line 2 .* may be one number or 2"),
+        ("1'200,5\n", "may be one number or 2"),
+        ("a\n1\x002\n", "line 2 holds"),
         ("1,1e999\n", "line 1, column 2 .* no float can hold"),
         ("a,b\n", "no rows of numbers"),
         ("\n\n", "holds nothing"),
@@ -125,6 +134,11 @@ def test_what_could_be_misread_is_refused(data, words):
         ("1,5\n2,05\n", {"delimiter": ";"}, [[1.5], [2.05]]),
         ("a,b\nkg,m\n1,2\n", {"skip_lines": 2}, [[1, 2]]),
         ("0,1,2\n.5,.6,.7\n", {"skip_lines": 0}, [[0, 1, 2], [0.5, 0.6, 0.7]]),
+        ("1 200,5\n2 300,25\n", {"delimiter": ";"}, [[1200.5], [2300.25]]),
+        ("1 200,5\n2 300,25\n", {"decimal": ","}, [[1200.5], [2300.25]]),
+        ("1 200,5\n", {"delimiter": " "}, [[1, 200.5]]),
+        ("a b\n1.200 3\n", {"decimal": ","}, [[1200, 3]]),
+        ("ж;я\n1;2\n".encode("cp1251"), {"encoding": "cp1251", "columns": ("Я",)}, [[2]]),
         (",a,b\n0,1,2\n", {"columns": ("B", "2")}, [[2, 1]]),
         ('at,site,t\n2024-01-02 10:00,"N, up",1.5\n', {"columns": ("t",)}, [[1.5]]),
     ],
@@ -133,9 +147,68 @@ def test_the_option_that_a_message_names_settles_it(data, options, values):
     assert read(data, **options).values.tolist() == values
 
 
-def test_a_row_of_totals_is_refused_though_its_label_is_not_read():
-    with pytest.raises(pcmm.FormatError, match=r"line 4 .* totals"):
-        read("site,t\na,1\nb,2\nTotal,3\n", columns=("t",))
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("region,2021,2022\nnorth,7,8\n", "2,3"),
+        ("region,2021,2022\nnorth,7,8\n", "2021,2022"),
+        ("id,0,1\n5,7,8\n", "2,3"),
+        (",0,1\n0,7,8\n", "2,3"),
+        ("a,b,2021\n5,7,8\n", "b,2021"),
+    ],
+)
+def test_a_header_of_numbers_is_no_sample(text, columns):
+    table = read(text, columns=tuple(columns.split(",")))
+    assert (table.values.tolist(), table.lines) == ([[7, 8]], [2])
+
+
+def test_a_word_above_a_column_of_numbers_casts_doubt_though_it_is_not_read():
+    with pytest.raises(pcmm.FormatError, match=r"line 1 .* may be data"):
+        read("id,25,50\n1,7,8\n", columns=("2", "3"))
+
+
+@pytest.mark.parametrize("text", ["0\n7.5\n", "0,1\n7,8\n", "1,2,3\n.5,.6,.7\n", "1 200\n2 300\n"])
+def test_a_lesser_doubt_is_a_note_that_names_the_option(text):
+    table = read(text)
+    assert table.lines == [1, 2]
+    assert "give --" in table.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [
+        ("x,1,2/y,3,4/Total,9,9", 4),
+        ("x,1,2/y,3,4/Total (2 sites),4,6", 4),
+        ("x,1,2/y,3,4/All sites,4,6", 4),
+        ("x,1,2/y,3,4/Mean of both,2,3", 4),
+        ("x,1,2/y,3,4/North total,4,6/z,5,5", 4),
+        ("Total of all,4,6/x,1,2/y,3,4", 2),
+        ("x,1,2/y,3,4/z,1,1/,5,7", 5),
+        ("x,1,2/y,3,4/z,1,1/Yhteensä,5,7", 5),
+    ],
+)
+def test_a_row_of_totals_is_refused_though_its_label_is_not_read(rows, line):
+    with pytest.raises(pcmm.FormatError, match=f"line {line} .* totals"):
+        read("site,a,b\n" + rows.replace("/", "\n"), columns=("a", "b"))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["x,1,2/y,3,4/z,4,6", "x,1,2/y,3,4/Total Recall,5,5", "average,1,2/good,3,4/average,5,9"],
+)
+def test_a_sample_that_only_resembles_a_total_is_read(rows):
+    assert read("site,a,b\n" + rows.replace("/", "\n"), columns=("a", "b")).lines == [2, 3, 4]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-32-be"])
+def test_a_short_file_is_never_taken_for_another_encoding(encoding):
+    table = read("Größe;€\n1\u2019200;1\xa0300\n".encode(encoding))
+    assert (table.names, table.values.tolist()) == (["Größe", "€"], [[1200, 1300]])
+
+
+def test_a_table_behind_thousands_of_empty_columns_is_found():
+    margin = "," * 10_000
+    assert read(f"{margin}a,b\n{margin}1,2\n").values.tolist() == [[1, 2]]
 
 
 def test_an_unknown_column_lists_the_known_ones():
