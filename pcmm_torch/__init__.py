@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ._bundle.evaluator import Evaluator
     from ._convert.conversion import convert
     from ._elgamal.backend import backends, use_backend
+    from ._elgamal.compact import CompactTensor
     from ._elgamal.keys import PublicKey, SecretKey
     from ._export import export
     from ._io.limits import get_limits, set_limits
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Client": "._onnx.run.client",
+    "CompactTensor": "._elgamal.compact",
     "EncryptedTensor": "._tensor.tensor",
     "Evaluator": "._bundle.evaluator",
     "Plan": "._tensor.plan",
@@ -57,6 +59,7 @@ _TORCH_HOMES = {
 
 __all__ = [
     "Client",
+    "CompactTensor",
     "DecryptionError",
     "EncryptedConv",
     "EncryptedLinear",

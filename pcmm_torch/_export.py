@@ -24,6 +24,7 @@ def export(
     only: Only = None,
     method: str = "auto",
     overwrite: bool = False,
+    commit: bool = False,
 ) -> Report:
     """Write a bundle: a folder with the weights in a server half, and the rest in a client half.
 
@@ -36,6 +37,8 @@ def export(
         weight_bits, activation_bits, only, method: As in `convert`, for ONNX only. Layers have
             the names of their nodes, and a function for `only` is given a name and a node.
         overwrite: Replace a bundle that is at `path`. Nothing else is ever replaced.
+        commit: Put commitments to the weights in the client half, for `load(verify=True)`. They
+            give away the weights of a layer that has few outputs.
     """
     options = {
         "weight_bits": (weight_bits, DEFAULT_WEIGHT_BITS),
@@ -43,6 +46,8 @@ def export(
         "only": (only, None),
         "method": (method, "auto"),
     }
+    if not isinstance(commit, bool):
+        raise TypeError(f"commit must be True or False, not {commit!r}.")
     check_destination(path, overwrite)
     if (torch := loaded_torch()) and isinstance(model, torch.nn.Module):
         for name, (value, default) in options.items():
@@ -53,11 +58,13 @@ def export(
                 )
         from ._convert.client_half import cut_module
 
-        cut = cut_module(model)
+        cut = cut_module(model, commit)
     elif isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
         from ._onnx.export.cutting import cut_model
 
-        cut = cut_model(cast("ModelProto", model), weight_bits, activation_bits, only, method)
+        cut = cut_model(
+            cast("ModelProto", model), weight_bits, activation_bits, only, method, commit
+        )
     else:
         raise TypeError(
             f"export takes a converted model or an ONNX file's path, not a {type(model).__name__}."

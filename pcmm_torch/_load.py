@@ -7,7 +7,7 @@ from torch import nn
 
 from ._bundle.manifest import Manifest
 from ._client.link import Link
-from ._client.product import Transport
+from ._client.product import Compactness, Transport
 from ._client.source import Build, open_bundle
 from ._convert.client_half import restore_module
 from ._io.atomic import StrPath
@@ -25,6 +25,8 @@ def load(
     digest: str | None = None,
     ca_file: StrPath | None = None,
     timeout: float = 60,
+    compact: Compactness = "auto",
+    verify: bool = False,
 ) -> Any:
     """The key holder's module for a bundle, in eval mode: plain tensors in and out.
 
@@ -39,6 +41,9 @@ def load(
         digest: The digest that the bundle must have, as `pcmm inspect` prints it.
         token, ca_file, timeout: For a URL: the bearer token, the certificates to trust, and the
             seconds to wait for a reply.
+        compact: As in `convert`. With "auto", a function given as `evaluator` never gets them.
+        verify: Accept only the exact results of the weights that the bundle commits to. It implies
+            `compact=True`, and needs `export(commit=True)`. With a URL, give `digest` too.
     """
     return open_bundle(
         source,
@@ -50,6 +55,8 @@ def load(
         digest=digest,
         ca_file=ca_file,
         timeout=timeout,
+        compact=compact,
+        verify=verify,
     )
 
 

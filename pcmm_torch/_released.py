@@ -36,7 +36,9 @@ def _link(
     link: Any, key: Any, kernels: Any, residuals: Any, evaluator: Any, simulate: bool, **_: Any
 ) -> None:
     transport = None if isinstance(evaluator, _Unused) else evaluator
-    link.__init__(key=key.generate(), transport=transport, simulate=simulate)
+    link.__init__(
+        key=key.generate(), transport=transport, simulate=simulate, compact=not transport and "auto"
+    )
     link.kernels.update(kernels)
     link.residuals.update({name: residual.numpy() for name, residual in residuals.items()})
 

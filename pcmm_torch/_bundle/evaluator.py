@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+from typing import TypeVar
 
 import numpy as np
 
 from .._display.progress import Progress
+from .._elgamal.compact import CompactTensor
 from .._io.atomic import StrPath
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry
 from .._plan.kernel import Kernel
@@ -15,6 +17,7 @@ from .folder import read_manifest
 from .server_half import read_kernels
 
 _KEPT_BLOCKS = 64
+_Request = TypeVar("_Request", EncryptedTensor, CompactTensor)
 
 
 class Evaluator:
@@ -29,24 +32,24 @@ class Evaluator:
         self._kernels = read_kernels(path, self._manifest)
         self._blocks: dict[tuple[str, range], Kernel] = {}
 
-    def __call__(
-        self, name: str, enc: EncryptedTensor, *, progress: Progress | None = None
-    ) -> EncryptedTensor:
+    def __call__(self, name: str, enc: _Request, *, progress: Progress | None = None) -> _Request:
         """The layer's integer weights applied to `enc`. The client adds the scales and the bias."""
         self._check(name, enc)
-        return apply_kernel(self._kernels[name], enc, progress)
+        return _applied(self._kernels[name].for_request(enc.shape), enc, progress)
 
-    def _check(self, name: str, enc: EncryptedTensor) -> None:
+    def _check(self, name: str, enc: EncryptedTensor | CompactTensor) -> None:
         layer = self._manifest.layer(name)
-        self._manifest.check_scheme(require_encrypted(enc, "an evaluator")._scheme.name)
+        if not isinstance(enc, CompactTensor):
+            require_encrypted(enc, "an evaluator")
+        self._manifest.check_scheme(enc._scheme.name)
         layer.output_shape(enc.shape)
 
-    def _block(self, name: str, rows: range, enc: EncryptedTensor) -> EncryptedTensor:
+    def _block(self, name: str, rows: range, enc: _Request) -> _Request:
         """The output features in `rows` alone, which is one of the layer's `row_blocks`."""
         self._check(name, enc)
         whole = self._kernels[name]
         if rows == range(whole.geometry.channel_shape[0]):
-            return apply_kernel(whole, enc)
+            return _applied(whole, enc)
         geometry, inputs = _part(whole.geometry, rows)
         if (kernel := self._blocks.get((name, rows))) is None:
             weights = whole.geometry.by_output(whole.weights)[rows.start : rows.stop]
@@ -56,11 +59,18 @@ class Evaluator:
             self._blocks[name, rows] = kernel
         if inputs is not None:
             channels = np.arange(inputs.start, inputs.stop)
-            enc = enc._picked(enc._positions.take(channels, -geometry.sample_dims))
-        return apply_kernel(kernel, enc)
+            positions = np.arange(enc.numel()).reshape(enc.shape)
+            enc = enc._picked(positions.take(channels, -geometry.sample_dims))
+        return _applied(kernel, enc)
 
     def __repr__(self) -> str:
         return f"Evaluator(layers={len(self._kernels)}, digest={self._manifest.digest!r})"
+
+
+def _applied(kernel: Kernel, enc: _Request, progress: Progress | None = None) -> _Request:
+    if isinstance(enc, CompactTensor):
+        return enc._through(kernel, progress)
+    return apply_kernel(kernel, enc, progress)
 
 
 def _part(geometry: Geometry, rows: range) -> tuple[Geometry, slice | None]:

@@ -25,6 +25,9 @@ MANIFEST_NAME = "manifest.json"
 SERVER_NAME = "server.safetensors"
 CLIENT_NAMES = {"onnx": "client.onnx", "pytorch": "client.safetensors"}
 
+COMPILING_COLUMNS = 5
+"""Compiling a plan takes about as long as this many products with one column."""
+
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 
@@ -78,20 +81,26 @@ class LayerFacts:
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         try:
-            return self.geometry.output_shape(shape)
+            return self.geometry.for_request(shape).output_shape(shape)
         except ValueError as error:
             raise ValueError(f"layer '{inert(self.name)}': {error}") from None
+
+    def is_set_up(self, shape: Sequence[int]) -> bool:
+        """Whether a request sets a convolution up. A linear layer's set-up is a usual request."""
+        return self.geometry.for_request(shape) is not self.geometry
 
     def reply_values(self, shape: Sequence[int]) -> int:
         return math.prod(self.output_shape(shape))
 
     def footprint(self, shape: Sequence[int]) -> int:
         """The ciphertexts that an input of `shape` causes to be made, the reply included."""
-        return self.geometry.footprint(shape)
+        return self.geometry.for_request(shape).footprint(shape)
 
     def work(self, shape: Sequence[int]) -> int:
         """An upper limit of the ciphertext additions for an input of `shape`."""
         geometry, per_column = self.geometry, self.additions
+        if self.is_set_up(shape):
+            return per_column * (shape[0] + COMPILING_COLUMNS)
         if isinstance(geometry, ConvGeometry) and geometry.transposed:  # overlaps are summed
             per_column += geometry.out_channels * math.prod(geometry.kernel_size)
         return per_column * geometry.columns(shape)

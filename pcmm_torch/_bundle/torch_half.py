@@ -1,7 +1,9 @@
 """`client.safetensors`, the client half of a PyTorch model: tensors and an outline, and no code."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,19 @@ from .writing import WholeLayer
 FORMAT = "pcmm.client"
 VERSION = 1
 
-_SCALES = ".scales.{}"  # no tensor of a model has a name that begins with a dot
+_LAYER_ARRAY = re.compile(r"\.(\w+)\.([0-9]+)")  # no tensor of a model begins with a dot
 
 
 def write_torch_half(
     path: Path, description: Mapping[str, Any], tensors: Arrays, layers: Sequence[WholeLayer]
 ) -> None:
-    scales = {_SCALES.format(index): layer.scale for index, layer in enumerate(layers)}
+    arrays = {
+        f".{kind}.{index}": array
+        for index, layer in enumerate(layers)
+        for kind, array in {"scales": layer.scale, **layer.extras}.items()
+    }
     fields = {"model": json.dumps(description, separators=(",", ":"))}
-    write_container(path, FORMAT, VERSION, fields, {**tensors, **scales})
+    write_container(path, FORMAT, VERSION, fields, {**tensors, **arrays})
 
 
 class TorchHalf(Container):
@@ -31,6 +37,9 @@ class TorchHalf(Container):
         self.expect(FORMAT, VERSION)
         self.description = Record.parse(self.text("model"), self.origin)
 
-    def scales(self, index: int) -> NDArray[Any]:
-        """The weight scales of the layer at `index` in the manifest."""
-        return self.array(_SCALES.format(index)).copy()
+    def layer_arrays(self, layers: Iterable[str]) -> dict[str, dict[str, NDArray[Any]]]:
+        """For each of the manifest's layers, its arrays by kind."""
+        found: defaultdict[str, dict[str, NDArray[Any]]] = defaultdict(dict)
+        for match in filter(None, map(_LAYER_ARRAY.fullmatch, self.names)):
+            found[match[2]][match[1]] = self.array(match[0]).copy()
+        return {name: found[str(index)] for index, name in enumerate(layers)}

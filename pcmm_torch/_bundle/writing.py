@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from .._display.progress import ProgressBar
@@ -9,6 +10,7 @@ from .._elgamal.points import MAX_BOUND
 from .._io.atomic import StrPath, write_atomically
 from .._io.limits import check_limit, power_of_two
 from .._io.plain import Floats
+from .._plan.geometry import Array
 from .._plan.kernel import Kernel
 from .._plan.matrix import Matrix
 from .._scheme.scheme import EC_ELGAMAL, SCHEMES
@@ -26,6 +28,8 @@ class WholeLayer(NamedTuple):
     weight_bits: int
     activation_bits: int
     input_bound: int
+    extras: Mapping[str, Array] = MappingProxyType({})
+    """Other arrays for the client half, by kind. A client ignores the kinds it does not know."""
 
 
 class Cut(NamedTuple):

@@ -1,7 +1,7 @@
 """The key holder's side of one layer, which needs no weights: batch, round, ask and rescale."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -12,7 +12,9 @@ from .._bundle.manifest import LayerFacts
 from .._bundle.writing import WholeLayer
 from .._display.progress import forward_pass
 from .._display.terminal import inert
-from .._errors import FormatError, RangeError
+from .._elgamal.commitment import commit
+from .._elgamal.compact import POINT_BYTES
+from .._errors import FormatError, RangeError, UnsupportedError
 from .._io.limits import check_shape
 from .._io.plain import Floats
 from .._io.record import REMEDY
@@ -47,23 +49,38 @@ class ClientLayer(Layer):
             )
 
     @classmethod
-    def of(cls, facts: LayerFacts, scale: Array, link: Link) -> Self:
-        """A bundle's layer, from its manifest and the scales in its client half."""
-        shape = facts.geometry.channel_shape[:1]
-        if scale.dtype != np.float64 or scale.shape != shape or not np.isfinite(scale).all():
-            raise FormatError(
-                f"the client half's scales for layer '{inert(facts.name, limit=200)}' are not "
-                f"{shape[0]} finite float64 values. {REMEDY}"
-            )
-        bits = facts.weight_bits, facts.activation_bits
-        return cls(facts.name, facts.geometry, facts.gain, scale, *bits, facts.input_bound, link)
+    def of(cls, facts: LayerFacts, arrays: Mapping[str, Array], link: Link) -> Self:
+        """A bundle's layer, from its manifest and its arrays in the client half."""
+        geometry, subject = facts.geometry, f"layer '{inert(facts.name, limit=200)}'"
 
-    def whole(self) -> WholeLayer:
+        def stored(kind: str, dtype: str, *shape: int) -> Array:
+            array = arrays.get(kind, np.empty(0))
+            if array.dtype != dtype or array.shape != shape or not np.isfinite(array).all():
+                raise FormatError(
+                    f"the client half's {kind} for {subject} are not "
+                    f"{' × '.join(map(str, shape))} finite {dtype} values. {REMEDY}"
+                )
+            return array
+
+        commitments = None
+        if link.compact is not None and link.compact.verify:
+            if "commitments" not in arrays:
+                raise UnsupportedError(
+                    f"verify=True needs commitments, and the bundle has none for {subject}. Ask "
+                    "its owner to export it with commit=True (--commit)."
+                )
+            channels = math.prod(geometry.set_up_shape(1))
+            commitments = stored("commitments", "uint8", channels, geometry.taps, POINT_BYTES)
+        scale = stored("scales", "float64", geometry.channel_shape[0])
+        bits = facts.weight_bits, facts.activation_bits, facts.input_bound
+        return cls(facts.name, geometry, facts.gain, scale, *bits, link, commitments=commitments)
+
+    def whole(self, *, committed: bool = False) -> WholeLayer:
         """With its weights, which must be at hand."""
-        bits = self.weight_bits, self.activation_bits
-        return WholeLayer(
-            self.name, self.link.kernels[self.name], self.scale, *bits, self.input_bound
-        )
+        kernel = self.link.kernels[self.name]
+        extras = {"commitments": commit(kernel)} if committed else {}
+        bits = self.weight_bits, self.activation_bits, self.input_bound
+        return WholeLayer(self.name, kernel, self.scale, *bits, extras)
 
     def __call__(self, x: Array, bias: Array | None = None, dtype: DTypeLike = np.float64) -> Array:
         """The layer's output for real numbers, which are rounded sample by sample."""

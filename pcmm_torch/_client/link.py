@@ -1,5 +1,7 @@
 """The key holder's way to the weights: it chooses each call's product, and makes the requests."""
 
+import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -8,7 +10,7 @@ import numpy as np
 from .._display.progress import current_pass
 from .._display.terminal import inert
 from .._elgamal.keys import SecretKey
-from .._errors import KeyMismatchError
+from .._errors import KeyMismatchError, UnsupportedError
 from .._io.limits import check_bound, power_of_two
 from .._io.plain import INT64_MAX, Integers
 from .._plan.geometry import Array, Shape
@@ -16,11 +18,23 @@ from .._plan.kernel import Kernel
 from .._tensor.keys import BasePublicKey, BaseSecretKey
 from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
-from .product import BadReply, Fit, Layer, Product, Resize, Transport, rehearsal
+from .compact import Compact
+from .product import BadReply, Compactness, Fit, Layer, Product, Resize, Transport, rehearsal
 
 
 class _ForeignReply(BadReply, KeyMismatchError):
     pass
+
+
+def is_required(compact: Compactness, verify: bool) -> bool:
+    """Whether the options, which are checked here, insist on compact ciphertexts."""
+    if not isinstance(compact, bool) and compact != "auto":
+        raise ValueError(f'compact must be "auto", True or False, not {compact!r}.')
+    if not isinstance(verify, bool):
+        raise TypeError(f"verify must be True or False, not {verify!r}.")
+    if verify and not compact:
+        raise ValueError("verify=True checks compact ciphertexts. Leave out compact=False.")
+    return verify or compact is True
 
 
 class InProcess:
@@ -30,7 +44,7 @@ class InProcess:
         self._kernels = kernels
 
     def __call__(self, name: str, request: Any) -> Any:
-        return request._through(self._kernels[name], current_pass.get())
+        return request._through(self._kernels[name].for_request(request._shape), current_pass.get())
 
 
 class Link:
@@ -46,6 +60,8 @@ class Link:
         transport: Transport | None = None,
         fit: Fit | None = None,
         simulate: bool = False,
+        compact: Compactness = False,
+        verify: bool = False,
     ) -> None:
         if isinstance(key, BasePublicKey):
             raise TypeError(
@@ -63,20 +79,34 @@ class Link:
         self.residuals: dict[str, Array] = {}  # see rounding.py
         self.transport = InProcess(self.kernels) if transport is None else transport
         self.fit, self.simulate = fit, simulate
+        self._scheme = self.key.public_key._scheme
+        eager, on_curve = is_required(compact, verify), isinstance(self.key, SecretKey)
+        if eager and not on_curve:
+            raise UnsupportedError(
+                f"compact ciphertexts are EC-ElGamal's, but the key is {self._scheme.name}'s. "
+                "Leave out key=, or compact=True and verify=True."
+            )
+        self.compact = Compact(eager, verify) if compact and on_curve else None
 
     @property
     def max_bound(self) -> int:
-        return min(self.key.public_key._scheme.max_bound, INT64_MAX)
+        return min(self._scheme.max_bound, INT64_MAX)
 
     def product_for(self, layer: Layer, shape: Shape) -> Product:
         """The product for a whole call on a batch of `shape`. Nothing else diverts a call."""
-        return rehearsal.get() or (self.simulated if self.simulate else self.encrypted)
+        if (rehearsed := rehearsal.get()) is not None:
+            return rehearsed
+        if self.simulate:
+            return self.simulated
+        if self.compact is not None and self.compact.is_ready(self, layer, shape):
+            return functools.partial(self.compact.product, self)
+        return self.encrypted
 
     def in_requests(
         self, layer: Layer, shape: Shape, most: int, ask: Callable[[slice], None]
     ) -> None:
         """Call `ask` on the samples of a batch, `most` at a time or as many as the server takes."""
-        done, key_bits = 0, self.key.public_key._scheme.key_bits
+        done, key_bits = 0, self._scheme.key_bits
         while count := min(shape[0] - done, most):
             if self.fit is not None:
                 count = self.fit(layer.name, (count, *shape[1:]), key_bits)
@@ -93,16 +123,16 @@ class Link:
 
     def encrypted(self, layer: Layer, integers: Integers, bound: int) -> Integers:
         public = self.key.public_key
-        cipher = public._scheme.encrypt(integers.ravel(), bound)
+        cipher = self._scheme.encrypt(integers.ravel(), bound)
         request = EncryptedTensor(public, cipher, integers.shape, UNIT, bound, "int64", fresh=True)
         reply = self.ask(layer, request)
-        values = self.key._decrypt(reply._cipher, reply.bound)
+        values = self.key._decrypt(reply._cipher, min(reply.bound, layer.gain * bound))
         return values.astype(np.int64, copy=False).reshape(reply._shape)
 
     def ask(self, layer: Layer, request: EncryptedTensor) -> EncryptedTensor:
         """The reply. One that cannot be the layer's is refused before any decrypting."""
         reply = self.transport(layer.name, request)
-        shape = layer.geometry.output_shape(request._shape)
+        shape = layer.geometry.for_request(request._shape).output_shape(request._shape)
         allowed = min(power_of_two(layer.gain * request.bound), self.max_bound)
         error = BadReply
         if not isinstance(reply, EncryptedTensor):
@@ -124,12 +154,13 @@ class Link:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), compact=copy.copy(self.compact))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets the kind of key and not the key: results are the same under any."""
-        return vars(self) | {"key": type(self.key)}
+        return vars(self) | {"key": type(self.key), "_scheme": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, key=state["key"].generate())
+        self._scheme = self.key.public_key._scheme

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 from .._errors import FormatError, ServerError
 from .._io.plain import Integers
@@ -17,6 +17,7 @@ class Layer:
     name: str
     geometry: Geometry
     gain: int
+    commitments: Array | None = field(default=None, repr=False, kw_only=True)
 
 
 Product = Callable[[Layer, Integers, int], Integers]
@@ -24,6 +25,8 @@ Product = Callable[[Layer, Integers, int], Integers]
 
 The server sees `bound`, so it must be a public fact, and never read off the data.
 """
+
+Compactness = bool | Literal["auto"]
 
 Transport = Callable[[str, Any], Any]
 """Below an encrypted product: from a layer's name and a request to the unchecked reply."""

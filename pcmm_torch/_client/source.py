@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._bundle.folder import read_half, read_manifest
 from .._bundle.manifest import Manifest, check_digest
 from .._bundle.server_half import read_kernels
+from .._errors import UnsupportedError
 from .._io.atomic import StrPath
 from .._tensor.keys import BaseSecretKey
-from .link import Link
-from .product import Transport
+from .link import Link, is_required
+from .product import Compactness, Transport
 
 _Model = TypeVar("_Model")
 Build = Callable[[Manifest, bytes, Link], _Model]
@@ -19,6 +20,19 @@ Build = Callable[[Manifest, bytes, Link], _Model]
 
 def is_url(source: object) -> bool:
     return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
+
+
+def offered(remote: Any, compact: Compactness, verify: bool) -> Compactness:
+    """`compact`, as far as a server takes compact ciphertexts."""
+    required = is_required(compact, verify)
+    if getattr(remote, "takes_compact", False):
+        return compact
+    if required:
+        raise UnsupportedError(
+            f"the server at {remote.url} does not take compact ciphertexts, which compact=True "
+            "and verify=True need. Upgrade it, or leave those options out."
+        )
+    return False
 
 
 def open_bundle(
@@ -32,6 +46,8 @@ def open_bundle(
     digest: str | None,
     ca_file: StrPath | None,
     timeout: float,
+    compact: Compactness,
+    verify: bool,
 ) -> _Model:
     """The options are `load`'s. `builder` may refuse the bundle before either half is read."""
     if not isinstance(source, str | os.PathLike):
@@ -47,7 +63,8 @@ def open_bundle(
         from .remote import Remote
 
         remote = Remote(str(source), token=token, digest=digest, ca_file=ca_file, timeout=timeout)
-        build, link = builder(remote.manifest), Link(key=key, transport=remote, fit=remote.fit)
+        build, compact = builder(remote.manifest), offered(remote, compact, verify)
+        link = Link(key=key, transport=remote, fit=remote.fit, compact=compact, verify=verify)
         remote.manifest.check_scheme(link.key.public_key._scheme.name)
         client_half = remote.client_half()
         with remote.checking("client half"):
@@ -63,7 +80,10 @@ def open_bundle(
         )
     manifest = read_manifest(source)
     check_digest(manifest, digest)
-    build, link = builder(manifest), Link(key=key, transport=evaluator, simulate=simulate)
+    build = builder(manifest)
+    if evaluator is not None and not is_required(compact, verify):
+        compact = False  # a function of the user's may know only EncryptedTensor
+    link = Link(key=key, transport=evaluator, simulate=simulate, compact=compact, verify=verify)
     manifest.check_scheme(link.key.public_key._scheme.name)
     if evaluator is None:
         link.kernels.update(read_kernels(source, manifest, plans=not simulate))

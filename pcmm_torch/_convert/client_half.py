@@ -30,7 +30,7 @@ _DTYPES = {
 }
 
 
-def cut_module(private: nn.Module) -> Cut:
+def cut_module(private: nn.Module, commit: bool) -> Cut:
     private = uncompiled(private)
     _check_exportable(private)
     layers, weights = client_layers(private), sealed_weights(private).values()
@@ -50,7 +50,7 @@ def cut_module(private: nn.Module) -> Cut:
         "dtypes": {w.layers[0].name: str(w.dtype).removeprefix("torch.") for w in weights},
     }
     arrays = {name: _raw(name, tensor) for name, tensor in stored.items()}
-    whole = [layer.whole() for layer in layers]
+    whole = [layer.whole(committed=commit) for layer in layers]
     plain = plain_parts(private) | {name: "Tensor" for name in attributes if name in stored}
     floats = ((n, to_numpy(t, n)) for n, t in stored.items() if t.is_floating_point())
     exposed = find_exposed(([layer.whole() for layer in w.layers] for w in weights), floats)
@@ -126,10 +126,8 @@ def restore_module(skeleton: nn.Module, manifest: Manifest, data: bytes, link: L
     """A copy of `skeleton` with the client half's tensors, and its layers behind `link`."""
     container = TorchHalf(data)
     description = container.description
-    layers = [
-        ClientLayer.of(layer, container.scales(index), link)
-        for index, layer in enumerate(manifest.layers.values())
-    ]
+    arrays = container.layer_arrays(manifest.layers)
+    layers = [ClientLayer.of(facts, arrays[name], link) for name, facts in manifest.layers.items()]
     dtypes = description.record("dtypes")
     model = install(
         skeleton,

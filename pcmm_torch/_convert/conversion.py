@@ -17,6 +17,7 @@ from .._bundle.selection import (
 )
 from .._client.layer import ClientLayer
 from .._client.link import Link
+from .._client.product import Compactness
 from .._client.rounding import round_layer
 from .._display.progress import ProgressBar
 from .._display.terminal import inert
@@ -37,6 +38,7 @@ def convert(
     method: str = "auto",
     key: BaseSecretKey | None = None,
     simulate: bool = False,
+    compact: Compactness = "auto",
 ) -> _Model:
     """A copy of `model`, in eval mode, whose linear and convolution layers run encrypted.
 
@@ -54,9 +56,11 @@ def convert(
         method: The planner, as in `Plan.compile`.
         key: The secret key. By default a fresh one, which lives as long as the copy.
         simulate: Do the same integer arithmetic with no encryption. The results are identical.
+        compact: Whether a layer sends one point for each value and not two, after a set-up. With
+            "auto" it does once its inputs so far would have paid for that. Results are identical.
     """
     original = float_model(model)
-    link = Link(key=key, simulate=simulate)
+    link = Link(key=key, simulate=simulate, compact=compact)
     sites = find_sites(original)
     if not sites:
         raise ValueError(

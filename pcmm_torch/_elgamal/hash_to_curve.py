@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .backend import job
+from .points import job
 
 _PRIME = 2**256 - 2**224 + 2**192 + 2**96 - 1
 _MAX_TAG_BYTES = 255

@@ -9,33 +9,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from .._errors import FormatError
 from .._io.atomic import Buffer
-from .._io.limits import check_limit
-from .._io.plain import Integers, describe_integer
+from .._io.plain import Integers
 from .._io.text import encoding_of
 from .._scheme.scheme import Cipher
 from .._scheme.secret import Hidden, password_error
 from .._tensor.keys import BasePublicKey, BaseSecretKey
 from . import pkcs8, points
 from .points import ElGamal
-
-_GIANT_STRIDE = 2**23  # how much of a bound one giant step covers, with the largest table
-
-
-def giant_steps(count: int, bound: int) -> int:
-    """The work of finding `count` logarithms within ±`bound`."""
-    return count * (bound // _GIANT_STRIDE + 1)
-
-
-def check_search(count: int, bound: int) -> None:
-    """Refuse a decryption that is past the limit on work."""
-    steps = giant_steps(count, bound)
-    check_limit(
-        "max_giant_steps",
-        steps,
-        f"decrypting {count} values with a bound of {describe_integer(bound)} takes {steps} giant "
-        "steps",
-        "Use fewer bits, decrypt a slice at a time",
-    )
 
 
 def _pem_text(data: Buffer) -> bytes:
@@ -111,7 +91,6 @@ class SecretKey(BaseSecretKey):
         return self._public_key
 
     def _decrypt(self, cipher: Cipher, bound: int) -> Integers:
-        check_search(len(cipher), bound)
         return points.decrypt(self._scalar, cipher, bound)
 
     def _serialize(self, password: bytes | None) -> bytes:

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from .. import _native
 from .._display.progress import Progress
 from .._errors import DecryptionError, FormatError
-from .._io.limits import thread_count
+from .._io.limits import check_limit, limit, thread_count
+from .._io.plain import describe_integer
 from .._scheme.scheme import EC_ELGAMAL, Cipher, Layout, Scheme
 from .backend import chosen, default
 
@@ -26,6 +27,7 @@ MAX_BOUND: int = _native.MAX_BOUND
 
 _MIN_LOG_BITS = 10
 _MAX_LOG_BITS = 22  # 64 MB
+_GIANT_STRIDE = 2**23  # how much of a bound one giant step covers, with the largest table
 
 
 def current_backend() -> str:
@@ -66,28 +68,50 @@ def log_bits(width: int, bound: int) -> int:
     return max(min(width.bit_length() // 2, bound.bit_length(), _MAX_LOG_BITS), _MIN_LOG_BITS)
 
 
-class _BabySteps:
-    """One backend's logarithm table, which grows with the work that it has been given.
+def giant_steps(count: int, bound: int) -> int:
+    """The work of finding `count` logarithms within ±`bound`."""
+    return count * (bound // _GIANT_STRIDE + 1)
+
+
+def search_cost(count: int, bound: int) -> int:
+    """The same in point additions, with the building of the table that suits it."""
+    bits = log_bits(2 * count * bound, bound)
+    return (1 << bits) + (count * bound >> bits)
+
+
+def check_search(count: int, bound: int) -> None:
+    """Refuse a decryption that is past the limit on work."""
+    if (steps := giant_steps(count, bound)) > limit("max_giant_steps"):
+        claim = f"decrypting {count} values with a bound of {describe_integer(bound)}"
+        remedy = "Use fewer bits, decrypt a slice at a time"
+        check_limit("max_giant_steps", steps, f"{claim} takes {steps} giant steps", remedy)
+
+
+class BabySteps:
+    """The logarithm table for one base on one backend, which grows with the work it is given.
 
     Sizing it to all the work so far keeps the total cost within a small factor of the least,
     whether that work came as one call or as many.
     """
 
-    def __init__(self, backend: str) -> None:
-        self._generator = _generator_table(backend)
+    def __init__(self, base: _native.BaseTable) -> None:
+        self.base = base
         self._width = 0
         self._table: _native.LogTable | None = None
 
     def table_for(self, count: int, bound: int) -> _native.LogTable:
+        check_search(count, bound)
         self._width += count * 2 * bound
         bits = log_bits(self._width, bound)
         table = self._table
         if table is None or table.bits < bits:
-            table = self._table = _native.LogTable(job(), self._generator, bits)
+            table = self._table = _native.LogTable(job(), self.base, bits)
         return table
 
 
-_baby_steps = functools.cache(_BabySteps)
+@functools.cache
+def generator_steps(backend: str) -> BabySteps:
+    return BabySteps(_generator_table(backend))
 
 
 def encrypt(public_key: bytes, values: Integers, bound: int) -> Ciphertexts:
@@ -103,7 +127,7 @@ def rerandomize(public_key: bytes, cipher: Ciphertexts) -> Ciphertexts:
 def decrypt(secret_key: bytes, cipher: Ciphertexts, bound: int) -> Integers:
     """The integers inside, each confirmed and within ±`bound`."""
     backend = current_backend()
-    logs = _baby_steps(backend).table_for(cipher.size // 16, bound)
+    logs = generator_steps(backend).table_for(cipher.size // 16, bound)
     try:
         return _native.decrypt(
             job(), _generator_table(backend), logs, secret_key, _packed(cipher), bound

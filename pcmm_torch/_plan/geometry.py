@@ -56,6 +56,19 @@ class Geometry(abc.ABC):
     @abc.abstractmethod
     def to_json(self) -> dict[str, Any]: ...
 
+    @property
+    def taps(self) -> int:
+        """The weights that join one input feature to one output feature."""
+        return math.prod(self.weight_shape[2:])
+
+    def set_up_shape(self, count: int) -> Shape:
+        """The shape of a request for `count` products, tap by tap, with a value a feature."""
+        return count, self.weight_shape[1]
+
+    def for_request(self, shape: Sequence[int]) -> "Geometry":
+        """The geometry that answers a server's request of `shape`."""
+        return self
+
     def work(self, shape: Sequence[int]) -> int:
         """Multiply-accumulates for an input of `shape`."""
         return math.prod(self.weight_shape) * self.columns(shape)
@@ -205,6 +218,17 @@ class ConvGeometry(Geometry):
     def channel_shape(self) -> Shape:
         return (self.out_channels,) + (1,) * self.dims
 
+    def set_up_shape(self, count: int) -> Shape:
+        """Single pixels, with one more axis than any input may have."""
+        return count, 1, self.in_channels, *(1,) * self.dims
+
+    def for_request(self, shape: Sequence[int]) -> Geometry:
+        if tuple(shape[1:]) != self.set_up_shape(0)[1:]:
+            return self
+        ones, outputs = (1,) * self.dims, self.out_channels * self.taps
+        unpadded = ((0, 0),) * self.dims
+        return TapGeometry(self.in_channels, outputs, ones, ones, unpadded, ones, self.groups)
+
     def padded_sizes(self, shape: Sequence[int]) -> Shape:
         pairs = zip(shape[-self.dims :], self.padding, strict=True)
         return tuple(size + before + after for size, (before, after) in pairs)
@@ -283,6 +307,13 @@ class ConvGeometry(Geometry):
         fields = dataclasses.asdict(self) | {"padding": [list(pair) for pair in self.padding]}
         lists = {name: list(value) for name, value in fields.items() if isinstance(value, tuple)}
         return {"kind": "conv", **fields, **lists}
+
+
+class TapGeometry(ConvGeometry):
+    """A convolution's set-up: a kernel of size 1, with an output for each channel and tap."""
+
+    def output_shape(self, shape: Sequence[int]) -> Shape:
+        return *shape[:2], *self.channel_shape
 
 
 def geometry_from_json(fields: object) -> Geometry:

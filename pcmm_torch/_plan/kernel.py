@@ -16,7 +16,7 @@ from .._native import Program
 from .._scheme.scheme import Cipher, Summable
 from .clear import EXACT_IN_FLOAT64, exact_product
 from .geometry import ConvGeometry, Geometry, Shape
-from .matrix import DenseMatrix, Matrix, SparseMatrix, integer_weights
+from .matrix import DenseMatrix, Matrix, block_diagonal, integer_weights
 from .patches import convolve, convolve_transposed, overlap_additions
 
 
@@ -42,13 +42,7 @@ def _matrix_of(geometry: Geometry, weights: NDArray[Any], method: str) -> Matrix
         blocks = weights.reshape(groups, columns, rows).swapaxes(1, 2)
     else:
         blocks = weights.reshape(groups, rows, columns)
-    if groups == 1:
-        return Matrix.of(blocks[0], method)
-    group, row, column = blocks.nonzero()
-    shape, values = (groups * rows, groups * columns), blocks[group, row, column]
-    return SparseMatrix.of_entries(
-        shape, group * rows + row, group * columns + column, values, method
-    )
+    return block_diagonal(blocks, method)
 
 
 def _weights_of(geometry: Geometry, matrix: Matrix) -> NDArray[Any]:
@@ -101,6 +95,16 @@ class Kernel:
         kernel = copy.copy(self)
         kernel.geometry = geometry
         return kernel
+
+    def for_request(self, shape: Sequence[int]) -> "Kernel":
+        """This kernel, or for a convolution's set-up one that is made for that request alone."""
+        own = self.geometry
+        if (geometry := own.for_request(shape)) is own:
+            return self
+        if own.taps == 1 or _is_transposed(own):  # its plan has a row for each tap already
+            return Kernel.from_matrix(geometry, self.matrix)
+        by_tap = self.weights.reshape(*own.weight_shape[:2], -1).swapaxes(1, 2)
+        return Kernel(geometry, by_tap.reshape(geometry.weight_shape))
 
     @property
     def weights(self) -> NDArray[Any]:

@@ -286,3 +286,15 @@ class SparseMatrix(Matrix):
 
     def _times(self, column: Indices) -> Indices:
         return self._row_sums(self._values * np.repeat(column, np.diff(self._starts)))
+
+
+def block_diagonal(blocks: NDArray[Any], method: str) -> Matrix:
+    """The matrix that has these blocks, of one size, along its diagonal."""
+    groups, rows, columns = blocks.shape
+    if groups == 1:
+        return Matrix.of(blocks[0], method)
+    group, row, column = blocks.nonzero()
+    shape, values = (groups * rows, groups * columns), blocks[group, row, column]
+    return SparseMatrix.of_entries(
+        shape, group * rows + row, group * columns + column, values, method
+    )

@@ -74,3 +74,12 @@ def add_method(parser: argparse.ArgumentParser) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and no more")
+
+
+def add_compact(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--compact",
+        action=argparse.BooleanOptionalAction,
+        default="auto",
+        help="send one point for each value, after a set-up (default: once that pays)",
+    )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._display.progress import Progress
-from .._elgamal.keys import giant_steps
+from .._elgamal.points import giant_steps
 from .._errors import RangeError
 from .._io.limits import check_shape, limit
 from .._io.plain import Dtype, Floats

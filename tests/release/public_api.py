@@ -17,7 +17,7 @@ MODULES = ("pcmm_torch", "pcmm_torch.paillier", "pcmm_torch.packed", "pcmm_torch
 MADE_BY_FUNCTIONS = {
     *("EncryptedIntegers", "EncryptedMatrix", "EncryptedTensor", "EvaluationKey", "LinearJob"),
     *("Plan", "PublicKey", "SecretKey", "SparseMatvec", "Cost", "Report", "LayerReport", "Totals"),
-    "packed.EncryptedLinear",
+    *("CompactTensor", "packed.EncryptedLinear"),
 }
 OPERATORS = ("call", "getitem", "iter", "len", "add", "sub", "mul", "truediv", "matmul", "neg")
 

@@ -11,11 +11,40 @@ from .public_api import MODULES, listing, recorded
 NEEDS = {"pcmm_torch.paillier": "gmpy2", "pcmm_torch.packed": "tenseal"}
 
 
+def extends(new, old):
+    """Whether a signature is an old one with more keyword-only options, each with a default."""
+    (before, star, options), (same, _, old_options) = (
+        s.rstrip(")").partition("*, ") for s in (new, old)
+    )
+    added = set(options.split(", ")) - set(old_options.split(", "))
+    kept = set(old_options.split(", ")) <= {*options.split(", "), ""}
+    return (
+        bool(star)
+        and before.rstrip(", ") == same.rstrip(", ")
+        and kept
+        and all("=" in a for a in added)
+    )
+
+
+def test_only_a_new_option_with_a_default_extends_a_signature():
+    assert extends("f(a, *, b=1, c=2)", "f(a, *, b=1)")
+    assert extends("f(a, *, c=2)", "f(a)")
+    for new in (
+        "f(a, *, b=2, c=2)",
+        "f(a, *, b=1, c)",
+        "f(z, *, b=1)",
+        "f(a, *, c=2)",
+        "f(a, b=1)",
+    ):
+        assert not extends(new, "f(a, *, b=1)")
+
+
 @pytest.mark.parametrize("module", MODULES)
 def test_nothing_public_is_lost_changed_or_added_by_accident(module):
     pytest.importorskip(NEEDS.get(module, "torch"))
     promised, present = set(recorded()[module]), set(listing(module))
-    assert not promised - present, "programs that are written against these would break"
+    broken = [old for old in promised - present if not any(extends(new, old) for new in present)]
+    assert not broken, "programs that are written against these would break"
     assert not present - promised, "make these private, or run python -m tests.release.public_api"
 
 

@@ -15,7 +15,7 @@ from ..._bundle.selection import (
     bits_for,
     choose,
 )
-from ..._bundle.writing import Cut
+from ..._bundle.writing import Cut, WholeLayer
 from ..._display.progress import ProgressBar
 from ..._display.terminal import inert
 from ..._errors import FormatError, PcmmError
@@ -32,7 +32,12 @@ from .sizes import fold_sizes
 
 
 def cut_model(
-    model: ModelProto | StrPath, weight_bits: Bits, activation_bits: Bits, only: Only, method: str
+    model: ModelProto | StrPath,
+    weight_bits: Bits,
+    activation_bits: Bits,
+    only: Only,
+    method: str,
+    commit: bool,
 ) -> Cut:
     check_method(method)
     source = read_source(model)
@@ -69,11 +74,12 @@ def cut_model(
     leftovers.prune(build, wanted, {name for names in sources.values() for name in names})
     leftovers.check_no_nan(build)
     exposed = leftovers.exposed(build, sources)
-    data = _client_half(build)
+    whole = [layer.whole(committed=commit) for layer in build.layers]
+    data = _client_half(build, whole)
     ClientHalf.parse(data).stages(build.calls)  # what no client could load is refused here
     return Cut(
         "onnx",
-        [layer.whole() for layer in build.layers],
+        whole,
         lambda path: write_atomically(path, [data]),
         plain,
         exposed,
@@ -131,9 +137,14 @@ def _replace(build: Builder, node: NodeProto) -> None:
         raise _invalid(node, error) from None
 
 
-def _client_half(build: Builder) -> bytes:
+def _client_half(build: Builder, layers: Sequence[WholeLayer]) -> bytes:
     source = build.source
-    scales = {layer.name: build.constant(layer.scale, np.float64) for layer in build.layers}
+    scales = {layer.name: build.constant(layer.scale, np.float64) for layer in layers}
+    extras = {
+        layer.name: {kind: build.constant(a, a.dtype) for kind, a in layer.extras.items()}
+        for layer in layers
+        if layer.extras
+    }
     model = make_model(
         source.opsets,
         build.nodes,
@@ -141,5 +152,5 @@ def _client_half(build: Builder) -> bytes:
         [*source.outputs, *build.requests],
         build.initializers.values(),
     )
-    describe(model, build.calls, scales)
+    describe(model, build.calls, scales, extras)
     return serialized(model)

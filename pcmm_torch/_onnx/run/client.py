@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..._bundle.manifest import Manifest
-from ..._client.product import Transport
+from ..._client.product import Compactness, Transport
 from ..._client.source import Build, open_bundle
 from ..._io.atomic import StrPath
 from ..._tensor.keys import BaseSecretKey
@@ -31,6 +31,8 @@ class Client:
         digest: str | None = None,
         ca_file: StrPath | None = None,
         timeout: float = 60,
+        compact: Compactness = "auto",
+        verify: bool = False,
     ) -> None:
         self._graph = open_bundle(
             source,
@@ -42,6 +44,8 @@ class Client:
             digest=digest,
             ca_file=ca_file,
             timeout=timeout,
+            compact=compact,
+            verify=verify,
         )
         self.inputs, self.outputs = self._graph.inputs, self._graph.outputs
 

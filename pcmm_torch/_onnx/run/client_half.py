@@ -7,7 +7,7 @@ import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnx import ModelProto, TensorProto, ValueInfoProto
+from onnx import ModelProto, ValueInfoProto
 
 from ..._client.product import Layer
 from ..._errors import FormatError
@@ -25,9 +25,15 @@ _VERSION = 1
 _ORIGIN = "the client half"
 
 
-def describe(model: ModelProto, calls: Sequence[Call], scales: Mapping[str, str]) -> None:
-    """Note the calls in `model`, and the initializer that has the scales of each layer."""
+def describe(
+    model: ModelProto,
+    calls: Sequence[Call],
+    scales: Mapping[str, str],
+    extras: Mapping[str, Mapping[str, str]],
+) -> None:
+    """Note the calls in `model`, and the initializers of each layer's scales and other arrays."""
     fields = {"version": _VERSION, "calls": [call.to_json() for call in calls], "scales": scales}
+    fields |= {"extras": extras} if extras else {}
     model.metadata_props.add(key=_KEY, value=json.dumps(fields, separators=(",", ":")))
 
 
@@ -70,14 +76,17 @@ class ClientHalf:
     def stages(self, calls: Sequence[Call]) -> Stages:
         return Stages(self.model, calls, [port.name for port in self.ports()[1]])
 
-    def scales(self, layers: Iterable[str]) -> dict[str, Array]:
-        names = self.description.record("scales")
-        stored = {
-            t.name: t for t in self.model.graph.initializer if t.data_type == TensorProto.DOUBLE
-        }
-        scales = {}
+    def layer_arrays(self, layers: Iterable[str]) -> dict[str, dict[str, Array]]:
+        """For each of the manifest's layers, its arrays by kind."""
+        stored = {tensor.name: tensor for tensor in self.model.graph.initializer}
+        scales, extras = self.description.record("scales"), Record({}, _ORIGIN)
+        if "extras" in self.description.fields:
+            extras = self.description.record("extras")
+        arrays = {}
         for layer in layers:
-            if (name := names.get(layer, str)) not in stored:
-                raise names.error(layer, "names no float64 initializer")
-            scales[layer] = to_array(stored[name])
-        return scales
+            names = extras.map_of(layer, str) if layer in extras.fields else {}
+            names["scales"] = scales.get(layer, str)
+            if not stored.keys() >= set(names.values()):
+                raise scales.error(layer, "names no float64 initializer, or lacks another array")
+            arrays[layer] = {kind: to_array(stored[name]) for kind, name in names.items()}
+        return arrays

@@ -26,9 +26,9 @@ class Graph:
     def of(cls, manifest: Manifest, client_half: bytes, link: Link) -> Self:
         half, graph = ClientHalf.parse(client_half), cls.__new__(cls)
         graph._client_half, graph.plain = client_half, dict(manifest.plain)
-        scales = half.scales(manifest.layers)
+        arrays = half.layer_arrays(manifest.layers)
         graph.layers = [
-            ClientLayer.of(facts, scales[n], link) for n, facts in manifest.layers.items()
+            ClientLayer.of(facts, arrays[n], link) for n, facts in manifest.layers.items()
         ]
         graph._open(half)
         return graph

@@ -67,7 +67,7 @@ def _decrypt(key: BaseSecretKey, x: EncryptedTensor) -> NDArray[Any]:
     """`key.decrypt`, a part at a time so as to show progress."""
     import numpy as np
 
-    from ..._elgamal.keys import check_search
+    from ..._elgamal.points import check_search
     from ..._scheme.scheme import EC_ELGAMAL
     from ..._tensor.fixed_point import from_fixed_point
     from .._samples import chunk_size

@@ -44,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="encrypt only the nodes whose names match; may be repeated (default: all)",
     )
+    parser.add_argument(
+        "--commit",
+        action="store_true",
+        help="commit to the weights, so that a client can check every result with --verify",
+    )
     parser.add_argument("--force", action="store_true", help="replace a bundle that exists")
     _arguments.add_json(parser)
 
@@ -62,6 +67,7 @@ def run(options: argparse.Namespace) -> None:
         only=options.only,
         method=options.method,
         overwrite=options.force,
+        commit=options.commit,
     )
     manifest = read_manifest(options.output)
     server, client = manifest.server.size, manifest.client.size

@@ -102,8 +102,8 @@ class Private(NamedTuple):
 
     @classmethod
     def loaded(cls, name: str, manifest: Manifest, client_half: bytes, link: Link) -> Self:
-        half, numbered = TorchHalf(client_half), enumerate(manifest.layers.items())
-        layers = {key: ClientLayer.of(facts, half.scales(i), link) for i, (key, facts) in numbered}
+        arrays = (half := TorchHalf(client_half)).layer_arrays(manifest.layers)
+        layers = {key: ClientLayer.of(manifest.layers[key], arrays[key], link) for key in arrays}
         shapes = {f"{key}.bias": layer.scale.shape for key, layer in layers.items()}
         return cls(name, layers, {key: half.array(key, np.float32, s) for key, s in shapes.items()})
 

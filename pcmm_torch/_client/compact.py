@@ -1,0 +1,148 @@
+"""The compact product: its set-up for each layer, and the end of a model after a bad reply."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from .. import _native
+from .._display.progress import current_pass
+from .._display.terminal import inert
+from .._elgamal import commitment
+from .._elgamal.compact import CompactTensor, SecretBase
+from .._elgamal.keys import PublicKey
+from .._elgamal.points import check_search, current_backend, generator_steps, job
+from .._errors import DecryptionError, FormatError, RangeError
+from .._io.limits import LimitError
+from .._io.plain import Integers
+from .._plan.geometry import Shape
+from .._plan.patches import patch_places
+from .._tensor.scales import UNIT
+from .._tensor.tensor import EncryptedTensor
+from .product import BadReply, Layer, Transport
+from .set_up import cheapest_set_up, saving
+
+_Result = TypeVar("_Result")
+_ONE_TAP = np.zeros((1, 1), np.int64)
+
+
+class _Discarded(BadReply, DecryptionError):
+    """One error for every fault, so that nothing that follows can depend on which it was."""
+
+
+class Asker(Protocol):
+    """The link, as far as it is needed here."""
+
+    transport: Transport
+
+    def ask(self, layer: Layer, request: EncryptedTensor) -> EncryptedTensor: ...
+
+    def in_requests(
+        self, layer: Layer, shape: Shape, most: int, ask: Callable[[slice], None]
+    ) -> None: ...
+
+
+class Compact:
+    """One model's secrets for compact ciphertexts. Threads may share it, and a copy has none.
+
+    If `eager`, a layer is set up at its first use, and otherwise once that would have paid.
+    """
+
+    def __init__(self, eager: bool, verify: bool = False) -> None:
+        self.eager, self.verify = eager, verify
+        self.keys: dict[str, _native.LayerKey] = {}
+        self._base = SecretBase()
+        self._missed: Counter[str] = Counter()  # what each layer would have saved so far
+        self._locks: dict[tuple[int, str], threading.Lock] = {}
+        self._failed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compact, (self.eager, self.verify)
+
+    def is_ready(self, link: Asker, layer: Layer, shape: Shape) -> bool:
+        """Whether a call on a batch of `shape` is to be compact. It sets the layer up if so."""
+        self._require_alive()
+        if layer.name in self.keys:
+            return True
+        plan = cheapest_set_up(layer.geometry, layer.gain)
+        if not self.eager:
+            self._missed[layer.name] += saving(layer.geometry, shape)
+            if plan is None or self._missed[layer.name] < plan.cost:
+                return False
+        if plan is None:
+            raise RangeError(
+                f"the weights of layer '{inert(layer.name)}' are too large for compact "
+                "ciphertexts. Give it fewer weight_bits, or leave out compact=True."
+            )
+        # By process, since a fork may have copied a lock that some other thread held.
+        with self._locks.setdefault((os.getpid(), layer.name), threading.Lock()):
+            if layer.name not in self.keys:
+                self.keys[layer.name] = self._guarded(self._set_up, link, layer, plan.limb_bits)
+        return True
+
+    def _set_up(self, link: Asker, layer: Layer, limb_bits: int) -> _native.LayerKey:
+        """Learn the weights times a secret vector, by an ordinary product under a one-time key."""
+        if (running := current_pass.get()) is not None:
+            running.begin(layer.name, 0, 0, " (set-up)")
+        geometry, steps = layer.geometry, generator_steps(current_backend())
+        outputs, limb_bound = geometry.channel_shape[0], 1 << (limb_bits - 1)
+        key = _native.LayerKey(int(np.prod(geometry.set_up_shape(1))))
+        point, limbs = key.request(job(), steps.base, limb_bits)
+        public, bound = PublicKey._from_key_bytes(point), layer.gain * limb_bound
+        logs = steps.table_for(len(limbs) * outputs * geometry.taps, bound)
+        replies = np.empty((len(limbs), outputs, geometry.taps, 2, 8), np.uint64)
+
+        def ask(part: slice) -> None:
+            cipher, shape = limbs[part].reshape(-1, 2, 8), geometry.set_up_shape(len(limbs[part]))
+            request = EncryptedTensor(public, cipher, shape, UNIT, limb_bound, "int64", fresh=True)
+            replies[part] = link.ask(layer, request)._cipher.reshape(replies[part].shape)
+
+        link.in_requests(layer, geometry.set_up_shape(len(limbs)), len(limbs), ask)
+        key.learn(job(), steps.base, logs, replies, bound)
+        if self.verify and not (
+            layer.commitments is not None and commitment.matches(key, outputs, layer.commitments)
+        ):
+            key.wipe()
+            raise BadReply
+        return key
+
+    def product(self, link: Asker, layer: Layer, integers: Integers, bound: int) -> Integers:
+        return self._guarded(self._exchange, link, layer, integers, bound)
+
+    def _exchange(self, link: Asker, layer: Layer, integers: Integers, bound: int) -> Integers:
+        geometry, key = layer.geometry, self.keys[layer.name]
+        shape, sources = geometry.output_shape(integers.shape), _ONE_TAP
+        check_search(int(np.prod(shape)), layer.gain * bound)
+        if tables := geometry.sources(integers.shape):
+            sources = patch_places(tables, integers.shape[2:], np.arange(np.prod(shape[2:])))
+        request, nonces = self._base.mask(key, integers, bound)
+        reply = link.transport(layer.name, request)
+        if not isinstance(reply, CompactTensor) or reply.shape != shape:
+            raise BadReply
+        return self._base.unmask(key, nonces, reply, sources, layer.gain * bound)
+
+    def _guarded(self, step: Callable[..., _Result], *arguments: Any) -> _Result:
+        """After a reply that fails, any reaction but stopping would tell the server something."""
+        self._require_alive()
+        try:
+            result = step(*arguments)
+        except LimitError:
+            raise
+        except (FormatError, _native.NoLogarithmError, _native.WipedError):
+            self._failed = True
+            self._base.wipe()
+            for key in list(self.keys.values()):
+                key.wipe()
+        self._require_alive()  # outside the handler, so that the error has no cause
+        return result
+
+    def _require_alive(self) -> None:
+        if self._failed:
+            raise _Discarded(
+                "a reply from the evaluator was not the product that was asked for: it was "
+                "altered, or made with other weights. This model has discarded its keys. Load it "
+                "again only if you still trust the server, which learns a little from each try."
+            )
