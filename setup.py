@@ -5,6 +5,7 @@ PCMM_BUILD_JOBS sets how many files are compiled at once.
 """
 
 import os
+import runpy
 import shutil
 import struct
 import subprocess
@@ -16,8 +17,8 @@ from setuptools import setup
 
 if struct.calcsize("P") < 8:
     sys.exit(
-        "pcmm_torch needs a 64-bit system and a 64-bit Python, as PyTorch does; this one is "
-        "32-bit. On a Raspberry Pi, install the 64-bit Raspberry Pi OS or Ubuntu."
+        "pcmm_torch needs a 64-bit system and a 64-bit Python; this one is 32-bit. "
+        "On a Raspberry Pi, install the 64-bit Raspberry Pi OS or Ubuntu."
     )
 
 CSRC = Path("csrc")
@@ -30,8 +31,8 @@ WHOLE_VECTOR_COPIES = ["-mmove-max=512", "-mstore-max=512"]
 
 def build_jobs() -> int:
     """As many compilers as there are cores, or as fit in memory: one on a 1 GB Pi."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return max(1, min(os.cpu_count() or 1, memory // COMPILER_MEMORY))
+    machine = runpy.run_path("pcmm_torch/_io/machine.py")  # the package cannot be imported yet
+    return max(1, min(machine["cores"](), machine["memory_bytes"]() // COMPILER_MEMORY))
 
 
 def build_miracl(folder: Path) -> Path | None:

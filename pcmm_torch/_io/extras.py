@@ -6,15 +6,32 @@ import sys
 from typing import Any
 
 
+def _is_installed(package: str) -> bool:
+    return sys.modules.get(package) is not None or importlib.util.find_spec(package) is not None
+
+
+def _remedy(extra: str | None, package: str) -> str:
+    if extra and _is_installed("torch"):
+        return f"In a clone, run: pip install '.[{extra}]'"
+    # That would bring torch, so name what the extra holds. Importing this is slow.
+    from importlib.metadata import distributions
+
+    listed = [
+        f"'{line.partition(';')[0].strip()}'"
+        for ours in distributions(name="pcmm-torch")
+        for line in ours.requires or ()
+        if line.endswith(f'extra == "{extra}"') and not line.startswith("pcmm")
+    ]
+    return f"Run: pip install {' '.join(dict.fromkeys(listed)) or package}"
+
+
 def require(extra: str | None, *packages: str, purpose: str) -> None:
     """Refuse to go on without `packages`, which are not imported. Some belong to no `extra`."""
     for package in packages:
-        if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
-            remedy = f"In a clone, run: pip install '.[{extra}]'" if extra else None
-            raise ModuleNotFoundError(
-                f"{purpose} needs {package}. {remedy or f'Run: pip install {package}'}",
-                name=package,
-            )
+        if not _is_installed(package):
+            name = "pillow" if package == "PIL" else package  # as pip knows it
+            message = f"{purpose} needs {name}. {_remedy(extra, name)}"
+            raise ModuleNotFoundError(message, name=package)
 
 
 def torch_for(purpose: str) -> Any:
