@@ -25,7 +25,11 @@ REPEATS = 5
 NATIVE_CALLS = (
     (_native, "encrypt"),
     (_native, "decrypt"),
+    (_native, "mask"),
+    (_native, "unmask"),
     (_native, "LogTable"),
+    (_native.LayerKey, "request"),
+    (_native.LayerKey, "learn"),
     (_native.Program, "run"),
 )
 
@@ -50,8 +54,8 @@ def seconds_of(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def overhead(name: str, model: nn.Module, x: torch.Tensor) -> Row:
-    private = pcmm.convert(model)
+def overhead(name: str, model: nn.Module, x: torch.Tensor, compact: bool = True) -> Row:
+    private = pcmm.convert(model, compact=compact)
     median_seconds(lambda: private(x))  # builds the tables
     passes = []
     with timing_native_calls() as watch:
@@ -60,10 +64,12 @@ def overhead(name: str, model: nn.Module, x: torch.Tensor) -> Row:
             seconds = seconds_of(lambda: private(x))
             passes.append((seconds, 1 - watch.seconds["native"] / seconds))
     seconds, outside = map(statistics.median, zip(*passes, strict=True))
+    totals = pcmm.summary(private, x).totals
     return {
         "model": name,
+        "compact": compact,
         "pass_seconds": seconds,
-        "estimated_seconds": pcmm.summary(private, x).totals.estimated_seconds,
+        "estimated_seconds": totals.compact.seconds if compact else totals.estimated_seconds,
         "percent_outside_native": 100 * outside,
     }
 
@@ -106,8 +112,10 @@ def main() -> None:
     block = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     models = [
         overhead("MNIST MLP, 1 digit", trained("mlp"), digits[:1]),
+        overhead("MNIST MLP, 1 digit", trained("mlp"), digits[:1], compact=False),
         overhead("MNIST MLP, 16 digits", trained("mlp"), digits),
         overhead("MNIST CNN, 1 digit", trained("cnn"), digits[:1]),
+        overhead("MNIST CNN, 1 digit", trained("cnn"), digits[:1], compact=False),
         overhead("MNIST CNN, 16 digits", trained("cnn"), digits),
         overhead("Transformer layer, 8 x 128", block, torch.randn(1, 8, 128)),
     ]

@@ -1,5 +1,6 @@
 """The compact product: its set-up for each layer, and the end of a model after a bad reply."""
 
+import functools
 import os
 import threading
 from collections import Counter
@@ -22,8 +23,8 @@ from .._plan.geometry import Shape
 from .._plan.patches import patch_places
 from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
-from .product import BadReply, Layer, Transport
-from .set_up import cheapest_set_up, saving
+from .product import BadReply, Layer, Product, Transport
+from .set_up import cheapest_set_up
 
 _Result = TypeVar("_Result")
 _ONE_TAP = np.zeros((1, 1), np.int64)
@@ -55,23 +56,22 @@ class Compact:
         self.eager, self.verify = eager, verify
         self.keys: dict[str, _native.LayerKey] = {}
         self._base = SecretBase()
-        self._missed: Counter[str] = Counter()  # what each layer would have saved so far
+        self.saved: Counter[str] = Counter()  # by each layer so far, had it been compact
         self._locks: dict[tuple[int, str], threading.Lock] = {}
-        self._failed = False
+        self.failed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compact, (self.eager, self.verify)
 
-    def is_ready(self, link: Asker, layer: Layer, shape: Shape) -> bool:
-        """Whether a call on a batch of `shape` is to be compact. It sets the layer up if so."""
+    def product_for(self, link: Asker, layer: Layer) -> Product:
+        """The compact product, once the layer has been set up, which is done now if need be."""
         self._require_alive()
-        if layer.name in self.keys:
-            return True
+        if layer.name not in self.keys:
+            self._prepare(link, layer)
+        return functools.partial(self._guarded, self._exchange, link)
+
+    def _prepare(self, link: Asker, layer: Layer) -> None:
         plan = cheapest_set_up(layer.geometry, layer.gain)
-        if not self.eager:
-            self._missed[layer.name] += saving(layer.geometry, shape)
-            if plan is None or self._missed[layer.name] < plan.cost:
-                return False
         if plan is None:
             raise RangeError(
                 f"the weights of layer '{inert(layer.name)}' are too large for compact "
@@ -81,7 +81,6 @@ class Compact:
         with self._locks.setdefault((os.getpid(), layer.name), threading.Lock()):
             if layer.name not in self.keys:
                 self.keys[layer.name] = self._guarded(self._set_up, link, layer, plan.limb_bits)
-        return True
 
     def _set_up(self, link: Asker, layer: Layer, limb_bits: int) -> _native.LayerKey:
         """Learn the weights times a secret vector, by an ordinary product under a one-time key."""
@@ -109,9 +108,6 @@ class Compact:
             raise BadReply
         return key
 
-    def product(self, link: Asker, layer: Layer, integers: Integers, bound: int) -> Integers:
-        return self._guarded(self._exchange, link, layer, integers, bound)
-
     def _exchange(self, link: Asker, layer: Layer, integers: Integers, bound: int) -> Integers:
         geometry, key = layer.geometry, self.keys[layer.name]
         shape, sources = geometry.output_shape(integers.shape), _ONE_TAP
@@ -132,7 +128,7 @@ class Compact:
         except LimitError:
             raise
         except (FormatError, _native.NoLogarithmError, _native.WipedError):
-            self._failed = True
+            self.failed = True
             self._base.wipe()
             for key in list(self.keys.values()):
                 key.wipe()
@@ -140,7 +136,7 @@ class Compact:
         return result
 
     def _require_alive(self) -> None:
-        if self._failed:
+        if self.failed:
             raise _Discarded(
                 "a reply from the evaluator was not the product that was asked for: it was "
                 "altered, or made with other weights. This model has discarded its keys. Load it "

@@ -1,7 +1,6 @@
 """The key holder's way to the weights: it chooses each call's product, and makes the requests."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -20,6 +19,7 @@ from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
 from .compact import Compact
 from .product import BadReply, Compactness, Fit, Layer, Product, Resize, Transport, rehearsal
+from .set_up import cheapest_set_up, saving
 
 
 class _ForeignReply(BadReply, KeyMismatchError):
@@ -98,9 +98,14 @@ class Link:
             return rehearsed
         if self.simulate:
             return self.simulated
-        if self.compact is not None and self.compact.is_ready(self, layer, shape):
-            return functools.partial(self.compact.product, self)
-        return self.encrypted
+        if (compact := self.compact) is None:
+            return self.encrypted
+        if not (compact.eager or compact.failed or layer.name in compact.keys):
+            compact.saved[layer.name] += saving(layer.geometry, shape)
+            set_up = cheapest_set_up(layer.geometry, layer.gain)
+            if set_up is None or compact.saved[layer.name] < set_up.cost:
+                return self.encrypted
+        return compact.product_for(self, layer)
 
     def in_requests(
         self, layer: Layer, shape: Shape, most: int, ask: Callable[[slice], None]

@@ -54,5 +54,8 @@ class Rehearsal(Protocol):
     def count_plain(self, macs: int) -> None:
         """Correct the count of multiply-accumulates in the clear that torch has shown."""
 
+    def count_unknown(self, kind: str) -> None:
+        """Note work in the clear that cannot be counted. `kind` is an operator, such as Loop."""
+
 
 rehearsal: ContextVar[Rehearsal | None] = ContextVar("pcmm_rehearsal", default=None)

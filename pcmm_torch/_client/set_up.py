@@ -41,7 +41,13 @@ def cheapest_set_up(geometry: Geometry, gain: int) -> SetUp | None:
     return min(options, default=None)
 
 
+@functools.lru_cache(maxsize=1024)
 def saving(geometry: Geometry, shape: Shape) -> int:
     """What compact ciphertexts save on an input of `shape`."""
     outputs = math.prod(geometry.output_shape(shape))
     return (geometry.work(shape) + math.prod(shape) * _INPUT) // 2 + outputs * _OUTPUT * 3 // 4
+
+
+def calls_to_repay(set_up_seconds: float, seconds_saved: float) -> int | None:
+    """None if a call saves nothing."""
+    return max(math.ceil(set_up_seconds / seconds_saved), 1) if seconds_saved > 0 else None

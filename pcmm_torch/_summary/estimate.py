@@ -7,10 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _native
+from .._client.link import Link
+from .._client.product import Layer
 from .._elgamal import points
 from .._elgamal.keys import SecretKey
 from .._elgamal.points import current_backend, job
 from .._io.limits import thread_count
+from .._plan.geometry import LinearGeometry
+from .._plan.kernel import Kernel
 from .._tensor.keys import BaseSecretKey
 from .._tensor.plan import Plan
 
@@ -53,12 +57,16 @@ class _Rates(NamedTuple):
 _measured: dict[object, _Rates] = {}
 
 
-def estimate(key: BaseSecretKey, requests: Sequence[Request]) -> Estimate:
+def estimate(key: BaseSecretKey, requests: Sequence[Request], *, compact: bool = False) -> Estimate:
     """For a warm process: compiling plans, building tables and any network are left out."""
     scheme, threads = key.public_key._scheme, thread_count()
     backend = current_backend() if isinstance(key, SecretKey) else scheme.name
     setting = (backend, scheme.key_bits, threads)
     rates = _measured.get(setting) or _measured.setdefault(setting, _measure(key))
+    if compact:
+        rates = _measured.get((setting, compact)) or _measured.setdefault(
+            (setting, compact), _compact(rates)
+        )
 
     def addition(columns: int) -> float:
         narrowness = max(_WIDE / columns - 1, 0) / (_WIDE - 1)
@@ -125,6 +133,29 @@ def _measure(key: BaseSecretKey) -> _Rates:
         _seconds_each(lambda size: additions(size, _WIDE)) if on_curve else narrow,
         _seconds_each(decryptions),
         _giant_step_seconds() if on_curve else 0.0,
+    )
+
+
+def _compact(ordinary: _Rates) -> _Rates:
+    """Weights of zero cost no additions, which leaves the time for the inputs or the outputs."""
+
+    def seconds_each(inputs: int, outputs: int) -> float:
+        link, layer = Link(compact=True), Layer("trial", LinearGeometry(inputs, outputs), 0)
+        link.kernels[layer.name] = Kernel(layer.geometry, np.zeros((outputs, inputs), np.int8))
+        product = link.product_for(layer, (1, inputs))
+
+        def trial(count: int) -> tuple[Callable[[], object], int]:
+            return lambda: product(
+                layer, np.ones((count, inputs), np.int64), 2047
+            ), count * _WIDE**2
+
+        return _seconds_each(trial)
+
+    return ordinary._replace(
+        encryption=seconds_each(_WIDE**2, 1),
+        narrow_addition=ordinary.narrow_addition / 2,
+        wide_addition=ordinary.wide_addition / 2,
+        decryption=seconds_each(1, _WIDE**2),
     )
 
 

@@ -41,8 +41,20 @@ class LayerReport:
 
 
 @dataclasses.dataclass(frozen=True)
+class CompactCost:
+    """A forward pass once all its layers are set up, and that set-up. The seconds are estimates."""
+
+    seconds: float
+    bytes_sent: int
+    bytes_received: int
+    set_up_seconds: float
+    set_up_bytes: int
+    calls_to_repay: int | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Totals:
-    """The cost of one forward pass. The seconds are estimates for this machine."""
+    """One forward pass on ordinary ciphertexts. The seconds are estimates for this machine."""
 
     additions: int
     rounds: int
@@ -55,6 +67,7 @@ class Totals:
     decrypt_seconds: float
     backend: str
     threads: int
+    compact: CompactCost | None = None
 
     @property
     def estimated_seconds(self) -> float:
@@ -195,7 +208,19 @@ def _cost_lines(totals: Totals) -> list[str]:
     return [
         *_paragraph("Rounds", str(totals.rounds)),
         *_paragraph("Estimated time", time),
+        *(_compact_lines(totals.compact) if totals.compact else []),
         *_paragraph("Encrypted", share),
+    ]
+
+
+def _compact_lines(cost: CompactCost) -> list[str]:
+    calls = cost.calls_to_repay
+    repaid = f"repaid by {calls:,} such call{'s' * (calls != 1)}" if calls else "never repaid"
+    size = format_bytes(cost.bytes_sent + cost.bytes_received)
+    set_up = f"{format_seconds(cost.set_up_seconds)} and {format_bytes(cost.set_up_bytes)}"
+    return [
+        *_paragraph("Once compact", f"{format_seconds(cost.seconds)} and {size} a call"),
+        *_paragraph("Its set-up", f"{set_up}, {repaid}"),
     ]
 
 

@@ -3,18 +3,22 @@
 import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from .._bundle.manifest import COMPILING_COLUMNS
 from .._client.layer import ClientLayer
 from .._client.product import rehearsal
 from .._client.rounding import float_weight
+from .._client.set_up import calls_to_repay, cheapest_set_up
 from .._convert.surgery import client_layers, plain_parts, uncompiled
 from .._display.progress import ProgressBar
 from .._display.terminal import inert
+from .._elgamal.compact import POINT_BYTES
 from .._errors import UnsupportedError
 from .._io.plain import Integers
 from .._plan.clear import float_product
@@ -22,7 +26,7 @@ from .._plan.geometry import Array
 from .._plan.kernel import Kernel
 from .estimate import Request, estimate
 from .plain_work import PlainWork
-from .report import LayerReport, Report, Totals, describe, layer_report
+from .report import CompactCost, LayerReport, Report, Totals, describe, layer_report
 
 Shape = tuple[int, ...]
 
@@ -48,6 +52,7 @@ class _Rehearsal:
     def __init__(self) -> None:
         self.uses: defaultdict[ClientLayer, _Use] = defaultdict(_Use)
         self.plain = PlainWork()
+        self.unknown: set[str] = set()
 
     def __call__(self, layer: ClientLayer, integers: Integers, bound: int) -> Integers:
         if layer.name not in layer.link.kernels:
@@ -61,6 +66,9 @@ class _Rehearsal:
 
     def count_plain(self, macs: int) -> None:
         self.plain.macs += macs
+
+    def count_unknown(self, kind: str) -> None:
+        self.unknown.add(kind)
 
     def observe(self, layer: ClientLayer, x: Array, y: Array, bias: Array | None) -> None:
         use = self.uses[layer]
@@ -114,9 +122,37 @@ def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
         encrypted_macs=sum(request.macs for request in requests),
         plain_macs=observer.plain.macs,
         **estimate(layers[0].link.key, requests)._asdict(),
+        compact=_compact_cost(list(observer.uses), requests),
     )
     unused = [layer.name for layer in layers if layer not in observer.uses]
     return Report(reports, plain_parts(private), unused=unused, totals=totals)
+
+
+def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) -> CompactCost | None:
+    """None unless all the layers that ran can be compact."""
+    set_ups = []
+    for layer in layers:
+        if layer.link.compact is None or not (plan := cheapest_set_up(layer.geometry, layer.gain)):
+            return None
+        geometry, shape = layer.geometry, layer.geometry.set_up_shape(plan.limbs)
+        columns = plan.limbs + COMPILING_COLUMNS * (geometry.taps > 1)
+        additions = columns * math.prod(geometry.weight_shape) * layer.weight_bits // 7
+        outputs = math.prod(geometry.for_request(shape).output_shape(shape))
+        bound = layer.gain << (plan.limb_bits - 1)
+        set_ups.append(Request(math.prod(shape), outputs, bound, additions, plan.limbs, 0))
+    if not layers:
+        return None
+    key = layers[0].link.key
+    set_up, ordinary = (sum(estimate(key, each)[:3]) for each in (set_ups, requests))
+    seconds = sum(estimate(key, requests, compact=True)[:3])
+    return CompactCost(
+        seconds=seconds,
+        bytes_sent=POINT_BYTES * sum(request.inputs for request in requests),
+        bytes_received=POINT_BYTES * sum(request.outputs for request in requests),
+        set_up_seconds=set_up,
+        set_up_bytes=2 * POINT_BYTES * sum(each.inputs + each.outputs for each in set_ups),
+        calls_to_repay=calls_to_repay(set_up, ordinary - seconds),
+    )
 
 
 def _costed(layer: ClientLayer, use: _Use) -> tuple[LayerReport, list[Request]]:

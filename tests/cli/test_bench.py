@@ -38,7 +38,10 @@ def test_bench_reports_every_backend_workload_and_size(capsys):
     results = json.loads(capsys.readouterr().out)
     assert list(results["point_addition_seconds"]) == pcmm.backends()
     assert list(results["workloads"]) == list(WORKLOADS)
-    assert results["workloads"]["layer"]["up_bytes"] == pytest.approx(784 * 66, rel=0.02)
+    layer = results["workloads"]["layer"]
+    assert layer["up_bytes"] == pytest.approx(784 * 33, rel=0.02)
+    assert min(layer["set_up_seconds"], layer["ordinary_seconds"]) > 0
+    assert "calls that repay it" in bench._describe(results)
     assert {row["n"]: row["paper_pi5_seconds"] for row in results["paper"]}[128] == 20.96
     results["paper"][-1]["extrapolated"] = True
     assert "512 *" in bench._describe(results)

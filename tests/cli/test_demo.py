@@ -31,12 +31,14 @@ def demo(capsys, *arguments):
     ("name", "inputs", "outputs", "rounds"),
     [("mlp", 784 + 128, 128 + 10, 2), ("cnn", 784 + 1152 + 256, 1152 + 256 + 10, 3)],
 )
-def test_json_is_one_object_with_the_costs(capsys, name, inputs, outputs, rounds):
-    result = json.loads(demo(capsys, "--model", name, "--count", 2, "--json"))
+@pytest.mark.parametrize(("flag", "size"), [("--no-compact", 66), ("--compact", 33)])
+def test_json_is_one_object_with_the_costs(capsys, flag, size, name, inputs, outputs, rounds):
+    result = json.loads(demo(capsys, "--model", name, "--count", 2, "--json", flag))
     assert (result["images"], result["rounds"]) == (2, rounds)
     assert result["backend"] == pcmm.backends()[0]
-    assert 0 < result["bytes_up_per_image"] - 66 * inputs < 500 * rounds
-    assert 0 < result["bytes_down_per_image"] - 66 * outputs < 500 * rounds
+    assert 0 < result["bytes_up_per_image"] - size * inputs < 500 * rounds
+    assert 0 < result["bytes_down_per_image"] - size * outputs < 500 * rounds
+    assert (result["set_up_bytes"] > 0) == (result["compact_layers"] == rounds) == (size == 33)
     phases = [result[f"{p}_seconds_per_image"] for p in ("encrypt", "evaluate", "decrypt")]
     assert min(phases) > 0
     assert sum(phases) <= result["seconds_per_image"]
@@ -135,7 +137,7 @@ def test_the_demo_in_two_processes_gives_the_same_digits(capsys, monkeypatch, tm
         options = ["--server", server.url, "--digest", digest]
         apart = json.loads(demo(capsys, *options, "--count", 12, "--json"))
         assert server.url in demo(capsys, *options, "--count", 1)
-        assert server.metric("pcmm_evaluation_seconds_count") == 2 * (3 + 2)
+        assert server.metric("pcmm_evaluation_seconds_count") == 2 * (2 + 2)
         assert list(tmp_path.glob("pcmm-demo-*"))
     assert not list(tmp_path.glob("pcmm-demo-*"))
     for fact in ("model", "bits", "accuracy", "bytes_up_per_image", "bytes_down_per_image"):
@@ -176,3 +178,7 @@ def test_the_demos_bundle_opens_on_a_torch_skeleton(name, tmp_path):
     x = as_input(load_digits(DATA)[0][:5])
     loaded = pcmm.load(tmp_path / "demo.pcmm", model=untrained(name), simulate=True)
     assert torch.equal(loaded(x), pcmm.convert(trained(name), simulate=True)(x))
+
+
+def test_the_demo_is_compact_by_default(capsys):
+    assert "to make 3 of 3 layers compact" in demo(capsys, "--count", 50)

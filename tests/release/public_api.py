@@ -8,7 +8,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-from pcmm_torch._summary.report import LayerReport, Report, Totals
+from pcmm_torch._summary.report import CompactCost, LayerReport, Report, Totals
 
 RECORD = Path(__file__).with_name("public_api.txt")
 MODULES = ("pcmm_torch", "pcmm_torch.paillier", "pcmm_torch.packed", "pcmm_torch.tfhe")
@@ -17,7 +17,7 @@ MODULES = ("pcmm_torch", "pcmm_torch.paillier", "pcmm_torch.packed", "pcmm_torch
 MADE_BY_FUNCTIONS = {
     *("EncryptedIntegers", "EncryptedMatrix", "EncryptedTensor", "EvaluationKey", "LinearJob"),
     *("Plan", "PublicKey", "SecretKey", "SparseMatvec", "Cost", "Report", "LayerReport", "Totals"),
-    *("CompactTensor", "packed.EncryptedLinear"),
+    *("CompactCost", "CompactTensor", "packed.EncryptedLinear"),
 }
 OPERATORS = ("call", "getitem", "iter", "len", "add", "sub", "mul", "truediv", "matmul", "neg")
 
@@ -59,7 +59,10 @@ def listing(module_name):
     module = importlib.import_module(module_name)
     values = {name: getattr(module, name) for name in module.__all__}
     if module_name == "pcmm_torch":  # what `summary` and `export` return has no name to import
-        values |= {f"summary().{kind.__name__}": kind for kind in (Report, LayerReport, Totals)}
+        values |= {
+            f"summary().{kind.__name__}": kind
+            for kind in (Report, LayerReport, Totals, CompactCost)
+        }
     return [line for name in values for line in describe(f"{module_name}.{name}", values[name])]
 
 

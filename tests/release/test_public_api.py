@@ -53,6 +53,6 @@ def test_the_reference_has_every_public_name():
     lines = [line.replace("summary().", "") for lines in recorded().values() for line in lines]
     names = {re.match(r"[\w.]+", line)[0].rpartition(".")[2] for line in lines}
     torch_hooks = {"forward", "extra_repr", "get_extra_state", "set_extra_state"}
-    unnamed = {"Report", "LayerReport", "Totals"}
+    unnamed = {"CompactCost", "Report", "LayerReport", "Totals"}
     wanted = {name for name in names - torch_hooks - unnamed if not name.startswith("__")}
     assert not wanted - set(re.findall(r"\w+", quoted))

@@ -1,12 +1,14 @@
 import io
 import json
 import sys
+from collections import Counter
 
 import pytest
 import torch
 from torch import nn
 
 import pcmm_torch as pcmm
+from pcmm_torch._convert.surgery import client_layers
 from pcmm_torch._display import progress as _progress
 from pcmm_torch._summary.estimate import Request, estimate
 
@@ -135,3 +137,20 @@ def test_converting_and_running_show_progress_on_a_terminal_only(terminal, monke
     pcmm.convert(cnn())(torch.randn(1, 1, 4, 4))
     shown = stream.getvalue()
     assert ("Converting" in shown and "Forward pass" in shown) if terminal else not shown
+
+
+def test_the_set_up_and_a_compact_call_have_the_traffic_of_a_real_pass():
+    private, x = pcmm.convert(cnn(), compact=True), torch.randn(5, 1, 4, 4)
+    report, link, values = pcmm.summary(private, x), client_layers(private)[0].link, Counter()
+
+    def counted(name, request, transport=link.transport):
+        reply = transport(name, request)
+        values[type(request)] += request.numel() + reply.numel()
+        return reply
+
+    link.transport, cost = counted, report.totals.compact
+    private(x)
+    assert cost.set_up_bytes == 66 * values[pcmm.EncryptedTensor]
+    assert cost.bytes_sent + cost.bytes_received == 33 * values[pcmm.CompactTensor]
+    assert "Its set-up" in str(report)
+    assert pcmm.summary(pcmm.convert(cnn(), compact=False), x).totals.compact is None

@@ -1,11 +1,12 @@
-"""Four standard products, and how any scheme is timed on one. Needs numpy but not torch."""
+"""Four standard products, and how any scheme is timed on one. Needs numpy alone."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,10 +62,42 @@ class Cost:
     key_bytes: int
     largest_error: float
     extrapolated: bool
+    set_up_seconds: float = 0.0
+
+
+class Trip(NamedTuple):
+    """A round trip's result, the seconds of each phase of `Scheme`, and the bytes each way."""
+
+    result: NDArray[Any]
+    seconds: dict[str, float]
+    up: int
+    down: int
+
+
+class Metered(Protocol):
+    """A scheme that runs its own phases, and times them."""
+
+    key_bytes: int
+    tolerance: float
+
+    def trip(self, values: Matrix) -> Trip: ...
+
+
+def _by_phases(scheme: Any, values: Matrix) -> Trip:
+    watch = Stopwatch()
+    with watch("encrypt"):
+        request = scheme.encrypt(values)
+    with watch("receive"):
+        received = scheme.receive(request)
+    with watch("multiply"):
+        reply = scheme.multiply(received)
+    with watch("decrypt"):
+        result = scheme.decrypt(reply)
+    return Trip(result, watch.seconds, sum(map(len, request)), sum(map(len, reply)))
 
 
 def measure(
-    prepare: Callable[[Matrix, int], Scheme],
+    prepare: Callable[[Matrix, int], Scheme | Metered],
     shape: Shape,
     *,
     part: Shape | None = None,
@@ -79,21 +112,13 @@ def measure(
     expected = weights @ values
     scheme = prepare(weights, columns)
     trips: list[dict[str, float]] = []
-    deadline = time.perf_counter() + budget
-    while not trips or time.perf_counter() < deadline:
-        watch = Stopwatch()
-        with watch("encrypt"):
-            request = scheme.encrypt(values)
-        with watch("receive"):
-            received = scheme.receive(request)
-        with watch("multiply"):
-            reply = scheme.multiply(received)
-        with watch("decrypt"):
-            result = scheme.decrypt(reply)
+    start = time.perf_counter()
+    while not trips or time.perf_counter() < start + trips[0].get("set_up", 0.0) + budget:
+        result, seconds, up, down = getattr(scheme, "trip", partial(_by_phases, scheme))(values)
         error = float(np.abs(result - expected).max())
         if not error <= scheme.tolerance:
             raise ArithmeticError(f"{type(scheme).__name__} is off by {error} at the size {shape}")
-        trips.append(watch.seconds)
+        trips.append(seconds)
 
     def typical(phase: str) -> float:  # the first trip builds tables, so it counts only if alone
         return statistics.median(trip[phase] for trip in trips[1:] or trips)
@@ -108,9 +133,10 @@ def measure(
         evaluate_seconds=evaluate,
         decrypt_seconds=decrypt,
         total_seconds=encrypt + evaluate + decrypt,
-        up_bytes=round(sum(map(len, request)) * more_inputs),
-        down_bytes=round(sum(map(len, reply)) * more_outputs),
+        up_bytes=round(up * more_inputs),
+        down_bytes=round(down * more_outputs),
         key_bytes=scheme.key_bytes,
         largest_error=error,
         extrapolated=(rows, inner, columns) != shape,
+        set_up_seconds=trips[0].get("set_up", 0.0) * growth[0] * growth[1],
     )

@@ -68,6 +68,20 @@ def _describe(results: dict[str, Any]) -> str:
         ),
         align="<<",
     )
+    set_ups = format_table(
+        ["workload", "set-up", "a call after it", "a call without", "calls that repay it"],
+        (
+            [
+                marked(name, cost),
+                *(
+                    format_seconds(cost[f"{part}_seconds"])
+                    for part in ("set_up", "total", "ordinary")
+                ),
+                cost["calls_to_repay"] or "-",
+            ]
+            for name, cost in results["workloads"].items()
+        ),
+    )
     products = format_table(
         ["n", "here", "the paper's Pi 5", "ratio"],
         (
@@ -85,6 +99,7 @@ def _describe(results: dict[str, Any]) -> str:
         f"{results['hardware']}\nBackend {results['backend']}, {threads}",
         f"One point addition: {additions}",
         f"Round trips, bytes in to bytes out (8-bit weights m × n, times l columns)\n{workloads}",
+        f"Those use compact ciphertexts, which are set up once for each layer\n{set_ups}",
         f"The product alone, n × n × n, beside Ramapragada and Banerjee's (8 bits)\n{products}",
     ]
     if any(row["extrapolated"] for row in (*results["workloads"].values(), *results["paper"])):

@@ -61,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder of MNIST's idx files, gzipped or not (default: 200 digits built in)",
     )
     _arguments.add_method(parser)
+    _arguments.add_compact(parser)
     _arguments.add_json(parser)
     parser.set_defaults(method=None)
 
@@ -91,6 +92,8 @@ def run(options: argparse.Namespace) -> None:
 
 def _check_role(options: argparse.Namespace) -> None:
     """Refuse an option that would have no effect."""
+    if options.serve and options.compact != "auto":
+        raise ValueError("--compact is the client's to give")
     if options.serve:
         idle = dict.fromkeys(("count", "data", "json", *_CONNECTING), "is the client's to give")
     elif options.server is not None:
@@ -112,7 +115,7 @@ def _rounded(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[st
     from ..mnist.networks import Private
 
     chosen = {name: getattr(options, name) or default for name, default in _DEFAULT_MODEL.items()}
-    link = MeteredLink()
+    link = MeteredLink(compact=options.compact)
     return Private.rounded(chosen["model"], link, chosen["bits"], chosen["method"]), link, chosen
 
 
@@ -131,6 +134,7 @@ def _serve(options: argparse.Namespace) -> None:
 def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[str, Any]]:
     """The same for a server's network."""
     from ..._client.remote import Remote
+    from ..._client.source import offered
     from ..bench.meter import MeteredLink
     from ..mnist.networks import Private, architecture_of
 
@@ -146,7 +150,7 @@ def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[
             f"the server at {remote.url} has another model than the demo's. Start it with "
             "`pcmm demo --serve`, or use `pcmm infer`."
         )
-    link = MeteredLink(remote.post, remote.fit)
+    link = MeteredLink(remote.post, remote.fit, compact=offered(remote, options.compact, False))
     facts = {
         "model": name,
         "bits": max(layer.weight_bits for layer in layers),
@@ -209,6 +213,12 @@ def _describe(results: dict[str, Any]) -> str:
         "Bytes per image": f"{up} up, {down} down, in {counted('rounds')}",
         "Backend": f"{results['backend']}, {counted('threads')}",
     }
+    if results["compact_layers"]:
+        lines["Set-up, once"] = (
+            f"{format_seconds(results['set_up_seconds'])} and "
+            f"{format_bytes(results['set_up_bytes'])}, to make {results['compact_layers']} of "
+            f"{results['rounds']} layers compact"
+        )
     if "server" in results:
         lines["Server"] = f"{results['server']}; its time includes the network's"
     return "\n".join(f"{name:17}{value}" for name, value in lines.items())
