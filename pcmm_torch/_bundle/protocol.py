@@ -9,6 +9,7 @@ import reprlib
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 if TYPE_CHECKING:
+    from .._io.container import Container
     from .manifest import LayerFacts
 
 HEALTH = "/healthz"
@@ -36,7 +37,10 @@ MAX_CONNECTIONS = 1000
 PAILLIER_BITS = range(2048, 4096 + 1)
 """A smaller key does not protect the client, and a larger one costs the server too much."""
 
-_CURVE_BITS = 256
+CURVE_BITS = 256
+
+TAKES_COMPACT = "compact"
+"""The field of the limits that says so. A server of the first release has none."""
 
 
 def is_token(text: str) -> bool:
@@ -52,6 +56,12 @@ def checked_token(token: str) -> str:
     return token
 
 
+def is_compact(container: Container) -> bool:
+    from .._elgamal.compact import FORMAT  # here, as `pcmm --help` reads this file
+
+    return container.fields.get("format") == FORMAT
+
+
 class Cost(NamedTuple):
     """What one request asks of a server. The sizes are upper bounds, within `FRAME_BYTES`."""
 
@@ -61,21 +71,25 @@ class Cost(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def cost(layer: LayerFacts, shape: tuple[int, ...], key_bits: int) -> Cost:
+def cost(layer: LayerFacts, shape: tuple[int, ...], key_bits: int, compact: bool = False) -> Cost:
     """The cost of a layer on an input of `shape`, which a client can tell without the weights.
 
     Work is counted in additions of EC-ElGamal ciphertexts: those of the plan, and `key_bits` more
     for each ciphertext made, which pays for re-randomising it. Paillier's addition is a modular
-    product, about 128 times as dear at 2048 bits and growing with the square of the key's size.
+    product, about 128 times as dear at 2048 bits and growing with the square of the key's size. A
+    compact ciphertext is one point of the two, and counts half.
     """
-    if key_bits == _CURVE_BITS:
+    if key_bits == CURVE_BITS:
         size, weight = 66, 1
     else:
         size, weight = 2 * math.ceil(key_bits / 8), key_bits**2 // 2**15
+    work = weight * (layer.work(shape) + key_bits * layer.footprint(shape))
+    if compact:
+        size, work = size // 2, work // 2
     return Cost(
         body=FRAME_BYTES + size * math.prod(shape),
         reply=FRAME_BYTES + size * layer.reply_values(shape),
-        work=weight * (layer.work(shape) + key_bits * layer.footprint(shape)),
+        work=work,
     )
 
 

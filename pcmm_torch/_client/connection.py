@@ -25,7 +25,7 @@ class Reply(NamedTuple):
 
 
 class Overlong(Exception):
-    """A reply has passed the size that it can have, which is the argument."""
+    """The body of a 200 has passed the size that it can have."""
 
 
 class Connection:
@@ -78,14 +78,15 @@ class Connection:
         deadline = time.monotonic() + self._timeout
         while not isinstance(head := self._next_event(deadline), h11.Response):
             pass  # past any 1xx
-        most = most if head.status_code == 200 else _REASON_BYTES
         body, deadline = bytearray(), time.monotonic() + self._timeout
         while isinstance(event := self._next_event(deadline), h11.Data):
             if len(body) % CHUNK_BYTES + len(event.data) >= CHUNK_BYTES:
                 deadline = time.monotonic() + self._timeout
             body += event.data
-            if len(body) > most:
-                raise Overlong(most)
+            if head.status_code == 200 and len(body) > most:
+                raise Overlong
+            if head.status_code != 200 and len(body) > _REASON_BYTES:
+                break  # a proxy's page, of which only the status matters
         return Reply(head.status_code, dict(head.headers), bytes(body))
 
     def _next_event(self, deadline: float) -> object:

@@ -20,6 +20,7 @@ from .._display.terminal import inert
 from .._errors import ServerError
 from .._io.atomic import StrPath
 from .._io.extras import require
+from .product import BadReply
 
 require("serve", "h11", purpose="loading a model from a server")
 
@@ -86,10 +87,10 @@ class Transport:
         while True:
             try:
                 reply = self._attempt(path, body, most)
-            except Overlong as error:
-                raise ServerError(
-                    f"{self._subject} sent more than the {error.args[0]:,} bytes that its reply "
-                    f"can have. {_NOT_OURS}"
+            except Overlong:
+                raise BadReply(
+                    f"{self._subject} sent more than the {most:,} bytes that its reply can have. "
+                    f"{_NOT_OURS}"
                 ) from None
             except OSError as error:
                 fault, wanted = self._lost(error), 0.0

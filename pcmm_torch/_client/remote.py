@@ -10,10 +10,11 @@ from typing import Any
 
 from .._bundle import protocol
 from .._bundle.manifest import Manifest, check_digest
-from .._bundle.protocol import FRAME_BYTES, Cost, Limits, cost
+from .._bundle.protocol import FRAME_BYTES, Cost, Limits, cost, is_compact
 from .._display.terminal import inert
-from .._errors import FormatError
+from .._errors import FormatError, PcmmError
 from .._io.atomic import StrPath
+from .._io.container import peek
 from .._io.limits import LimitError, limit
 from .._plan.geometry import Shape
 from .http import Refused, Transport
@@ -43,7 +44,7 @@ class Remote:
         self._transport.digest = self.manifest.digest
         numbered = enumerate(self.manifest.layers)
         self._paths = {name: protocol.LAYER.format(index=index) for index, name in numbered}
-        self._limits = self._get_limits()
+        self._limits, self.takes_compact = self._get_limits()
         self._work_per_second = 0.0
         # What a proxy on the way allows. It states nothing, so these shrink with its refusals.
         self._proxy_body, self._safe_work, self._patience = math.inf, _FIRST_WORK, timeout
@@ -59,12 +60,15 @@ class Remote:
 
     def __call__(self, name: str, request: Any) -> Any:
         reply = self.post(name, request.to_bytes(), request._shape, request._scheme.key_bits)
-        with self.checking(f"reply for layer '{inert(name)}'"):
+        try:
             return type(request).from_bytes(reply)
+        except PcmmError as error:  # even one about a limit, as the reply's size was agreed
+            raise self._bad(f"reply for layer '{inert(name)}'", error) from None
 
     def post(self, name: str, request: bytes, shape: Shape, key_bits: int) -> bytes:
         """One request and its reply, as bytes."""
-        asked, start = cost(self.manifest.layer(name), shape, key_bits), time.monotonic()
+        asked = cost(self.manifest.layer(name), shape, key_bits, is_compact(peek(request)))
+        start = time.monotonic()
         try:
             reply = self._transport.request(self._paths[name], request, most=asked.reply)
         except Refused as refusal:
@@ -78,7 +82,7 @@ class Remote:
         """Learn from a refusal. If so, `fit` allows no request as large as the one refused."""
         if not refusal.by_proxy:
             if refusal.status == 413:
-                self._limits = self._get_limits()  # it may have been restarted with others
+                self._limits, _ = self._get_limits()  # it may have been restarted with others
             return refusal.status == 413 and bool(self._limits.excess(asked))
         if refusal.status == 413:
             self._proxy_body = min(self._proxy_body, (FRAME_BYTES + asked.body) // 2)
@@ -87,13 +91,13 @@ class Remote:
             self._patience, self._work_per_second = min(self._patience, seconds), 0.0
         return samples > 1
 
-    def fit(self, name: str, shape: Shape, key_bits: int) -> int:
+    def fit(self, name: str, shape: Shape, key_bits: int, compact: bool = False) -> int:
         """How many of the samples fit the limits and, at the server's last pace, the time-out."""
         layer, limits, (count, *sample) = self.manifest.layer(name), self._limits, shape
         affordable = max(self._safe_work, self._work_per_second * self._patience / 4)
 
         def asked(count: int) -> Cost:
-            return cost(layer, (count, *sample), key_bits)
+            return cost(layer, (count, *sample), key_bits, compact)
 
         def too_many(count: int) -> bool:
             wanted = asked(count)
@@ -110,10 +114,12 @@ class Remote:
             )
         return max(bisect.bisect_left(range(1, count), True, key=too_many), 1)
 
-    def _get_limits(self) -> Limits:
+    def _get_limits(self) -> tuple[Limits, bool]:
+        """The limits, and whether the server takes compact ciphertexts."""
         data = self._transport.request(protocol.LIMITS, most=FRAME_BYTES)
         try:
-            return Limits.from_json(json.loads(data))
+            stated = json.loads(data)
+            return Limits.from_json(stated), stated.get(protocol.TAKES_COMPACT) is True
         except (ValueError, RecursionError) as error:
             raise BadReply(f"the limits from {self.url} cannot be read: {error}") from None
 
@@ -125,4 +131,7 @@ class Remote:
         except LimitError:
             raise
         except FormatError as error:
-            raise BadReply(f"the {what} from {self.url} is refused: {error}") from None
+            raise self._bad(what, error) from None
+
+    def _bad(self, what: str, error: Exception) -> BadReply:
+        return BadReply(f"the {what} from {self.url} is refused: {error}")

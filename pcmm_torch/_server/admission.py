@@ -1,11 +1,23 @@
-"""Sizes a request up from its header, so that one past the limits costs no work."""
+"""Sizes a request up from its header, so that one past the limits costs no work.
+
+It knows the manifest and not the weights, so no refusal can show more of them than that does.
+"""
 
 import math
 
 from .._bundle.manifest import LayerFacts
-from .._bundle.protocol import FRAME_BYTES, PAILLIER_BITS, Cost, Limits, cost
+from .._bundle.protocol import (
+    CURVE_BITS,
+    FRAME_BYTES,
+    PAILLIER_BITS,
+    Cost,
+    Limits,
+    cost,
+    is_compact,
+)
+from .._elgamal import compact
 from .._elgamal.points import MAX_BOUND
-from .._io.container import peek
+from .._io.container import Container, peek
 from .._io.plain import describe_integer
 from .._scheme.scheme import EC_ELGAMAL, PAILLIER
 from .._tensor import wire
@@ -13,14 +25,25 @@ from .refusal import Refusal
 
 
 def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> tuple[Cost, int]:
-    """The cost of `body`, and its samples. It raises a `Refusal`, or the error of a parser.
-
-    It knows the manifest and not the weights, so no refusal can show more of them.
-    """
+    """The cost of `body`, and its samples. It raises a `Refusal`, or the error of a parser."""
     # Parsing JSON holds the interpreter, so a long header would hold up health checks.
     if FRAME_BYTES < (length := int.from_bytes(body[:8], "little")) <= len(body):
         raise Refusal(400, f"the tensor's header has {length:,} bytes, over {FRAME_BYTES:,}")
     container = peek(body)
+    if is_compact(container):
+        shape, key_bits = compact.stored_shape(container), CURVE_BITS
+    else:
+        _, shape, _, key_bits = _ordinary_header(layer, container, paillier)
+    # An empty tensor weighs nothing, however long its other axes are.
+    if 0 in shape:
+        raise Refusal(422, f"the tensor of shape {shape} is empty; send a sample or more")
+    asked = cost(layer, shape, key_bits, is_compact(container))._replace(body=len(body))
+    if excess := limits.excess(asked):
+        raise Refusal(413, f"the request asks for {excess}. Send fewer or smaller samples.")
+    return asked, math.prod(shape[: -layer.geometry.sample_dims])
+
+
+def _ordinary_header(layer: LayerFacts, container: Container, paillier: bool) -> wire.Header:
     header = wire.header_of(container)
     if header.scheme != EC_ELGAMAL and not (paillier and header.scheme == PAILLIER):
         raise Refusal(
@@ -34,9 +57,6 @@ def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> 
             f"the Paillier key has {header.key_bits} bits, and this server takes "
             f"{PAILLIER_BITS[0]} to {PAILLIER_BITS[-1]}. Generate another key.",
         )
-    # An empty tensor weighs nothing, however long its other axes are.
-    if 0 in header.shape:
-        raise Refusal(422, f"the tensor of shape {header.shape} is empty; send a sample or more")
     if shape := container.shape("scale"):
         raise Refusal(
             422, f"the tensor has scales of shape {shape}. Send integers, and keep the scales."
@@ -49,7 +69,4 @@ def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> 
             f"be decrypted only for one up to {describe_integer(decryptable // layer.gain)}. Round "
             f"the values to within the manifest's input_bound, {layer.input_bound:,}.",
         )
-    asked = cost(layer, header.shape, header.key_bits)._replace(body=len(body))
-    if excess := limits.excess(asked):
-        raise Refusal(413, f"the request asks for {excess}. Send fewer or smaller samples.")
-    return asked, math.prod(header.shape[: len(header.shape) - layer.geometry.sample_dims])
+    return header

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from .. import __version__
 from .._bundle import protocol
+from .._scheme.scheme import EC_ELGAMAL
 from . import docs
 from .evaluation import Download, Evaluation
 from .gate import Exchange, Gate
@@ -81,6 +82,7 @@ def _pages(service: Service) -> FastAPI:
     async def get_limits(request: Request) -> Response:
         """The limits within which a client must keep its requests, and what it has of its quota."""
         exchange, stated = request.state.exchange, dataclasses.asdict(service.limits)
+        stated[protocol.TAKES_COMPACT] = EC_ELGAMAL in exchange.model.manifest.schemes
         if (left := service.usage.left(exchange.grant, exchange.entry.model)) is not None:
             stated |= {"quota": exchange.grant.quota, "samples_left": left}
         return JSONResponse(stated)

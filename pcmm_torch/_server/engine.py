@@ -1,10 +1,15 @@
 """Turns the bytes of a request into the bytes of its reply, in this process."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from .._bundle.evaluator import Evaluator
+from .._bundle.protocol import is_compact
+from .._elgamal.compact import CompactTensor
+from .._io.container import peek
 from .._tensor.tensor import EncryptedTensor
+
+_Tensor = TypeVar("_Tensor", EncryptedTensor, CompactTensor)
 
 Heed = Callable[..., None]
 """Called now and then during the work, and raises once nobody waits for the result."""
@@ -26,12 +31,15 @@ class LocalEngine:
     def answer(
         self, name: str, request: bytes, rows: range | None = None, *, heed: Heed | None = None
     ) -> bytes:
-        """Check the ciphertexts, multiply by all the weights' rows or some, and re-randomise."""
-        x = EncryptedTensor.from_bytes(request)
-        if rows is None:
-            y = self._evaluator(name, x, progress=heed)
-        else:
-            y = self._evaluator._block(name, rows, x)
+        """Multiply by all the weights' rows or some. An ordinary reply is re-randomised."""
+        if is_compact(peek(request)):
+            return self._product(name, CompactTensor.from_bytes(request), rows, heed).to_bytes()
+        y = self._product(name, x := EncryptedTensor.from_bytes(request), rows, heed)
         # The manifest's gain and not the weights' own, which a search over bounds would find.
         gain = self._evaluator._manifest.layers[name].gain
         return y._with(y._cipher, bound=gain * x.bound).to_bytes()
+
+    def _product(self, name: str, x: _Tensor, rows: range | None, heed: Heed | None) -> _Tensor:
+        if rows is None:
+            return self._evaluator(name, x, progress=heed)
+        return self._evaluator._block(name, rows, x)

@@ -52,6 +52,7 @@ class Evaluation:
                 404,
                 f"there is no layer '{inert(index, limit=80)}'. Layers are numbered in the "
                 f"manifest's order, from 0 to {len(self._model.layers) - 1}.",
+                logged="no such layer",
             )
         self._layer = self._model.layers[index]
         self._index = exchange.entry.layer = int(index)
@@ -143,8 +144,10 @@ def _as_refusals() -> Iterator[None]:
     except LimitError as error:
         raise Refusal(413, str(error)) from None
     except FormatError as error:
-        raise Refusal(400, str(error)) from None
-    except (ValueError, UnsupportedError) as error:
+        raise Refusal(400, str(error), logged="the body is not a valid tensor") from None
+    except UnsupportedError as error:
+        raise Refusal(422, str(error), logged="the tensor's scheme is not served") from None
+    except ValueError as error:
         raise Refusal(422, str(error)) from None
     except MemoryError:
         logger.warning("Memory ran out. Lower --max-work, --max-reply or --concurrency.")

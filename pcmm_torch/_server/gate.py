@@ -62,8 +62,7 @@ class Exchange:
 
     def note(self, refusal: Refusal) -> None:
         self.entry.status = refusal.status_code
-        if refusal.status_code != 404:  # whose reason quotes the path
-            self.entry.reason = inert(refusal.detail, limit=300)
+        self.entry.reason = inert(refusal.logged, limit=300)
 
 
 class Gate:
@@ -123,6 +122,5 @@ class Gate:
         elif named or exchange.path.startswith("/v1/"):
             fault = f"there is no model '{inert(name, limit=80)}'" if named else "no model is named"
             choices = inert(", ".join(filter(grant.covers, served)), limit=300) or "none"
-            raise Refusal(
-                404, f"{fault}. End the address with {MODELS}/NAME. The names are: {choices}."
-            )
+            reason = f"{fault}. End the address with {MODELS}/NAME. The names are: {choices}."
+            raise Refusal(404, reason, logged="no such model")

@@ -9,9 +9,13 @@ GONE = 499
 
 
 class Refusal(HTTPException):
-    """An HTTP status with its reason. One that may pass by itself says when to try again."""
+    """An HTTP status with its reason. One that may pass by itself says when to try again.
 
-    def __init__(self, status: int, reason: str) -> None:
+    A `reason` that quotes the path or the body needs other words to be `logged` in its place.
+    """
+
+    def __init__(self, status: int, reason: str, logged: str | None = None) -> None:
+        self.logged = logged or reason
         headers = {
             401: {"WWW-Authenticate": "Bearer"},
             405: {"Allow": "POST"},

@@ -7,13 +7,15 @@ so they are left to the workers too.
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._bundle.manifest import LayerFacts
-from .._io.container import pack, unpack
+from .._bundle.protocol import is_compact
+from .._elgamal.compact import stored_shape
+from .._io.container import Container, pack, peek
 from .._scheme.scheme import SCHEMES
 from .._tensor import wire
 
@@ -26,22 +28,30 @@ class Shard(NamedTuple):
 class _Tensor(NamedTuple):
     """A stored tensor, opened but not decoded."""
 
-    fields: dict[str, str]
-    array: str
+    container: Container
+    array: str  # the name of its ciphertexts
     shape: tuple[int, ...]
-    data: NDArray[np.uint8]
-    scale: NDArray[Any]
 
     @classmethod
     def of(cls, stored: bytes) -> "_Tensor":
-        header, container = wire.read_header(stored), unpack(stored, wire.FORMAT, wire.VERSION)
-        fields = {name: container.text(name) for name in ("scheme", "public_key", "bound", "dtype")}
-        array = SCHEMES[header.scheme].array
-        data, scale = container.array(array, np.uint8), container.array("scale", np.float64)
-        return cls(fields, array, header.shape, data, scale)
+        (container := peek(stored)).verify()
+        if is_compact(container):
+            return cls(container, "points", stored_shape(container))
+        header = wire.header_of(container)
+        return cls(container, SCHEMES[header.scheme].array, header.shape)
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        return self.container.array(self.array, np.uint8)
 
     def packed(self, data: NDArray[np.uint8]) -> bytes:
-        return pack(wire.FORMAT, wire.VERSION, self.fields, {self.array: data, "scale": self.scale})
+        """The same tensor with other ciphertexts."""
+        container = self.container
+        arrays = {name: container.raw(name) for name in container.names}
+        version = container.integer("version", 1, 2**31)
+        return pack(
+            container.text("format"), version, container.fields, {**arrays, self.array: data}
+        )
 
 
 class Split:
@@ -49,7 +59,8 @@ class Split:
 
     It is split by samples, which are the columns of the product, if there is one for each part.
     Otherwise every shard has all the samples and a block of the weights' rows. That is the second
-    choice, as a block needs a plan of its own, which finds fewer sums to share.
+    choice, as a block needs a plan of its own, which finds fewer sums to share. A
+    convolution's set-up stays whole, as each worker would have to compile a plan for it.
     """
 
     def __init__(self, layer: LayerFacts, request: bytes, parts: int) -> None:
@@ -57,7 +68,9 @@ class Split:
         self._shape = layer.output_shape(x.shape)
         leading = len(x.shape) - layer.geometry.sample_dims
         count = math.prod(x.shape[:leading])
-        if count >= parts:
+        if layer.is_set_up(x.shape):
+            self.shards, self._axis = [Shard(request)], 0
+        elif count >= parts:
             samples = x.data.reshape(count, *x.data.shape[leading:])
             spans = itertools.pairwise(count * index // parts for index in range(parts + 1))
             self.shards = [Shard(x.packed(samples[start:stop])) for start, stop in spans]

@@ -25,7 +25,9 @@ from tests.server.relay import relay_to
 
 
 def load(address, **options):
-    return pcmm.load(address.url, **{"model": network(), "token": TOKEN} | options)
+    return pcmm.load(
+        address.url, **{"model": network(), "token": TOKEN, "compact": False} | options
+    )
 
 
 @pytest.fixture

@@ -32,6 +32,10 @@ def wide(tmp_path_factory):
     return path
 
 
+def load(server, compact=False):
+    return pcmm.load(server.url, model=network(), token=TOKEN, timeout=PATIENCE, compact=compact)
+
+
 def shards(server, outcome):
     return server.metric("pcmm_ray_shards_total", outcome=outcome)
 
@@ -62,13 +66,19 @@ def test_two_nodes_give_one_machines_result_and_survive_the_loss_of_either(
         in_process(*arguments, variables=cluster["variables"]) as server,
         ThreadPoolExecutor() as pool,
     ):
-        private = pcmm.load(server.url, model=network(), token=TOKEN, timeout=PATIENCE)
+        private = load(server)
         assert server.metric("pcmm_ray_workers") == 2
         for batch in (x, x[:1]):  # by columns, and by rows
             assert torch.equal(private(batch), local(batch))
         assert shards(server, "answered") == 4
         assert torch.equal(private(x[..., :5, :5]), local(x[..., :5, :5]))  # too small to spread
         assert shards(server, "answered") == 4
+
+        compact = load(server, compact=True)
+        large = torch.randn(2, 8, 28, 28)
+        for batch in (large, large[:1]):
+            assert torch.equal(compact(batch), local(batch))
+        assert (spread := shards(server, "answered")) >= 8
 
         body = key.public_key.encrypt(integers(2, 8, 20, 20)).to_bytes()
         refused = server.evaluate(0, altered(body, points=peek(body).array("points") | 4))
@@ -80,9 +90,9 @@ def test_two_nodes_give_one_machines_result_and_survive_the_loss_of_either(
         server.process.send_signal(signal.SIGHUP)
         wait_until(lambda: server.metric("pcmm_reloads_total", outcome="complete"))
         local = pcmm.load(link, model=network(), simulate=True)
-        private = pcmm.load(server.url, model=network(), token=TOKEN, timeout=PATIENCE)
+        private = load(server)
         assert torch.equal(private(x[:2]), local(x[:2]))
-        assert shards(server, "answered") == 6
+        assert shards(server, "answered") == spread + 2
 
         def survives(loss, batch):
             """The workers are frozen, so the loss comes while they hold the request."""
@@ -126,7 +136,7 @@ def test_a_local_cluster_uses_no_address_but_loopback_and_ends_with_the_server(w
     strace = ["strace", "-D", "-f", "-qq", "--seccomp-bpf", "-s0", "-o", trace]
     strace += ["-e", "trace=bind,connect,sendto,sendmsg,sendmmsg"]
     with in_process("serve", wide, "--port", 0, "--ray", "local", prefix=strace) as server:
-        got = pcmm.load(server.url, model=network(), token=TOKEN, timeout=PATIENCE)(x)
+        got = load(server)(x)
         assert shards(server, "answered") == 2
         server.process.send_signal(signal.SIGTERM)
         server.process.communicate(timeout=PATIENCE)  # strace holds the pipes until all have ended

@@ -44,7 +44,7 @@ def behind_nginx(server, folder, settings=""):
         try:
             wait_until(lambda: (folder / "nginx.pid").exists() or nginx.poll() is not None)
             url = f"http://127.0.0.1:{port}/pcmm/models/net"
-            private = pcmm.load(url, model=network(), token=TOKEN, timeout=PATIENCE)
+            private = pcmm.load(url, model=network(), token=TOKEN, timeout=PATIENCE, compact=False)
             yield private, lambda: (folder / "access.log").read_text().split()
         finally:
             nginx.terminate()

@@ -40,6 +40,23 @@ def test_shards_join_to_the_whole(kind, key, tmp_path):
     check_splits(LAYERS[kind][0](), LAYERS[kind][1], key, tmp_path)
 
 
+@pytest.mark.parametrize("kind", LAYERS)
+def test_compact_requests_and_their_set_up_are_cut_and_joined_too(kind, tmp_path):
+    model = nn.Sequential(LAYERS[kind][0]())
+    pcmm.export(pcmm.convert(model), bundle := tmp_path / "layer.pcmm")
+    evaluator = pcmm.Evaluator(bundle)
+
+    def in_shards(name, x):
+        split = Split(evaluator._manifest.layer(name), x.to_bytes(), 3)
+        replies = [LocalEngine(evaluator).answer(name, *shard) for shard in split.shards]
+        return type(x).from_bytes(split.join(replies))
+
+    private = pcmm.load(bundle, model=model, evaluator=in_shards, compact=True)
+    simulated = pcmm.load(bundle, model=model, simulate=True)
+    for x in map(torch.randn, LAYERS[kind][1]):
+        assert torch.equal(private(x), simulated(x))
+
+
 def test_paillier_is_cut_by_the_same_code(tmp_path):
     with pytest.warns(UserWarning, match="1024"):
         key = paillier.SecretKey.generate(bits=1024)

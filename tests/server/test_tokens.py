@@ -90,7 +90,9 @@ def test_a_token_sees_only_the_models_that_it_covers(bundle, other_bundle, clien
 def test_a_quota_is_of_samples_through_the_model_and_can_be_raised(bundle, local, clients):
     x = torch.randn(4, *SAMPLE)
     with in_thread(bundle, clients=clients) as server:
-        alice, bob = (pcmm.load(server.url, model=network(), token=f"hush-{c}") for c in "ab")
+        alice, bob = (
+            pcmm.load(server.url, model=network(), token=f"hush-{c}", compact=False) for c in "ab"
+        )
         alice(x)
         with pytest.raises(pcmm.ServerError, match=r"403: .*'alice' has 3 left of its quota of 7"):
             alice(x)
@@ -132,7 +134,8 @@ def test_each_request_and_refusal_is_one_line_with_a_name_and_no_secret(
     with in_thread(bundle, clients=clients) as server:
         alice = as_client(server, "a")
         sent = len(alice.evaluate(LINEAR, body).content)
-        alice.evaluate(LINEAR, altered(body, scheme="\x1b[2J\nforged"))
+        alice.evaluate(LINEAR, altered(body, scheme="\x1b[2J\nhush-a"))
+        alice.evaluate(LINEAR, b"hush-a")
         alice.evaluate("hush-a", body)
         alice.request("hush-a", "/hush-a?token=hush-a")
         alice.get("/models/hush-a/v1/limits")
@@ -147,7 +150,7 @@ def test_each_request_and_refusal_is_one_line_with_a_name_and_no_secret(
     assert sorted((line["status"], line.get("client", "")) for line in lines) == [
         (200, "alice"),
         (400, ""),
-        (400, "alice"),
+        *[(400, "alice")] * 2,
         (401, ""),
         *[(404, "alice")] * 3,
         (422, "alice"),
