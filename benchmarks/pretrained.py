@@ -118,7 +118,8 @@ def measure(name: str, task: Task) -> Row:
 
     def counting(layer: str, request: pcmm.EncryptedTensor) -> pcmm.EncryptedTensor:
         reply = evaluate(layer, request)
-        sizes.append((66 * request.numel(), 66 * reply.numel()))
+        size = 33 if isinstance(request, pcmm.CompactTensor) else 66
+        sizes.append((size * request.numel(), size * reply.numel()))
         return reply
 
     link.transport = counting
