@@ -1,1 +1,1 @@
-"""Other libraries on the four standard workloads. They run in an environment of their own."""
+"""Other libraries on the four standard workloads."""

@@ -1,6 +1,7 @@
-"""This package beside packed SEAL, HEU, TenSEAL and phe: one core, bytes in to bytes out.
+"""This package beside two variants of packed SEAL: one core, bytes in to bytes out.
 
-Every result is checked. The peers need their own environment:
+They take turns, so that a busy machine slows all alike, and every result is checked. SEAL needs
+the extra `packed`. HEU, TenSEAL and phe, which --all adds, need an environment of their own:
 
     python3 -m venv .venv-peers && .venv-peers/bin/pip install -r benchmarks/peers/requirements.txt
 """
@@ -9,22 +10,49 @@ import argparse
 import dataclasses
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-
-import torch
+from typing import Any
 
 import pcmm_torch as pcmm
-from pcmm_torch.cli.bench.elgamal import ElGamal
-from pcmm_torch.cli.bench.workloads import WORKLOADS, Cost, measure
+from pcmm_torch._io.extras import require
+from pcmm_torch._io.limits import set_threads
+from pcmm_torch.cli.bench.elgamal import Compact, ElGamal
+from pcmm_torch.cli.bench.workloads import WORKLOADS, Cost, Matrix, Shape, measure
 
 from .. import harness
 from .worker import PEERS
 
 ROOT = Path(__file__).parents[2]
-MIRACL_COLUMNS = 2  # a whole batch would take it a minute
+SEALS = {"packed SEAL": "packed_seal:PackedSeal", "sound SEAL": "sound_seal:SoundSeal"}
+TURNS = 5
+
+
+class Contender:
+    """A scheme that is prepared once, and measured in several turns."""
+
+    def __init__(self, prepare: Callable[..., Any], shape: Shape, backend: str) -> None:
+        self._prepare, self._shape, self._backend = prepare, shape, backend
+        self._scheme: Any = None
+        self._costs: list[Cost] = []
+
+    def _prepared(self, weights: Matrix, columns: int) -> Any:
+        self._scheme = self._scheme or self._prepare(weights, columns)
+        return self._scheme
+
+    def take_turn(self, seconds: float) -> None:
+        with pcmm.use_backend(self._backend):
+            self._costs.append(measure(self._prepared, self._shape, budget=seconds))
+
+    def cost(self) -> Cost:
+        """That of the median turn. The first, which builds tables, gives only the set-up."""
+        first, *turns = self._costs
+        median = sorted(turns, key=lambda cost: cost.total_seconds)[len(turns) // 2]
+        return dataclasses.replace(median, set_up_seconds=first.set_up_seconds)
 
 
 def measure_peer(peer: str, workload: str, options: argparse.Namespace) -> Cost:
@@ -42,17 +70,23 @@ def measure_peer(peer: str, workload: str, options: argparse.Namespace) -> Cost:
         return Cost(**json.loads(result.read_text()))
 
 
-def compare(workload: str, options: argparse.Namespace) -> list[harness.Row]:
-    """One row for each scheme, with its total time over that of the first backend."""
-    costs = {}
-    shape = rows, inner, columns = WORKLOADS[workload]
-    for backend in options.backends:
-        in_part = backend == "miracl" and not options.whole
-        part = (rows, inner, min(columns, MIRACL_COLUMNS)) if in_part else None
-        with pcmm.use_backend(backend):
-            costs[f"pcmm {backend}"] = measure(ElGamal, shape, part=part, budget=options.seconds)
-    for peer in options.peers:
-        costs[peer] = measure_peer(peer, workload, options)
+def compare(workload: str, options: argparse.Namespace) -> dict[str, Cost]:
+    """The cost of each scheme, with ours on the first backend first."""
+    shape, fastest = WORKLOADS[workload], options.backends[0]
+    here = {f"pcmm {name}": Contender(Compact, shape, name) for name in options.backends}
+    if options.all:
+        here[f"pcmm {fastest}, not compact"] = Contender(ElGamal, shape, fastest)
+    for name in filter(SEALS.get, options.peers):
+        prepare = pkgutil.resolve_name(f"benchmarks.peers.{SEALS[name]}")
+        here[name] = Contender(prepare, shape, fastest)
+    for seconds in [0, *[options.seconds / TURNS] * TURNS]:
+        for contender in here.values():
+            contender.take_turn(seconds)
+    costs = {name: contender.cost() for name, contender in here.items()}
+    return costs | {p: measure_peer(p, workload, options) for p in options.peers if p in PEERS}
+
+
+def rows(costs: dict[str, Cost]) -> list[harness.Row]:
     ours = next(iter(costs.values())).total_seconds
     return [
         {"scheme": name, **dataclasses.asdict(cost), "times_ours": cost.total_seconds / ours}
@@ -60,27 +94,42 @@ def compare(workload: str, options: argparse.Namespace) -> list[harness.Row]:
     ]
 
 
+def ratios(workload: str, costs: dict[str, Cost]) -> harness.Row:
+    ours, seals = next(iter(costs.values())), filter(SEALS.get, costs)
+    times = {f"over_{name}": ours.total_seconds / costs[name].total_seconds for name in seals}
+    return {"workload": workload, **times, "after_a_set_up_of_seconds": ours.set_up_seconds}
+
+
 def main() -> None:
     parser = harness.parser(__doc__)
+    parser.add_argument("--all", action="store_true", help="every peer and backend; takes minutes")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--backends", nargs="+", choices=pcmm.backends(), default=pcmm.backends())
+    parser.add_argument("--peers", nargs="*", choices=[*SEALS, *PEERS])
+    parser.add_argument("--backends", nargs="+", choices=pcmm.backends())
     parser.add_argument(
-        "--seconds", type=float, default=3, help="how long to repeat each round trip (default: 3)"
+        "--seconds", type=float, default=2, help="how long to repeat each round trip (default: 2)"
     )
     parser.add_argument("--whole", action="store_true", help="extrapolate nothing; takes hours")
     parser.add_argument(
         "--python", type=Path, default=ROOT / ".venv-peers/bin/python", help="the peers' Python"
     )
     options = parser.parse_args()
-    if options.peers and not options.python.exists():
+    if options.peers is None:
+        options.peers = [*SEALS, *PEERS] if options.all else list(SEALS)
+    if options.backends is None:
+        fast = [name for name in pcmm.backends() if name != "miracl"]  # its set-ups take minutes
+        options.backends = fast if options.all else fast[:1]
+    if PEERS.keys() & options.peers and not options.python.exists():
         parser.error(f"{options.python} is absent. --help shows how to install the peers.")
+    if SEALS.keys() & options.peers:
+        require("packed", "tenseal", "zstandard", purpose="comparing with SEAL")
 
-    torch.set_num_threads(1)
+    set_threads(1)
     # HEU sizes its thread pool by the affinity, which workers inherit.
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    harness.report(options, {name: compare(name, options) for name in options.workloads})
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    costs = {name: compare(name, options) for name in options.workloads}
+    tables = {name: rows(found) for name, found in costs.items()}
+    harness.report(options, {**tables, "our time": [ratios(*item) for item in costs.items()]})
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from pathlib import Path
 from pcmm_torch.cli.bench.workloads import WORKLOADS, Shape, measure
 
 PEERS = {
-    "packed SEAL": "packed_seal:PackedSeal",
     "HEU": "heu_elgamal:HeuElGamal",
     "TenSEAL": "tenseal_tensors:prepare",
     "phe": "python_paillier:PythonPaillier",

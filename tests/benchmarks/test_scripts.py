@@ -17,6 +17,7 @@ from benchmarks.peers import __main__ as peers
 @pytest.fixture
 def run(capsys, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(peers, "set_threads", lambda _: None)
     monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None, raising=False)
 
     def run(module, *arguments):
@@ -48,25 +49,24 @@ def test_the_papers_counts_print_as_a_table(run):
 
 def test_absent_peers_are_an_error_that_says_how_to_get_them(run, capsys, tmp_path):
     with pytest.raises(SystemExit):
-        run(peers, "--python", tmp_path / "python")
+        run(peers, "--all", "--python", tmp_path / "python")
     assert "how to install the peers" in capsys.readouterr().err
 
 
-def test_a_peer_is_measured_in_another_process_and_plotted(run, tmp_path):
-    pytest.importorskip("tenseal")
+def test_peers_are_measured_here_and_in_another_process_and_plotted(run, tmp_path):
+    for package in ("tenseal", "phe"):
+        pytest.importorskip(package)
     plots = pytest.importorskip("benchmarks.plots")
-    backend = pcmm.backends()[0]
+    names = ["packed SEAL", "sound SEAL", "phe"]
     results = tmp_path / "peers.json"
-    results.write_text(
-        run(
-            peers,
-            *("--json", "--workloads", "layer", "--backends", backend, "--seconds", 0),
-            *("--peers", "packed SEAL", "--python", sys.executable),
-        )
-    )
-    ours, theirs = json.loads(results.read_text())["layer"]
-    assert (ours["scheme"], theirs["scheme"]) == (f"pcmm {backend}", "packed SEAL")
-    assert ours["largest_error"] == theirs["largest_error"] == 0
-    assert theirs["times_ours"] == theirs["total_seconds"] / ours["total_seconds"]
+    arguments = "--json", "--workloads", "layer", "--seconds", 0, "--python", sys.executable
+    results.write_text(run(peers, *arguments, "--peers", *names))
+    tables = json.loads(results.read_text())
+    ours, _, sound, _ = rows = tables["layer"]
+    assert [row["scheme"] for row in rows] == [f"pcmm {pcmm.backends()[0]}", *names]
+    assert [row["largest_error"] for row in rows] == [0, 0, 0, 0]
+    assert [row["set_up_seconds"] > 0 for row in rows] == [True, False, False, False]
+    assert sound["times_ours"] == sound["total_seconds"] / ours["total_seconds"]
+    assert tables["our time"][0]["over_sound SEAL"] == pytest.approx(1 / sound["times_ours"])
     run(plots, results, "--output", tmp_path)
     assert (tmp_path / "peers.png").read_bytes().startswith(b"\x89PNG")
