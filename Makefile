@@ -4,14 +4,18 @@ FUZZ_SECONDS ?= 300
 VENV   := .venv
 BIN    := $(VENV)/bin
 PIP    := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+UV     := $(BIN)/python -m uv --quiet
+PI     := build/pi
 
-# From 2.11 on, torch brings gigabytes of CUDA with it on ARM too, which a Raspberry Pi cannot use.
+# On ARM, torch 2.10.0 uses instructions that a Raspberry Pi 4 lacks, and later ones bring CUDA.
+TORCH := torch
 ifeq ($(shell uname -sm),Linux aarch64)
-TORCH := "torch<2.11"
+TORCH := torch==2.9.1
 endif
 
 CORE_SOURCES := $(wildcard csrc/*/*.[ch]pp csrc/miracl/Cargo.* csrc/miracl/src/*.rs) setup.py
 TFHE_SOURCES := $(wildcard tfhe-native/*.toml tfhe-native/Cargo.lock tfhe-native/src/*.rs)
+PACKAGE      := $(shell find -L pcmm_torch -type f ! -name '*.pyc' ! -name '*.so') MANIFEST.in
 
 NATIVE := $(MAKE) --no-print-directory -C tests/native
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -22,9 +26,9 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-19s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-build: $(VENV)/core.done ## build the package and install it in .venv
+build: $(VENV)/core.done $(VENV)/torch.done ## build the package and install it in .venv, with torch
 
-demo: build ## classify encrypted digits
+demo: $(VENV)/core.done ## classify encrypted digits; needs no torch
 	@$(BIN)/pcmm demo $(ARGS)
 
 tfhe: $(VENV)/tfhe.done ## build the optional TFHE package; needs cargo
@@ -38,10 +42,10 @@ test-slow: $(VENV)/extras.done $(VENV)/test.done $(VENV)/pretrained.done $(VENV)
 test-lower-bounds: $(VENV)/release.done ## test with the oldest dependencies allowed
 	$(BIN)/python -m tests.release.lower_bounds $(ARGS)
 
-native-tools: ## install, as root on Debian, what the native checks need
+native-tools: ## install, as root on Debian, the programs that the checks need
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends clang-19 doctest-dev \
-	  g++-aarch64-linux-gnu libclang-rt-19-dev llvm-19 qemu-user strace valgrind > /dev/null
+	  g++-aarch64-linux-gnu libclang-rt-19-dev llvm-19 nginx-light qemu-user strace valgrind > /dev/null
 
 test-native: ## test the C++ core alone, then under the sanitizers
 	+$(NATIVE) native sanitizers
@@ -49,7 +53,10 @@ test-native: ## test the C++ core alone, then under the sanitizers
 test-arm: ## test neon and portable on an emulated Cortex-A76
 	+$(NATIVE) arm
 
-test-no-avx: build ## test on an emulated x86-64 with no AVX
+test-pi: $(VENV)/extras.done $(VENV)/test.done $(PI)/package.done ## run the package without torch on an emulated Raspberry Pi 4
+	$(BIN)/pytest -m slow tests/release/test_raspberry_pi.py $(ARGS)
+
+test-no-avx: $(VENV)/core.done ## test on an emulated x86-64 with no AVX
 	+$(NATIVE) no-avx
 	OPENBLAS_CORETYPE=Nehalem qemu-x86_64 -cpu Nehalem $(BIN)/python tests/native/baseline_cpu.py
 
@@ -77,7 +84,7 @@ lint-native: $(VENV)/lint.done $(VENV)/build.done ## check the C++ and Rust code
 	  (cd $$crate && cargo fmt --check && cargo clippy --quiet --release --locked --all-targets --all-features -- -D warnings) || exit; \
 	done
 
-bench: build ## measure this machine, in under a minute
+bench: $(VENV)/core.done ## measure this machine, in under a minute
 	@$(BIN)/pcmm bench $(ARGS)
 
 bench-paper: build $(VENV)/bench.done ## reproduce the paper's tables and timings
@@ -86,8 +93,14 @@ bench-paper: build $(VENV)/bench.done ## reproduce the paper's tables and timing
 bench-targets: build $(VENV)/bench.done ## measure the kernels and planners
 	@$(BIN)/python -m benchmarks.targets $(ARGS)
 
-bench-peers: build $(VENV)/bench.done .venv-peers/peers.done ## compare with HEU, TenSEAL, phe and SEAL
+bench-peers: $(VENV)/extras.done $(VENV)/bench.done .venv-peers/peers.done ## compare with SEAL, HEU, TenSEAL and phe
+	@$(BIN)/python -m benchmarks.peers --all $(ARGS)
+
+bench-seal: $(VENV)/extras.done $(VENV)/bench.done ## compare with SEAL alone, in about a minute
 	@$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-footprint: $(VENV)/extras.done ## measure the time, memory and disk that the commands take
+	@$(BIN)/python -m benchmarks.footprint $(ARGS)
 
 bench-timing: build ## look for secrets in the time that calls take
 	@$(BIN)/python -m benchmarks.timing $(ARGS)
@@ -110,17 +123,43 @@ $(VENV)/%.done: pyproject.toml $(VENV)/venv.done
 $(VENV)/settings: $(VENV)/venv.done FORCE
 	@echo "$(PCMM_MIRACL) $(PCMM_WERROR) $(CXX)" | cmp -s - $@ || echo "$(PCMM_MIRACL) $(PCMM_WERROR) $(CXX)" > $@
 
-$(VENV)/core.done: $(CORE_SOURCES) pyproject.toml $(VENV)/settings
-	@echo "Building pcmm_torch. The first build downloads torch, and takes a few minutes."
-	PYTHONWARNINGS="ignore:Editable installation" $(PIP) --editable . $(TORCH)
+# pip would build the core again for each set of extras, and cannot leave torch out. So the package
+# is installed alone, and its requirements are listed for pip: $1 picks them from the table `project`.
+requirements = $(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+  print(*($1), sep="\n")' > $@.txt && $(PIP) --requirement $@.txt
+
+$(VENV)/installed.done: $(CORE_SOURCES) pyproject.toml $(VENV)/settings
+	@echo "Building pcmm_torch, which takes a minute or two."
+	@$(call requirements,r for r in project["dependencies"] if not r.startswith("torch"))
+	@PYTHONWARNINGS="ignore:Editable installation" $(PIP) --no-deps --editable .
 	@touch $@
 
-# Installing extras through pip would build the core again, so their names are read off it.
-$(VENV)/extras.done: pyproject.toml | $(VENV)/core.done
-	$(BIN)/python -c 'import tomllib; \
-	  extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
-	  print(*(r for rs in extras.values() for r in rs if not r.startswith("pcmm")), sep="\n")' > $@.txt
-	$(PIP) --requirement $@.txt $(TORCH)
+# As pip does for other packages. Where Python may not cache bytecode, each start would compile it.
+$(VENV)/core.done: $(PACKAGE) $(VENV)/installed.done
+	@$(BIN)/python -m compileall -q pcmm_torch
+	@touch $@
+
+$(VENV)/torch.done: pyproject.toml $(VENV)/venv.done
+	@echo "Installing torch. The first time, that takes a few minutes."
+	@$(call requirements,project["dependencies"]) $(TORCH)
+	@touch $@
+
+$(VENV)/extras.done: pyproject.toml | $(VENV)/core.done $(VENV)/torch.done
+	@echo "Installing the extras."
+	@$(call requirements,r for rs in project["optional-dependencies"].values() for r in rs if not r.startswith("pcmm")) $(TORCH)
+	@touch $@
+
+$(PI)/python.done: tests/release/emulated_pi.sh
+	$< $(PI)
+	@touch $@
+
+# The command of docs/raspberry-pi.md, less two things that do not suit emulation: an environment
+# of uv's own for the build, and compiling all bytecode, most of which is never used.
+$(PI)/package.done: $(CORE_SOURCES) $(PACKAGE) pyproject.toml $(PI)/python.done $(VENV)/release.done
+	rm -rf build/*.linux-aarch64-*
+	$(UV) pip install --python $(PI)/venv --group build
+	echo torch | PCMM_MIRACL=0 $(UV) pip install --excludes - '.[onnx,serve]' \
+	  --python $(PI)/venv --no-build-isolation --reinstall-package pcmm-torch
 	@touch $@
 
 $(VENV)/tfhe.done: $(TFHE_SOURCES) $(VENV)/venv.done

@@ -27,7 +27,7 @@ def test_with_torch_the_hint_names_the_extra(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("extra", "package"), [("onnx", "onnx"), ("images", "PIL"), ("ray", "ray")]
+    ("extra", "package"), [("paillier", "gmpy2"), ("images", "PIL"), ("ray", "ray")]
 )
 def test_without_torch_the_hint_installs_the_extra_and_not_this_package(
     monkeypatch, extra, package

@@ -1,10 +1,11 @@
 """Installs the last commit in each way that a user would, outside the checkout, and runs the demo.
 
-Each case compiles the core, and needs the dependency group `release`.
+Most cases compile the core, and all need the dependency group `release`.
 """
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -42,39 +43,74 @@ def folder():
         yield Path(name)
 
 
-@pytest.mark.parametrize("cargo", [True, False], ids=["cargo", "no_cargo"])
-@pytest.mark.parametrize("source", ["sdist", "wheel", "git"])
-def test_a_clean_environment_installs_it_and_runs_the_demo(source, cargo, folder):
-    variables = environment(cargo)
-
+def runner(folder, variables):
     def run(*command):
         done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
         return done.stdout
 
-    clone, programs = folder / "clone", folder / "venv" / "bin"
-    run("git", "clone", ROOT, clone)
-    run(sys.executable, "-m", "venv", programs.parent)
-    # uv links the dependencies from its cache in seconds, where pip would unpack them for minutes.
-    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", programs / "python"]
-    run(*uv, "--requirement", clone / "pyproject.toml")
-    if source == "git":
-        run(programs / "pip", "install", f"git+{clone.as_uri()}")
-    else:
-        run(sys.executable, "-m", "build", f"--{source}", "--outdir", folder / "dist", clone)
-        (artifact,) = (folder / "dist").iterdir()
-        if source == "wheel":
-            names = zipfile.ZipFile(artifact).namelist()
-            assert {"pcmm_torch/py.typed", "pcmm_torch/_native.pyi"} <= set(names)
-            assert all(name.startswith("pcmm_torch") for name in names)
-        run(programs / "pip", "install", artifact)
-    shutil.rmtree(clone)
+    run("git", "clone", ROOT, "clone")
+    run(sys.executable, "-m", "venv", "venv")
+    return run
 
+
+def built(run, folder, kind):
+    run(sys.executable, "-m", "build", f"--{kind}", "--outdir", "dist", "clone")
+    (artifact,) = (folder / "dist").iterdir()
+    return artifact
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Without MIRACL."""
+    folder = tmp_path_factory.mktemp("wheel")
+    return built(runner(folder, environment(cargo=False)), folder, "wheel")
+
+
+def check_the_demo(run, folder):
+    shutil.rmtree(folder / "clone")
     for model in ("mlp", "cnn"):
-        demo = json.loads(
-            run(programs / "pcmm", "demo", "--model", model, "--count", "5", "--json")
-        )
+        demo = json.loads(run("venv/bin/pcmm", "demo", "--model", model, "--count", "5", "--json"))
         assert demo["images"] == 5
         assert demo["accuracy"] == demo["float_accuracy"]
-    backends = run(programs / "python", "-c", "import pcmm_torch; print(pcmm_torch.backends())")
+
+
+def test_the_wheel_holds_the_package_alone_with_its_types_and_data(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    wanted = ["py.typed", "_native.pyi", "cli/mnist/data/README.md"]
+    assert {f"pcmm_torch/{name}" for name in wanted} <= set(names)
+    assert all(name.startswith("pcmm_torch") for name in names)
+
+
+@pytest.mark.parametrize(("source", "cargo"), [("sdist", True), ("git", False), ("wheel", False)])
+def test_pip_installs_it_with_torch(source, cargo, folder, request):
+    run = runner(folder, environment(cargo))
+    # uv links the dependencies from its cache in seconds, where pip would unpack them for minutes.
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", "venv"]
+    run(*uv, "--requirement", "clone/pyproject.toml")
+    if source == "git":
+        target = f"git+{(folder / 'clone').as_uri()}"
+    else:
+        target = (
+            built(run, folder, source) if source == "sdist" else request.getfixturevalue(source)
+        )
+    run("venv/bin/pip", "install", target)
+    assert re.search(r"^Requires: .*\btorch\b", run("venv/bin/pip", "show", "pcmm-torch"), re.M)
+    check_the_demo(run, folder)
+    backends = run("venv/bin/python", "-c", "import pcmm_torch; print(pcmm_torch.backends())")
     assert ("miracl" in backends) == cargo
+
+
+@pytest.mark.parametrize("source", ["clone", "wheel", "git"])
+def test_the_documented_command_installs_it_without_torch(source, folder, request):
+    run = runner(folder, environment(cargo=False))
+    (command,) = re.findall(r"^echo torch .*", (ROOT / "docs/installing.md").read_text(), re.M)
+    if source == "wheel":
+        command = command.replace(".[", f"{request.getfixturevalue(source)}[")
+    elif source == "git":
+        command = command.replace(".[", f"git+{(folder / 'clone').as_uri()}[")
+    run("bash", "-ec", f". venv/bin/activate; pip install uv; cd clone; {command}")
+    installed = {row["name"] for row in json.loads(run("venv/bin/pip", "list", "--format=json"))}
+    assert {"onnxruntime", "fastapi"} <= installed
+    assert "torch" not in installed
+    check_the_demo(run, folder)
