@@ -9,6 +9,9 @@ TARGETS = {
     "manifests": "bundles:Manifests",
     "halves": "bundles:Halves",
     "requests": "bodies:Requests",
+    "replies": "replies:Replies",
+    "compact": "compact:CompactMessages",
+    "graphs": "graphs:ClientGraphs",
     "tables": "tables:Tables",
     "arrays": "tables:Arrays",
 }

@@ -8,7 +8,8 @@ from .catalogue import TARGETS, target_class
 from .target import LIMITS, Target
 
 ROUNDS = {"manifests": 200, "halves": 150, "requests": 200, "tables": 3000}
-NEEDS = {"requests": "fastapi", "arrays": "scipy"}
+ROUNDS |= {"replies": 80, "compact": 200, "graphs": 100}
+NEEDS = {"replies": "fastapi", "graphs": "onnx", "requests": "fastapi", "arrays": "scipy"}
 
 
 @pytest.mark.parametrize("name", TARGETS)
