@@ -121,11 +121,17 @@ def in_thread(bundle, *, port=0, tls=(None, None), token=None, clients=None, **o
             assert not thread.is_alive()
 
 
-@contextlib.contextmanager
 def in_process(*arguments, variables=None, prefix=()):
-    """`pcmm` with `arguments`, which must make it serve. The address gets its `process`."""
+    """`pcmm` with `arguments`, which must make it serve."""
+    return serving([*prefix, sys.executable, "-m", "pcmm_torch", *arguments], variables)
+
+
+@contextlib.contextmanager
+def serving(command, variables=None, cwd=None):
+    """The address that `command` prints. It gets the `process`."""
     with subprocess.Popen(
-        [*prefix, sys.executable, "-m", "pcmm_torch", *map(str, arguments)],
+        list(map(str, command)),
+        cwd=cwd,
         env=os.environ | {"PCMM_TOKEN": TOKEN} | (variables or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
