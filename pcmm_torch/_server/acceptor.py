@@ -30,7 +30,7 @@ def affordable(connections: int) -> int:
     files = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
-    except (OSError, ValueError):  # the kernel has a limit of its own
+    except (OSError, OverflowError, ValueError):  # the kernel has a limit of its own
         files = soft
     if files < wanted:
         connections = min(max(files - _SPARE_FILES, files // 2), connections)

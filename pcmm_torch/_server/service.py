@@ -65,6 +65,6 @@ class Service:
 def _attempt(what: str, reload: Callable[[], object]) -> bool:
     try:
         return reload() is not False
-    except (OSError, ValueError) as error:
+    except Exception as error:  # whatever it is, the other steps must be tried
         logger.error("The %s stay as they were: %s", what, error)
         return False
