@@ -57,7 +57,7 @@ class BaseTable:
 
 @final
 class LogTable:
-    """The `2**bits` baby steps of the logarithm to a table's point, for the job's backend."""
+    """The `2**bits` baby steps of the logarithm to a table's point. It keeps the job's backend."""
 
     def __init__(self, job: Job, generator: BaseTable, bits: int) -> None: ...
     @property

@@ -1,6 +1,8 @@
 // Aligned, uninitialised arrays of trivial types.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <new>
@@ -42,6 +44,17 @@ class SecretBuffer : public Buffer<T> {
   using Buffer<T>::Buffer;
   ~SecretBuffer() { wipe(this->data(), this->size() * sizeof(T)); }
 };
+
+// For fresh memory that will be read at random, where most reads would otherwise miss the TLB. It
+// is only advice, which the system may not take.
+inline void prefer_huge_pages([[maybe_unused]] std::span<std::byte> memory) {
+#if defined(MADV_HUGEPAGE)
+  constexpr size_t kHugePage = size_t{2} << 20;
+  const size_t skipped = (0 - reinterpret_cast<uintptr_t>(memory.data())) % kHugePage;
+  if (memory.size() < skipped + kHugePage) return;
+  madvise(&memory[skipped], (memory.size() - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 template <class T>
 void prefetch(const T& object) {

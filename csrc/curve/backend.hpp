@@ -22,6 +22,10 @@ class BaseTable {
   virtual ~BaseTable() = default;
   // products[i] = scalars[i] * base
   virtual void multiply(std::span<const Scalar> scalars, size_t bits, Affine* products) const = 0;
+  // products[i] = (scalars[i] + 1/2) * base, which for small scalars costs less. A small scalar may
+  // here be -2^bits too.
+  virtual void multiply_plus_half(std::span<const Scalar> scalars, size_t bits,
+                                  Affine* products) const = 0;
 };
 
 // The working memory of a program: slots that each hold `width` points, in the backend's own form.
@@ -56,8 +60,9 @@ class Backend {
   // Gives each x one of its two y, or y = 0 if no point has that x.
   virtual void solve_for_y(std::span<Affine> points) const = 0;
 
-  // keys[2 * (j * a.size() + i) + s] is the lowest word of the x of a[i] + b[j] (s = 0) and of
-  // a[i] - b[j] (s = 1). If any a[i] is ±b[j] or infinite, the keys mean nothing. Lanes run over a.
+  // keys[2 * (j * a.size() + i) + s] is a word of the x of a[i] + b[j] (s = 0) and of a[i] - b[j]
+  // (s = 1), in the backend's own form. If any a[i] is ±b[j] or infinite, the keys mean nothing.
+  // Lanes run over a.
   virtual void sum_keys(std::span<const Affine> a, std::span<const Affine> b,
                         uint64_t* keys) const = 0;
 

@@ -17,6 +17,7 @@
 #include "base/buffer.hpp"
 #include "curve/backend.hpp"
 #include "field/inverse.hpp"
+#include "scalar/modular.hpp"
 
 #define PCMM_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)

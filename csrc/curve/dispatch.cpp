@@ -11,7 +11,8 @@ std::vector<const Backend*> available_backends() {
   std::vector<const Backend*> backends;
 #if defined(__x86_64__)
   // These also check that the operating system saves the wide registers.
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512ifma")) {
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512ifma")) {
     backends.push_back(&ifma_backend());
   }
   if (__builtin_cpu_supports("avx2")) backends.push_back(&avx2_backend());

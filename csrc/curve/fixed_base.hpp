@@ -1,101 +1,203 @@
 // Multiplying one point by many secret scalars, with a table and no doublings.
+//
+// Read each bit of an n-bit code c as +1 or -1. Any run of bits is then an odd digit, never zero,
+// and the digits add up to 2c + 1 - 2^n. The table is of half the base, so the code k + 2^(n-1)
+// gives k + 1/2 times the base.
 #pragma once
 
 #include "curve/adder.hpp"
 #include "curve/backend.hpp"
+#include "curve/hidden_rows.hpp"
 
 namespace pcmm {
 
-// Row i of the table holds d * 2^(7i) * base for d = 1 to 64, across the lanes of its vectors. A
-// product is the sum of one entry from each row.
+// Row i of the table holds the odd multiples of 2^(i kWidth) times half the base. A product is the
+// sum of one entry, or its opposite, from each row.
 template <class F>
 class FixedBase final : public BaseTable {
  public:
-  FixedBase(const Backend& backend, const Affine& base) : table_(kRows * kRowVectors) {
-    const SecretBuffer<Affine> powers(kRows);
+  FixedBase(const Backend& backend, const Affine& base) : table_(kRows) {
+    // The doublings are of one point, which has no use for vectors.
+    const Backend& single = portable_backend();
+    const SecretBuffer<Affine> powers(kRows * kWidth);
     powers[0] = base;
-    for (size_t row = 1; row < kRows; ++row) {
-      powers[row] = powers[row - 1];
-      for (size_t i = 0; i < kWidth; ++i) backend.add({&powers[row], 1}, &powers[row]);
+    single.multiply(powers.all().first(1), mod_q::kHalf);
+    for (size_t i = 1; i < powers.size(); ++i) {
+      powers[i] = powers[i - 1];
+      single.add({&powers[i], 1}, &powers[i]);
     }
-    const SecretBuffer<Affine> multiples(kRows);
-    std::ranges::fill(multiples.all(), Affine{});
-    const SecretBuffer<Affine> entries(kRows * kEntries);
-    for (size_t d = 0; d < kEntries; ++d) {
-      backend.add(multiples.all(), powers.data());
-      for (size_t row = 0; row < kRows; ++row) entries[row * kEntries + d] = multiples[row];
+    minus_half_[0] = negated(powers[0]);
+
+    // Each round doubles the rows' length. Entry d of all rows lies together.
+    const SecretBuffer<Affine> entries(kEntries * kRows);
+    for (size_t row = 0; row < kRows; ++row) entries[row] = powers[row * kWidth];
+    for (size_t round = 1, done = kRows; round < kWidth; ++round, done *= 2) {
+      for (size_t i = 0; i < done; ++i) entries[done + i] = powers[i % kRows * kWidth + round];
+      backend.add(entries.all().subspan(done, done), entries.data());
     }
-    Point<F>::load_all(entries.all(), table_.data());
+    const SecretBuffer<Affine> lanes(F::kLanes);
+    for (size_t row = 0; row < kRows; ++row) {
+      for (size_t first = 0; first < kEntries; first += F::kLanes) {
+        for (size_t i = 0; i < F::kLanes; ++i) lanes[i] = entries[(first + i) * kRows + row];
+        table_.write(row, first, Point<F>::load(lanes.data(), F::kLanes));
+      }
+    }
   }
 
   void multiply(std::span<const Scalar> scalars, size_t bits, Affine* products) const override {
-    const size_t rows = digit_count(bits, kWidth);
-    const size_t stride = std::min(Point<F>::vectors_for(scalars.size()), 4 * F::kBatch / rows);
-    const SecretBuffer<Point<F>> terms(rows * stride);
-    Adder<F> adder(terms.size());
-    for (size_t begin = 0; begin < scalars.size(); begin += stride * F::kLanes) {
-      const auto tile =
-          scalars.subspan(begin, std::min(stride * F::kLanes, scalars.size() - begin));
-      const size_t vectors = Point<F>::vectors_for(tile.size());
-      for (size_t row = 0; row < rows; ++row) {
-        for (size_t v = 0; v < vectors; ++v) {
-          terms[row * vectors + v] = look_up(row, tile.subspan(v * F::kLanes));
-        }
-      }
-      sum_rows(adder, terms.data(), rows, vectors);
-      Point<F>::store_all(terms.data(), {products + begin, tile.size()});
-    }
+    compute(scalars, bits, false, products);
+  }
+
+  void multiply_plus_half(std::span<const Scalar> scalars, size_t bits,
+                          Affine* products) const override {
+    compute(scalars, bits, true, products);
   }
 
  private:
-  static constexpr size_t kWidth = 7;
-  static constexpr size_t kEntries = size_t{1} << (kWidth - 1);
-  static constexpr size_t kRows = digit_count(kFullScalar, kWidth);
-  static constexpr size_t kRowVectors = kEntries / F::kLanes;
+  using Lane = typename F::Lane;
+  using Vector = typename F::Vector;
 
-  // Reads the whole row. A zero digit matches no entry, and so gives infinity.
-  Point<F> look_up(size_t row, std::span<const Scalar> scalars) const {
-    using Lane = typename F::Lane;
-    Lane positions[F::kLanes];
-    Lane signs[F::kLanes];
-    for (size_t lane = 0; lane < F::kLanes; ++lane) {
-      const Digit digit = digit_of(scalars[std::min(lane, scalars.size() - 1)], row, kWidth);
-      positions[lane] = static_cast<Lane>(digit.magnitude - 1);
-      signs[lane] = static_cast<Lane>(digit.negative);
+  static constexpr size_t kEntries = HiddenRows<F>::kEntries;
+  static constexpr size_t kBlock = HiddenRows<F>::kBlock;
+  static constexpr size_t kWidth = std::bit_width(kEntries);
+  static constexpr size_t kRows = ceil_div(kFullScalar, kWidth);
+
+  // The codes of a vector of scalars, cut into pieces of a lane each.
+  struct Codes {
+    static constexpr size_t kPieceBits = 8 * sizeof(Lane);
+    static constexpr size_t kPieces = kFullScalar / kPieceBits;
+
+    Vector bits(size_t position, size_t count) const {
+      const size_t shift = position % kPieceBits;
+      const Vector low = from_lanes<F>(pieces[position / kPieceBits]);
+      const Vector high = from_lanes<F>(pieces[std::min(position / kPieceBits + 1, kPieces - 1)]);
+      return (low >> shift | high << 1 << (kPieceBits - 1 - shift)) & ((Lane{1} << count) - 1);
     }
-    const auto position = from_lanes<F>(positions);
-    const Point<F>* entries = &table_[row * kRowVectors];
-    const auto scan = [&](typename F::Element Point<F>::* coordinate) {
-      typename F::Element found{};
-      for (Lane v = 0; v < kRowVectors; ++v) {
-        const auto here = F::equal(position / F::kLanes, v);
-        found = F::select(here, F::permute(entries[v].*coordinate, position), found);
+
+    Lane pieces[kPieces][F::kLanes];
+  };
+
+  // The working memory for a tile of scalars. A short tile runs several chains of additions side by
+  // side, each over its own rows, so that it too fills a batch.
+  struct Tile {
+    Tile(size_t count, size_t length)
+        : length(length),
+          rows(ceil_div(length, kWidth)),
+          vectors(Point<F>::vectors_for(count)),
+          stride(ceil_div(vectors, kBlock) * kBlock),
+          chains(std::clamp<size_t>(F::kBatch / vectors, 1, rows - 1)),
+          codes(stride),
+          sums(chains * stride),
+          terms(chains * stride),
+          adder(chains * vectors) {}
+
+    size_t length;  // of a code, in bits
+    size_t rows;
+    size_t vectors;
+    size_t stride;  // from chain to chain
+    size_t chains;
+    SecretBuffer<Codes> codes;
+    SecretBuffer<Point<F>> sums;
+    SecretBuffer<Point<F>> terms;
+    Adder<F> adder;
+  };
+
+  void compute(std::span<const Scalar> scalars, size_t bits, bool plus_half,
+               Affine* products) const {
+    const bool full = bits == kFullScalar;
+    const size_t length = full ? bits : std::max(bits, kWidth) + 1;
+    Scalar offset{};
+    offset[(length - 1) / 64] = uint64_t{1} << (length - 1) % 64;
+    if (full && !plus_half) offset = mod_q::add(offset, mod_q::negate(mod_q::kHalf));
+
+    constexpr size_t kMost = F::kBatch * F::kLanes;
+    for (size_t begin = 0; begin < scalars.size(); begin += kMost) {
+      const size_t count = std::min(kMost, scalars.size() - begin);
+      Tile tile(count, length);
+      for (size_t i = 0; i < tile.stride * F::kLanes; ++i) {
+        const Scalar& scalar = scalars[begin + std::min(i, count - 1)];
+        const Words code =
+            full ? mod_q::add(mod_q::reduce(scalar), offset) : Words{scalar[0] + offset[0]};
+        const auto pieces = std::bit_cast<std::array<Lane, Codes::kPieces>>(code);
+        for (size_t j = 0; j < Codes::kPieces; ++j) {
+          tile.codes[i / F::kLanes].pieces[j][i % F::kLanes] = pieces[j];
+        }
       }
-      return found;
-    };
-    return Point<F>{scan(&Point<F>::x), scan(&Point<F>::y)}.negated_where(from_lanes<F>(signs));
+      sum_rows(tile);
+      if (!full && !plus_half) take_off_half(tile);
+      Point<F>::store_all(tile.sums.data(), {products + begin, count});
+    }
   }
 
-  // Adds all rows into the first, as a tree. As integers, sums over different rows are equal or
-  // opposite only if both are zero, for no digit is a non-zero multiple of 2^7. They stay below the
-  // group's order until the top row of a full scalar joins, so that alone needs the complete guard.
-  static void sum_rows(Adder<F>& adder, Point<F>* terms, size_t rows, size_t vectors) {
-    for (size_t left = std::min(rows, kRows - 1); left > 1; left -= left / 2) {
-      const Point<F>* upper = terms + (left - left / 2) * vectors;
-      for (size_t i = 0; i < left / 2 * vectors; ++i) {
-        adder.template push<Guard::kDistinct>(terms[i], terms[i], upper[i]);
+  // Fills `entries` with what the digits of one row pick, and calls `use(v, negative)` on each.
+  template <class Use>
+  void look_up(const Tile& tile, size_t row, Point<F>* entries, Use use) const {
+    const size_t width = std::min(kWidth, tile.length - row * kWidth);
+    const Lane reach = Lane{1} << (width - 1);
+    for (size_t first = 0; first < tile.vectors; first += kBlock) {
+      Vector negative[kBlock];
+      Vector indices[kBlock];
+      for (size_t i = 0; i < kBlock; ++i) {
+        const Vector window = tile.codes[first + i].bits(row * kWidth, width);
+        negative[i] = F::equal(window & reach, 0);
+        indices[i] = (window ^ negative[i]) & (reach - 1);
       }
-      adder.flush();
+      table_.look_up(row, reach, indices, entries + first);
+      for (size_t i = 0; i < std::min(kBlock, tile.vectors - first); ++i)
+        use(first + i, negative[i]);
     }
-    if (rows < kRows) return;
-    const Point<F>* top = terms + (kRows - 1) * vectors;
-    for (size_t i = 0; i < vectors; ++i) {
-      adder.template push<Guard::kComplete>(terms[i], terms[i], top[i]);
-    }
-    adder.flush();
   }
 
-  SecretBuffer<Point<F>> table_;
+  template <Guard guard>
+  void add_row(Tile& tile, size_t row, size_t chain) const {
+    Point<F>* sums = &tile.sums[chain * tile.stride];
+    Point<F>* terms = &tile.terms[chain * tile.stride];
+    look_up(tile, row, terms, [&](size_t v, Vector negative) {
+      tile.adder.template push<guard>(sums[v], sums[v], terms[v], negative);
+    });
+  }
+
+  // Leaves the products in the first chain. As an integer, a sum over some rows is an odd multiple
+  // of its lowest row's weight, and below 2q. So it is no multiple of q unless it has row 0, and
+  // then only for a full scalar: no other addition can meet equal, opposite or infinite points.
+  void sum_rows(Tile& tile) const {
+    for (size_t row = 1; row <= tile.chains; ++row) {
+      Point<F>* sums = &tile.sums[(row - 1) * tile.stride];
+      look_up(tile, row, sums,
+              [&](size_t v, Vector negative) { sums[v] = sums[v].negated_where(negative); });
+    }
+    for (size_t row = tile.chains + 1; row < tile.rows; ++row) {
+      add_row<Guard::kNone>(tile, row, (row - 1) % tile.chains);
+      if (row % tile.chains == 0 || row + 1 == tile.rows) tile.adder.flush();
+    }
+    for (size_t left = tile.chains; left > 1; left -= left / 2) {
+      for (size_t chain = 0; chain < left / 2; ++chain) {
+        Point<F>* sums = &tile.sums[chain * tile.stride];
+        const Point<F>* upper = sums + (left - left / 2) * tile.stride;
+        for (size_t v = 0; v < tile.vectors; ++v) {
+          tile.adder.template push<Guard::kNone>(sums[v], sums[v], upper[v]);
+        }
+      }
+      tile.adder.flush();
+    }
+    if (tile.length == kFullScalar) {
+      add_row<Guard::kComplete>(tile, 0, 0);
+    } else {
+      add_row<Guard::kNone>(tile, 0, 0);
+    }
+    tile.adder.flush();
+  }
+
+  void take_off_half(Tile& tile) const {
+    tile.terms[0] = Point<F>::load(minus_half_.data(), 1);
+    for (size_t v = 0; v < tile.vectors; ++v) {
+      tile.adder.template push<Guard::kComplete>(tile.sums[v], tile.sums[v], tile.terms[0]);
+    }
+    tile.adder.flush();
+  }
+
+  HiddenRows<F> table_;
+  SecretBuffer<Affine> minus_half_{1};
 };
 
 }  // namespace pcmm

@@ -61,7 +61,7 @@ class LaneBackend final : public Backend {
     for (size_t begin = 0; begin < pairs; begin += F::kBatch) {
       const size_t end = std::min(begin + F::kBatch, pairs);
       for (size_t k = begin; k < end; ++k) {
-        reciprocals.push(F::one(), F::sub(left[k % vectors].x, right[k / vectors].x));
+        reciprocals.push(F::sub(left[k % vectors].x, right[k / vectors].x));
       }
       reciprocals.solve();
       for (size_t k = begin; k < end; ++k) {
@@ -91,8 +91,9 @@ class LaneBackend final : public Backend {
                          size_t lanes, uint64_t* keys) {
     const typename F::Loose rises[2] = {F::sub(a.y, b.y), F::add(a.y, b.y)};
     for (size_t s = 0; s < 2; ++s) {
-      const auto xs = F::to_words(F::sub(F::sub(F::sqr(F::mul(reciprocal, rises[s])), a.x), b.x));
-      for (size_t lane = 0; lane < lanes; ++lane) keys[2 * lane + s] = xs[lane][0];
+      const Element square = F::sqr(F::mul(reciprocal, rises[s]));
+      const auto words = F::low_words(F::minus(square, a.x, b.x));
+      for (size_t lane = 0; lane < lanes; ++lane) keys[2 * lane + s] = words[lane];
     }
   }
 

@@ -30,7 +30,7 @@ std::vector<Affine> multiples_of(const Backend& backend, std::span<const Affine>
 Affine look_up(const Affine* multiples, size_t stride, Digit digit) {
   Affine term{};
   for (size_t i = 0; i < kEntries; ++i) {
-    term = select(zero_mask(digit.magnitude - 1 - i), multiples[i * stride], term);
+    term = select(zero_mask(digit.magnitude ^ (i + 1)), multiples[i * stride], term);
   }
   return select(digit.negative, negated(term), term);
 }

@@ -50,15 +50,16 @@ void Compact::mask(std::span<const Scalar> r, ScalarMatrix& s, const int64_t* va
 
 void Compact::unmask(const LogTable& logs, const ScalarMatrix& d, const ScalarMatrix& s,
                      Sources sources, const Affine* reply, uint64_t bound, int64_t* values) const {
-  const LogSearch search(job, backend, base, logs, bound);
-  search.solve({values, s.rows * d.rows * sources.places}, [&](size_t begin, auto points) {
-    const SecretBuffer<Scalar> scalars(points.size());
-    for (size_t i = 0; i < points.size(); ++i) {
-      scalars[i] = mod_q::negate(output_mask(d, s, sources, begin + i));
+  const auto starts = [&](size_t begin, std::span<const Scalar> shifts, Affine* points) {
+    const SecretBuffer<Scalar> scalars(shifts.size());
+    for (size_t i = 0; i < shifts.size(); ++i) {
+      scalars[i] = mod_q::add(mod_q::from_small(shifts[i]),
+                              mod_q::negate(output_mask(d, s, sources, begin + i)));
     }
-    base.multiply(scalars.all(), kFullScalar, points.data());
-    backend.add(points, reply + begin);
-  });
+    base.multiply_plus_half(scalars.all(), kFullScalar, points);
+    backend.add({points, shifts.size()}, reply + begin);
+  };
+  find_logarithms(job, base, logs, bound, starts, {values, s.rows * d.rows * sources.places});
 }
 
 }  // namespace pcmm

@@ -13,10 +13,6 @@ namespace {
 constexpr TileSize kCheapTile = {1024, 2048};  // an addition or two for each value
 constexpr TileSize kEncryptionTile = {64, 1024};
 
-std::span<Affine> points_of(std::span<Ciphertext> cipher) {
-  return {reinterpret_cast<Affine*>(cipher.data()), 2 * cipher.size()};
-}
-
 void add_plain_to_tile(const ElGamal& scheme, std::span<Ciphertext> tile, const int64_t* values,
                        uint64_t bound) {
   const SecretBuffer<Scalar> scalars(tile.size());
@@ -70,16 +66,19 @@ void ElGamal::encrypt(const BaseTable& key, const int64_t* values, uint64_t boun
 
 void ElGamal::decrypt(const Scalar& secret, const LogTable& logs,
                       std::span<const Ciphertext> cipher, uint64_t bound, int64_t* values) const {
-  const LogSearch search(job, backend, generator, logs, bound);
-  search.solve({values, cipher.size()}, [&](size_t begin, std::span<Affine> messages) {
-    std::vector<Affine> masked(messages.size());
-    for (size_t i = 0; i < messages.size(); ++i) {
-      messages[i] = negated(cipher[begin + i].c1);
-      masked[i] = cipher[begin + i].c2;
+  const auto starts = [&](size_t begin, std::span<const Scalar> shifts, Affine* points) {
+    const std::span<Affine> sums = {points, shifts.size()};
+    const SecretBuffer<Affine> terms(sums.size());
+    for (size_t i = 0; i < sums.size(); ++i) {
+      sums[i] = negated(cipher[begin + i].c1);
+      terms[i] = cipher[begin + i].c2;
     }
-    backend.multiply(messages, secret);
-    backend.add(messages, masked.data());
-  });
+    backend.multiply(sums, secret);
+    backend.add(sums, terms.data());
+    generator.multiply_plus_half(shifts, logs.bits(), terms.data());
+    backend.add(sums, terms.data());
+  };
+  find_logarithms(job, generator, logs, bound, starts, {values, cipher.size()});
 }
 
 void add_points(const Job& job, const Backend& backend, std::span<Affine> sums,

@@ -15,6 +15,10 @@ struct Ciphertext {
   Affine c2;
 };
 
+inline std::span<Affine> points_of(std::span<Ciphertext> cipher) {
+  return {reinterpret_cast<Affine*>(cipher.data()), 2 * cipher.size()};
+}
+
 // A `bound` is public, at most kMaxBound, and no value's magnitude exceeds it.
 struct ElGamal {
   const Job& job;

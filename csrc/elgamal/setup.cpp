@@ -15,18 +15,26 @@ SetUp::SetUp(unsigned limb_bits) : limb_bits(limb_bits) {
   fill_random_scalars(key.all());
 }
 
+// With the secret key x at hand, (kG, (kx + m)G) needs no table of the public one.
 Affine SetUp::request(const ElGamal& scheme, std::span<const Scalar> r,
                       std::span<Ciphertext> cipher) const {
+  for_each_tile(scheme.job, cipher.size(), {64, 1024}, [&](size_t begin, size_t size, Worker&) {
+    const SecretBuffer<Scalar> scalars(2 * size);
+    const SecretBuffer<Scalar> randomness(size);
+    fill_random_scalars(randomness.all());
+    for (size_t i = 0; i < size; ++i) {
+      const Digit digit = digit_of(r[(begin + i) % r.size()], (begin + i) / r.size(), limb_bits);
+      const auto limb = static_cast<int64_t>((digit.magnitude ^ digit.negative) - digit.negative);
+      const mod_q::Factor k = {randomness[i]};
+      scalars[2 * i] = mod_q::multiply({1}, k);
+      scalars[2 * i + 1] = mod_q::add(mod_q::multiply(key[0], k), mod_q::from_integer(limb));
+    }
+    scheme.generator.multiply(scalars.all(), kFullScalar, points_of(cipher.subspan(begin)).data());
+  });
   Affine public_key;
   scheme.generator.multiply(key.all(), kFullScalar, &public_key);
   mark_public(&public_key, sizeof public_key);
-  const SecretBuffer<int64_t> values(cipher.size());
-  for (size_t i = 0; i < values.size(); ++i) {
-    const Digit digit = digit_of(r[i % r.size()], i / r.size(), limb_bits);
-    values[i] = static_cast<int64_t>((digit.magnitude ^ digit.negative) - digit.negative);
-  }
-  const uint64_t bound = uint64_t{1} << (limb_bits - 1);
-  scheme.encrypt(*scheme.backend.base_table(public_key), values.data(), bound, cipher);
+  wipe_stack();
   return public_key;
 }
 

@@ -16,8 +16,9 @@ struct Avx2Isa {
 
   static bool any(Vector mask) { return _mm256_movemask_epi8(__m256i(mask)) != 0; }
 
-  static Vector permute(Vector a, Vector index) {
-    return Vector(_mm256_permutevar8x32_epi32(__m256i(a), __m256i(index)));
+  static Vector look_up_bytes(const uint8_t* table, Vector indices) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+    return Vector(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), __m256i(indices)));
   }
 
   static Vector join(Quad low, Quad high) {

@@ -15,8 +15,10 @@ struct IfmaIsa {
   static bool any(Vector mask) { return _mm512_test_epi64_mask(__m512i(mask), __m512i(mask)) != 0; }
 
   // These two take the zeroing forms, for GCC 12 warns of the others' undefined operand.
-  static Vector permute(Vector a, Vector index) {
-    return Vector(_mm512_maskz_permutexvar_epi64(0xff, __m512i(index), __m512i(a)));
+  static Vector look_up_bytes(const uint8_t* table, Vector indices) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+    return Vector(
+        _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, bytes), __m512i(indices)));
   }
 
   static Vector join(Quad low, Quad high) {

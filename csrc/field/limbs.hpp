@@ -14,8 +14,8 @@
 
 namespace pcmm {
 
-// Isa gives Lane, Vector, Quad (a vector of four Lanes), `any`, `permute` and, with eight lanes,
-// `join`, which makes a Vector of two Quads, and `part`, which undoes that.
+// Isa gives Lane, Vector, Quad (a vector of four Lanes), `any`, `look_up_bytes` and, with eight
+// lanes, `join`, which makes a Vector of two Quads, and `part`, which undoes that.
 template <class Isa, size_t kBits>
 struct Limbs {
   using Lane = typename Isa::Lane;
@@ -67,10 +67,24 @@ struct Limbs {
     return chosen;
   }
 
-  static Element permute(const Element& a, Vector index) {
-    Element moved;
-    for (size_t i = 0; i < kLimbs; ++i) moved.limb[i] = Isa::permute(a.limb[i], index);
-    return moved;
+  // Each byte of `indices` picks one of 16 bytes, or zero if it is 128 or more. None is between.
+  static Vector look_up_bytes(const uint8_t* table, Vector indices) {
+    return Isa::look_up_bytes(table, indices);
+  }
+
+  // Taking off p, where that leaves no borrow, adds one to the lowest word.
+  static std::array<uint64_t, kLanes> low_words(const Element& a) {
+    check(a);
+    Vector borrow{};
+    for (size_t i = 0; i < kLimbs; ++i)
+      borrow = (a.limb[i] - kOnePrime[i] - borrow) >> (kLaneBits - 1);
+    std::array<uint64_t, kLanes> words;
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      uint64_t word = 1 - borrow[lane];
+      for (size_t i = 0; i * kBits < 64; ++i) word += uint64_t{a.limb[i][lane]} << i * kBits;
+      words[lane] = word;
+    }
+    return words;
   }
 
   static Loose add(const Loose& a, const Element& b) {

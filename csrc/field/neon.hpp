@@ -16,9 +16,8 @@ struct NeonIsa {
 
   static bool any(Vector mask) { return vmaxvq_u32(mask) != 0; }
 
-  static Vector permute(Vector a, Vector index) {
-    const Vector bytes = (index & 3) * 0x04040404 + 0x03020100;
-    return vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(a), vreinterpretq_u8_u32(bytes)));
+  static Vector look_up_bytes(const uint8_t* table, Vector indices) {
+    return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
   }
 
   template <int high>

@@ -44,8 +44,8 @@ struct Portable {
     return chosen;
   }
 
-  // Lane i of the result is lane `index[i] % kLanes` of `a`.
-  static Element permute(const Element& a, Vector /*index*/) { return a; }
+  // The lowest word of each lane, below p but still in Montgomery form.
+  static std::array<uint64_t, 1> low_words(const Element& a) { return {a[0]}; }
 
   static Element reduce(const Loose& a) { return a; }
 

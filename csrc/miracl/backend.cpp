@@ -3,6 +3,7 @@
 #include "curve/backend.hpp"
 
 #include "base/buffer.hpp"
+#include "scalar/modular.hpp"
 
 namespace pcmm {
 namespace miracl {
@@ -60,16 +61,27 @@ void store(std::span<Affine> affine, Make make) {
 
 class MiraclBase final : public BaseTable {
  public:
-  explicit MiraclBase(const Affine& base) : base_(load(base)) {}
-  ~MiraclBase() override { wipe(&base_, sizeof base_); }
+  explicit MiraclBase(const Affine& base)
+      : base_(load(base)), half_(product_of(base_, mod_q::kHalf, kFullScalar)) {}
+  ~MiraclBase() override {
+    wipe(&base_, sizeof base_);
+    wipe(&half_, sizeof half_);
+  }
 
   void multiply(std::span<const Scalar> scalars, size_t bits, Affine* products) const override {
     store({products, scalars.size()},
           [&](size_t i) { return product_of(base_, scalars[i], bits); });
   }
 
+  void multiply_plus_half(std::span<const Scalar> scalars, size_t bits,
+                          Affine* products) const override {
+    store({products, scalars.size()},
+          [&](size_t i) { return sum_of(product_of(base_, scalars[i], bits), half_, false); });
+  }
+
  private:
   Point base_;
+  Point half_;
 };
 
 class MiraclSlots final : public Slots {

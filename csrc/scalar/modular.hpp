@@ -9,6 +9,9 @@
 
 namespace pcmm::mod_q {
 
+inline constexpr Scalar kHalf = {0x79dce5617e3192a9, 0xde737d56d38bcf42, 0x7fffffffffffffff,
+                                 0x7fffffff80000000};
+
 // The five words (top, value) less q, unless that is negative. They must be below 2q.
 inline Scalar reduce(const Words& value, uint64_t top = 0) {
   Scalar less;
@@ -34,13 +37,15 @@ inline Scalar negate(const Scalar& a) {
   return reduce(difference);
 }
 
-inline Scalar from_integer(int64_t value) {
-  Scalar sum = small_scalar(value);
+// From a small scalar, in two's complement.
+inline Scalar from_small(Scalar sum) {
   const uint64_t negative = opaque(sum[3]);
   Carry carry = 0;
   for (size_t i = 0; i < 4; ++i) sum[i] = add_carry(sum[i], kOrder[i] & negative, carry);
   return sum;
 }
+
+inline Scalar from_integer(int64_t value) { return from_small(small_scalar(value)); }
 
 // A scalar times R = 2^320, which is how the second factor of a product is held. A uniform scalar
 // is just as uniform when it is read as a Factor, so a random one needs no conversion.

@@ -2,22 +2,39 @@
 // MemorySanitizer then reports any branch or address that depends on one. base/secret.hpp does the
 // marking; `mark_public` in csrc/ shows each place where something is let out on purpose.
 //
-// With a second argument it plants a leak on a result that derives from that secret alone, which
-// shows both that the checker works and that the secret's mark lasts through the arithmetic.
+// With a second argument it plants a leak on a result that derives from each secret, which shows
+// both that the checker works and that the secret's mark lasts through the arithmetic.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <cstdio>
-#include <cstring>
+#include <cstdlib>
 
 #include "base/secret.hpp"
 #include "elgamal/random.hpp"
-#include "party.hpp"
+#include "layer.hpp"
+#include "scalar/modular.hpp"
 
 namespace pcmm {
 namespace {
 
-const char* planted = "";
+bool planting = false;
+int caught = 0;
 
+// A child branches on the word, and the checker must end it with its own status.
 void leak_if_planted(const char* secret, uint64_t word) {
-  if (std::strcmp(planted, secret) == 0 && word % 2 == 0) std::puts("even");
+  constexpr int kReported = 99;
+  if (!planting) return;
+  if (fork() == 0) {
+    if (word % 2 == 0) std::fputs("even", stderr);
+    _exit(0);
+  }
+  int status = 0;
+  if (wait(&status) < 0 || WEXITSTATUS(status) != kReported) {
+    std::printf("a planted leak of the %s went unseen\n", secret);
+    std::exit(1);
+  }
+  ++caught;
 }
 
 template <class T>
@@ -50,15 +67,89 @@ bool round_trip(const Party& party, size_t count, int64_t bound) {
   return std::ranges::equal(doubled, values, [](int64_t a, int64_t b) { return a == 2 * b; });
 }
 
+Scalar drawn() {
+  Scalar scalar;
+  fill_random_scalars({&scalar, 1});
+  return scalar;
+}
+
+// Each of these results derives from one secret, and all else that goes into it is public.
+void plant_on_each_alone(const Party& party, const BaseTable& base, const SetUp& exchange,
+                         const Scalar& r) {
+  const ElGamal& scheme = party.scheme();
+  const Scalar one[] = {{1}};
+  Affine point;
+  base.multiply(one, kFullScalar, &point);
+  leak_if_planted("secret base", point.x[0]);
+  scheme.generator.multiply(exchange.key.all(), kFullScalar, &point);
+  leak_if_planted("set-up key", point.x[0]);
+  leak_if_planted("layer key", mod_q::add(mod_q::multiply(r, mod_q::kOne), one[0])[0]);
+
+  ScalarMatrix s(1, 1);
+  int64_t value = 0;
+  Compact{scheme.job, scheme.backend, scheme.generator}.mask(one, s, &value, &point);
+  leak_if_planted("nonce", point.x[0]);
+  uint64_t key = 1;
+  party.logs().look_up_vartime({&key, 1});
+  leak_if_planted("logarithm's hit", key / LogTable::kHit);
+  const auto starts = [&](size_t, std::span<const Scalar> shifts, Affine* points) {
+    scheme.generator.multiply_plus_half(shifts, party.logs().bits(), points);
+    leak_if_planted("logarithm's shift", points->x[0]);
+  };
+  find_logarithms(scheme.job, scheme.generator, party.logs(), 0, starts, {&value, 1});
+}
+
+bool compact_round_trip(const Party& party) {
+  const Job& job = party.scheme().job;
+  const Backend& backend = party.scheme().backend;
+  const auto base = secret_base(backend, drawn());
+  const Scalar r[] = {drawn(), drawn()};
+  const SetUp exchange(9);
+  plant_on_each_alone(party, *base, exchange, r[0]);
+  ScalarMatrix d(2, 1);
+  set_up(party, exchange, r, d);
+  leak_if_planted("set-up's result", d.entries[0][0]);
+
+  const Affine bases[] = {kGenerator, kGenerator};
+  Affine commitments[] = {kGenerator, kGenerator};
+  if (matches(job, backend, r, d, bases, commitments)) return false;
+  butterfly(backend, commitments, 1);  // the second becomes infinite
+  if (!matches(job, backend, r, d, bases, commitments)) return false;
+
+  const std::vector<int64_t> values = {0, 0, 90, -110, 7, 7};
+  mark_secret(values.data(), values.size() * sizeof(int64_t));
+  const Compact scheme = {job, backend, *base};
+  ScalarMatrix s(values.size() / 2, 1);
+  std::vector<Affine> points(values.size());
+  scheme.mask(r, s, values.data(), points.data());
+  declassify(points);
+  butterfly(backend, points, 1);
+  const LogTable logs(job, backend, *base, 6);
+  std::vector<int64_t> results(values.size());
+  scheme.unmask(logs, d, s, kLinear, points.data(), 200, results.data());
+  leak_if_planted("compact result", results[0]);
+  declassify(results);
+  if (results != std::vector<int64_t>{0, 0, -20, 200, 14, 0}) return false;
+  points[1] = {};
+  try {
+    scheme.unmask(logs, d, s, kLinear, points.data(), 200, results.data());
+  } catch (const NoLogarithm&) {
+    return true;
+  }
+  return false;
+}
+
 bool exercise(const Backend& backend) {
-  Scalar secret;
-  fill_random_scalars({&secret, 1});
+  const Scalar secret = drawn();
   Affine point = kGenerator;
   backend.multiply({&point, 1}, secret);
   leak_if_planted("key", point.x[0]);
   const Party party(backend, 1, secret, 6);
   // Lanes run over giant steps where values are few, and over values where they are many.
-  return round_trip(party, 3, 1 << 12) && round_trip(party, 21, 200);
+  const bool right =
+      round_trip(party, 3, 1 << 12) && round_trip(party, 21, 200) && compact_round_trip(party);
+  if (planting) std::printf("all %d planted ones were caught\n", caught);
+  return right;
 }
 
 }  // namespace
@@ -66,7 +157,7 @@ bool exercise(const Backend& backend) {
 
 int main(int count, char** arguments) {
   constexpr int kNoSuchBackend = 77;
-  if (count > 2) pcmm::planted = arguments[2];
+  pcmm::planting = count > 2;
   for (const pcmm::Backend* backend : pcmm::available_backends()) {
     if (count > 1 && backend->name() == arguments[1]) return pcmm::exercise(*backend) ? 0 : 1;
   }

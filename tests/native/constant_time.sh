@@ -10,9 +10,6 @@ for backend in $backends; do
     77) echo "$backend: NOT CHECKED, as this CPU does not run it"; continue ;;
     *) echo "$backend: a secret leaks, or a result is wrong"; exit 1 ;;
   esac
-  for secret in key randomness plaintext result; do
-    "$@" "$backend" $secret > /dev/null 2>&1
-    [ $? = 99 ] || { echo "$backend: a planted leak of the $secret went unseen"; exit 1; }
-  done
-  echo "$backend: no leak, and all four planted ones were caught"
+  printf '%s: no leak; ' "$backend"
+  "$@" "$backend" plant 2> /dev/null || exit 1
 done

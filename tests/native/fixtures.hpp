@@ -25,6 +25,12 @@ inline int64_t random_within(std::mt19937_64& draw, int64_t bound) {
   return static_cast<int64_t>(draw() % (2 * bound + 1)) - bound;
 }
 
+inline Scalar beside_order(int64_t offset) {
+  const oracle::Number size = {static_cast<uint64_t>(std::abs(offset))};
+  const oracle::Number order = widened(kOrder);
+  return narrowed(offset < 0 ? oracle::minus(order, size) : oracle::plus(order, size));
+}
+
 inline constexpr int64_t kKnown = 24;
 
 // k times the generator, by the oracle, for |k| <= kKnown.

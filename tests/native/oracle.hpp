@@ -11,6 +11,8 @@ namespace oracle {
 using Number = std::array<uint64_t, 5>;  // least significant first
 
 inline constexpr Number kP = {~0ULL, 0x00000000ffffffff, 0, 0xffffffff00000001};
+inline constexpr Number kQ = {0xf3b9cac2fc632551, 0xbce6faada7179e84, 0xffffffffffffffff,
+                              0xffffffff00000000};
 
 inline bool less(const Number& a, const Number& b) {
   return std::lexicographical_compare(a.rbegin(), a.rend(), b.rbegin(), b.rend());
@@ -41,20 +43,22 @@ inline bool has_bit(const Number& a, size_t position) {
   return (a[position / 64] >> position % 64 & 1) != 0;
 }
 
-inline Number residue(Number a) {
-  while (!less(a, kP)) a = minus(a, kP);
+inline Number residue(Number a, const Number& modulus = kP) {
+  while (!less(a, modulus)) a = minus(a, modulus);
   return a;
 }
 
 // The rest take and give residues.
-inline Number add(const Number& a, const Number& b) { return residue(plus(a, b)); }
+inline Number add(const Number& a, const Number& b, const Number& modulus = kP) {
+  return residue(plus(a, b), modulus);
+}
 inline Number sub(const Number& a, const Number& b) { return add(a, minus(kP, b)); }
 
-inline Number mul(const Number& a, const Number& b) {
+inline Number mul(const Number& a, const Number& b, const Number& modulus = kP) {
   Number product{};
   for (size_t i = 256; i-- > 0;) {
-    product = add(product, product);
-    if (has_bit(b, i)) product = add(product, a);
+    product = add(product, product, modulus);
+    if (has_bit(b, i)) product = add(product, a, modulus);
   }
   return product;
 }

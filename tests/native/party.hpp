@@ -21,6 +21,7 @@ class Party {
   }
 
   const ElGamal& scheme() const { return scheme_; }
+  const LogTable& logs() const { return logs_; }
   const BaseTable& key() const { return *key_; }
 
   std::vector<Ciphertext> encrypt(const std::vector<int64_t>& values, uint64_t bound) const {

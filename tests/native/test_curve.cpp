@@ -1,14 +1,10 @@
 #include "curve/encoding.hpp"
+#include "curve/fixed_base.hpp"
+#include "emulated_ifma.hpp"
 #include "fixtures.hpp"
 
 namespace pcmm {
 namespace {
-
-Scalar beside_order(int64_t offset) {
-  const oracle::Number size = {static_cast<uint64_t>(std::abs(offset))};
-  const oracle::Number order = widened(kOrder);
-  return narrowed(offset < 0 ? oracle::minus(order, size) : oracle::plus(order, size));
-}
 
 Affine times(const Backend& backend, Affine point, const Scalar& scalar) {
   backend.multiply({&point, 1}, scalar);
@@ -66,6 +62,83 @@ TEST_CASE("both kinds of multiplication agree, across backends, wherever a last 
     for (size_t i = 0; i < scalars.size(); ++i)
       CHECK(times(backend, known(3), scalars[i]) == expected[i]);
   });
+}
+
+// Checks a table of the generator against additions alone.
+void check_small_products(const BaseTable& table) {
+  const Backend& backend = *available_backends().front();
+  // Every entry of the first row, and more than one tile.
+  constexpr int64_t kReach = 1040;
+  std::vector<Scalar> scalars;
+  for (int64_t k = -kReach; k < kReach; ++k) scalars.push_back(small_scalar(k));
+  std::vector<Affine> whole(scalars.size());
+  std::vector<Affine> halves(scalars.size());
+  table.multiply(scalars, 11, whole.data());
+  table.multiply_plus_half(scalars, 11, halves.data());
+  CHECK(whole[kReach] == Affine{});
+  std::vector<Affine> next = whole;
+  backend.add(next, std::vector(next.size(), kGenerator).data());
+  CHECK(std::equal(whole.begin() + 1, whole.end(), next.begin()));
+  backend.add(halves, halves.data());
+  backend.add(next, whole.data());
+  CHECK(halves == next);
+
+  // Among these are all the full scalars whose last addition is a doubling.
+  std::vector<Scalar> around_order;
+  for (int64_t k = -512; k < 512; ++k) around_order.push_back(beside_order(k));
+  table.multiply(around_order, kFullScalar, next.data());
+  CHECK(std::equal(next.begin(), next.begin() + 1024, whole.begin() + kReach - 512));
+
+  // The ends of each range, which is to say each width of the top row.
+  for (size_t bits = 0; bits <= 43; ++bits) {
+    CAPTURE(bits);
+    const int64_t end = int64_t{1} << bits;
+    const Scalar small[] = {small_scalar(-end), small_scalar(end - 1)};
+    const Scalar full[] = {beside_order(-end), small_scalar(end - 1)};
+    std::array<Affine, 2> products;
+    std::array<Affine, 2> expected;
+    table.multiply_plus_half(small, bits, products.data());
+    table.multiply_plus_half(full, kFullScalar, expected.data());
+    CHECK(products == expected);
+  }
+}
+
+TEST_CASE("small scalars, with a half and without, give the points that additions reach") {
+  on_every_backend(
+      [](const Backend& backend) { check_small_products(*backend.base_table(kGenerator)); });
+}
+
+TEST_CASE("a table's products do not depend on how many are asked for at once") {
+  auto draw = seeded();
+  std::vector<Scalar> scalars(200);
+  for (Scalar& scalar : scalars) scalar = random_words(draw);
+  std::vector<Affine> expected(scalars.size());
+  portable_backend().base_table(kGenerator)->multiply(scalars, kFullScalar, expected.data());
+  const auto check = [&](const BaseTable& table) {
+    for (const size_t count : {1, 33, 90, 200}) {
+      std::vector<Affine> products(count);
+      table.multiply(std::span(scalars).first(count), kFullScalar, products.data());
+      CHECK(std::equal(products.begin(), products.end(), expected.begin()));
+    }
+  };
+  on_every_backend([&](const Backend& backend) { check(*backend.base_table(kGenerator)); });
+  check(FixedBase<Radix52<EmulatedIfma>>(*available_backends().front(), kGenerator));
+}
+
+TEST_CASE("an element's low word is the same with p added") {
+  using F = Radix52<EmulatedIfma>;
+  auto draw = seeded();
+  for (const Words& value : {Words{}, Words{~0ULL}, narrowed(oracle::minus(oracle::kP, {1})),
+                             narrowed(oracle::residue(widened(random_words(draw))))}) {
+    const oracle::Number beyond = oracle::plus(widened(value), oracle::kP);
+    F::Element element;
+    for (size_t i = 0; i < F::kLimbs; ++i) {
+      element.limb[i] =
+          F::Vector{bits_at(value, 52 * i, 52), bits_at(narrowed(beyond), 52 * i, 52)};
+    }
+    element.limb[F::kTop][1] += beyond[4] << 256 % 52;
+    CHECK(F::low_words(element) == std::array{value[0], value[0]});
+  }
 }
 
 TEST_CASE("infinity among the points of a multiplication stays so, and spoils no other") {

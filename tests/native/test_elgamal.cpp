@@ -36,6 +36,36 @@ TEST_CASE("a value just past the bound, or under another key, is refused") {
   });
 }
 
+TEST_CASE("decryption finds the values of every tile before it reports a failure in the first") {
+  const Party party(*available_backends().front(), 1, kSecret, 6);
+  std::vector<Ciphertext> cipher(1030, {{}, known(7)});
+  cipher[0].c2 = known(9);
+  std::vector<int64_t> values(cipher.size());
+  CHECK_THROWS_AS(party.scheme().decrypt(kSecret, party.logs(), cipher, 8, values.data()),
+                  NoLogarithm);
+  CHECK(std::ranges::count(values, 7) == cipher.size() - 1);
+}
+
+TEST_CASE("hits by chance cost another try, and never a wrong value or a refusal") {
+  const Backend& backend = *available_backends().front();
+  const Job job = job_of(1);
+  const auto base = backend.base_table(kGenerator);
+  const LogTable table(job, backend, *base, 6, 6);  // with tags so short, many lookups hit
+  size_t tries = 0;
+  for (int64_t m = -kKnown; m <= kKnown; ++m) {
+    const auto starts = [&](size_t, std::span<const Scalar> shifts, Affine* points) {
+      ++tries;
+      const Affine point = known(m);
+      base->multiply_plus_half(shifts, table.bits(), points);
+      backend.add({points, 1}, &point);
+    };
+    int64_t value = 0;
+    find_logarithms(job, *base, table, 500, starts, {&value, 1});
+    CHECK(value == m);
+  }
+  CHECK(tries > 2 * kKnown + 1);
+}
+
 TEST_CASE("scaling, adding plain values and re-randomising act on the values as they should") {
   const std::vector<int64_t> factors = {0, -3, 7, 1};
   const std::vector<int64_t> addends = {0, 6, 1, -9};
