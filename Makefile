@@ -8,7 +8,6 @@ UV     := $(BIN)/python -m uv --quiet
 PI     := build/pi
 
 # On ARM, torch 2.10.0 uses instructions that a Raspberry Pi 4 lacks, and later ones bring CUDA.
-TORCH := torch
 ifeq ($(shell uname -sm),Linux aarch64)
 TORCH := torch==2.9.1
 endif

@@ -41,7 +41,8 @@ sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
-def write_files(folder: Path) -> None:
+def write_model(folder: Path) -> None:
+    """net.onnx, and digit.npy as its input."""
     nodes = [
         helper.make_node("Gemm", ["pixels", "hidden.weight", "hidden.bias"], ["h"], transB=1),
         helper.make_node("Relu", ["h"], ["r"]),
@@ -56,15 +57,9 @@ def write_files(folder: Path) -> None:
     )
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
     (folder / "net.onnx").write_bytes(model.SerializeToString())
-    pcmm.export(model, folder / "net.pcmm")
-    np.save(folder / "digit.npy", read_digit())
-    (folder / "row.csv").write_text("temp,humidity,pressure\n21.5,40,1013.2\n")
-    usage(folder, *PCMM, "keygen", "-o", "key.pem")
-
-
-def read_digit() -> np.ndarray:
     pixels = gzip.decompress((DATA / "sample-images-idx3-ubyte.gz").read_bytes())
-    return np.frombuffer(pixels, np.uint8, 784, offset=16)[None] / np.float32(255)
+    digit = np.frombuffer(pixels, np.uint8, 784, offset=16)[None] / np.float32(255)
+    np.save(folder / "digit.npy", digit)
 
 
 def usage(folder: Path, *arguments: str) -> list[float]:
@@ -122,7 +117,10 @@ def main() -> None:
         folder = Path(name)
         # pip compiles what it installs. So that a checkout is no slower, the first run does.
         os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(folder / "bytecode"))
-        write_files(folder)
+        write_model(folder)
+        pcmm.export(folder / "net.onnx", folder / "net.pcmm")
+        (folder / "row.csv").write_text("temp,humidity,pressure\n21.5,40,1013.2\n")
+        usage(folder, *PCMM, "keygen", "-o", "key.pem")
         runs = [[usage(folder, *c) for c in commands.values()] for _ in range(1 + options.runs)]
         np.testing.assert_allclose(
             np.load(folder / "scores.npy"), np.load(folder / "bare.npy"), atol=0.2
