@@ -1,11 +1,16 @@
-"""The torch module around the client's graph of a bundle that was made from ONNX."""
+"""The torch module around the client's graph of an ONNX model, converted or loaded."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from .._bundle.selection import Only
+from .._bundle.writing import Cut
+from .._client.link import Link
+from .._errors import UnsupportedError
 from .._onnx.run.graph import Graph
 from .hooks import eager
 
@@ -17,8 +22,10 @@ class OnnxModule(nn.Module):
         inputs, outputs: The name, shape and dtype of each.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, tied: Mapping[str, str] | None = None) -> None:
+        """`tied` is that of the draft which gave `graph`. A bundle's graph has none."""
         super().__init__()
+        self._tied = tied
         self._graph, self.inputs, self.outputs = graph, graph.inputs, graph.outputs
         self._client_layers, self._plain = graph.layers, graph.plain  # which `summary` looks for
         self.eval()
@@ -29,6 +36,27 @@ class OnnxModule(nn.Module):
 
     def extra_repr(self) -> str:
         return self._graph.describe()
+
+    def _pcmm_cut(self, commit: bool) -> Cut:
+        """Which `export` looks for."""
+        from .._onnx.export.draft import cut_graph
+
+        if self._tied is None:
+            raise UnsupportedError(
+                "this module was loaded from an ONNX bundle. Copy that bundle's folder, or export "
+                "the ONNX file again."
+            )
+        return cut_graph(self._graph, self._tied, commit)
+
+
+def convert_onnx(
+    model: Any, link: Link, *, only: Only = None, exclude: Only = None, **rounding: Any
+) -> OnnxModule:
+    """`convert` for an ONNX model or the path of one."""
+    from .._onnx.export.draft import Draft
+
+    draft = Draft.of(model, only, exclude)
+    return OnnxModule(draft.private(link, **rounding), draft.tied)
 
 
 def _in_torch(value: Any) -> Any:

@@ -75,10 +75,13 @@ def writes(node: NodeProto) -> list[str]:
 
 
 def constant_names(nodes: Iterable[NodeProto], initializers: Iterable[str]) -> set[str]:
-    """The values that are the same in every run, given the nodes in order."""
+    """The values that are the same in every run, given the nodes in order.
+
+    What comes out of a subgraph never counts, as its size and its cost cannot be known in advance.
+    """
     constants = set(initializers)
     for node in nodes:
-        if constants.issuperset(reads(node)) and not any(map(_is_random, all_nodes([node]))):
+        if not any(subgraphs(node)) and constants.issuperset(reads(node)) and not _is_random(node):
             constants.update(writes(node))
     return constants
 
@@ -97,6 +100,28 @@ def needed(
             kept.append(node)
             names.update(reads(node))
     return kept[::-1], names
+
+
+def pruned(
+    nodes: Sequence[NodeProto], wanted: Iterable[str], given: Container[str] = ()
+) -> tuple[list[NodeProto], set[str]]:
+    """As `needed`, once each subgraph has lost the nodes that its own outputs do not need."""
+    for graph in (graph for node in nodes for graph in subgraphs(node)):
+        kept, _ = pruned(list(graph.node), [value.name for value in graph.output], given)
+        alive = {name for node in kept for name in writes(node)}
+        for index in reversed(range(len(graph.node))):
+            if alive.isdisjoint(graph.node[index].output):
+                del graph.node[index]
+    return needed(nodes, wanted, given)
+
+
+def remove_nodes(graph: GraphProto, unwanted: Callable[[NodeProto], bool]) -> None:
+    """At any depth."""
+    for index in reversed(range(len(graph.node))):
+        for inner in subgraphs(graph.node[index]):
+            remove_nodes(inner, unwanted)
+        if unwanted(graph.node[index]):
+            del graph.node[index]
 
 
 def in_order(

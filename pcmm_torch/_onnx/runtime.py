@@ -1,15 +1,18 @@
-"""onnxruntime sessions that can reach no file, and the graphs that such a session may be given."""
+"""onnxruntime sessions that can reach no file, and the models that they are made from."""
 
 import functools
 import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import onnxruntime
 from onnx import (
     ModelProto,
     NodeProto,
     TensorProto,
+    TypeProto,
     ValueInfoProto,
     defs,
     external_data_helper,
@@ -18,35 +21,13 @@ from onnx import (
 
 from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .graphs import MICROSOFT, ML, all_nodes, all_tensors, named
+from .graphs import all_tensors, named
 
 Opsets = Mapping[str, int]
 
 OLDEST_OPSET = 7
 _OLDEST_IR = 7
 _LARGEST_MODEL = 2**31 - 1  # protobuf's limit
-
-# What onnxruntime's own quantizer writes. They are arithmetic, unlike some others of their domain.
-_QUANTIZED_OPERATORS = {
-    *("DequantizeLinear", "QuantizeLinear", "QGemm", "QLinearAdd", "QLinearAveragePool"),
-    *("QLinearConcat", "QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearMul"),
-    *("QLinearSigmoid", "QLinearSoftmax", "QLinearWhere"),
-}
-
-
-def first_custom(nodes: Iterable[NodeProto]) -> str | None:
-    """The first operator, at any depth, that a client half may not have."""
-    for node in all_nodes(nodes):
-        domain, operator = node.domain, node.op_type
-        if domain == MICROSOFT and operator in _QUANTIZED_OPERATORS:
-            continue
-        if (
-            domain not in ("", ML)
-            or not isinstance(operator, str)
-            or not defs.has(operator, domain)
-        ):
-            return named(f"{domain}.{operator}" if domain else operator)
-    return None
 
 
 def external_tensors(model: ModelProto) -> list[TensorProto]:
@@ -118,6 +99,31 @@ def open_session(model: ModelProto) -> onnxruntime.InferenceSession:
             raise UnsupportedError(
                 f"onnxruntime {onnxruntime.__version__} cannot run the model: {reason(error)}"
             ) from None
+
+
+def run_interruptibly(
+    session: onnxruntime.InferenceSession, names: Sequence[str], feeds: Mapping[str, Any]
+) -> list[Any]:
+    """In another thread, because Python handles no signal while this one is in onnxruntime."""
+    options = onnxruntime.RunOptions()
+    with ThreadPoolExecutor(1, "pcmm-onnx") as pool:
+        try:
+            results: list[Any] = pool.submit(session.run, names, feeds, options).result()
+        finally:
+            options.terminate = True
+    return results
+
+
+def parse_type(text: str) -> TypeProto:
+    """From onnxruntime's spelling, such as `seq(tensor(float))`."""
+    kind, _, inner = text.removesuffix(")").partition("(")
+    if kind == "tensor":
+        return helper.make_tensor_type_proto(TensorProto.DataType.Value(inner.upper()), None)
+    if kind == "seq":
+        return helper.make_sequence_type_proto(parse_type(inner))
+    if kind == "optional":
+        return helper.make_optional_type_proto(parse_type(inner))
+    raise UnsupportedError(f"a value of type {named(text)} cannot pass an encrypted layer.")
 
 
 @functools.cache

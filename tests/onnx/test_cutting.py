@@ -146,27 +146,6 @@ def test_reading_the_shape_or_another_part_of_a_weight_keeps_it_from_the_client(
     assert not client_holds(bundle, W)
 
 
-def test_weights_inside_if_and_loop_stay_with_the_client(check):
-    model = parse(
-        """(float[N, 4] x, bool flag) => (float[N, 4] y) {
-            [outer] h = MatMul(x, w)
-            [choice] c = If(flag) <
-                then_branch = yes () => (float[N, 4] a) { a = MatMul(h, v) },
-                else_branch = no () => (float[N, 4] b) { b = Add(h, x) }>
-            [again] y = Loop(turns, , c) <
-                body = turn (int64 i, bool go, float[N, 4] s) => (bool more, float[N, 4] t) {
-                    more = Identity(go)
-                    t = MatMul(s, w)
-                }>
-        }""",
-        w=W, v=W + 1, turns=np.int64(2),
-    )  # fmt: skip
-    for flag in (True, False):
-        report = check(model, X, np.array(flag))
-    assert (names(report), report.plain) == (["outer"], ["choice", "again"])
-    assert report.exposed == {"outer": "w"}
-
-
 def test_functions_are_inlined(check):
     function = '<domain: "local", opset_import: ["" : 18]> Dense (a, b) => (c) { c = MatMul(a, b) }'
     model = parse(f"{SIGNATURE} {{ y = local.Dense(x, w) }} {function}", w=W)

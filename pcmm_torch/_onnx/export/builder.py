@@ -1,40 +1,40 @@
 """Builds the client's graph: the nodes that stand around each call, and the layers behind it."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from ..._client.layer import ClientLayer
-from ..._client.link import Link
-from ..._client.rounding import largest_integer, round_layer
-from ..._errors import RangeError
-from ..._io.plain import describe_integer
+from ..._io.limits import check_limit
+from ..._io.plain import peak
 from ..._plan.geometry import Geometry
-from ..._plan.kernel import Kernel
-from ..graphs import all_nodes, named, subgraphs
+from ..graphs import all_nodes, subgraphs
 from ..run.calls import Call
 from .constants import Array, Constants
 from .operands import Activation, Weights
 from .reading import Source
+from .rounding import DraftLayer
+
+CALL = "pcmm.Call"
+"""The operator that holds a call's place among the nodes, until the graph is written."""
 
 
 class Builder:
-    """`weight_bits` and `activation_bits` are those of the node that is being replaced."""
+    """`owner` is the name of the node that is being replaced."""
 
-    def __init__(self, source: Source, constants: Constants, method: str) -> None:
-        self.source, self.constants = source, constants
+    def __init__(self, source: Source, constants: Constants) -> None:
+        self.source, self.constants, self.owner = source, constants, ""
         self.nodes: list[NodeProto] = []
         self.initializers = dict(source.initializers)
         self.calls: list[Call] = []
         self.requests: list[ValueInfoProto] = []
         self.answers: list[ValueInfoProto] = []
-        self.layers: list[ClientLayer] = []
-        self.weight_bits = self.activation_bits = 0
-        self._method, self._link = method, Link()
-        self._twins: dict[object, ClientLayer] = {}
+        self.layers: dict[str, DraftLayer] = {}
+        self._arrays: dict[object, Array] = {}
         self._counter = itertools.count()
         nodes = list(all_nodes(source.nodes))
         graphs = [graph for node in nodes for graph in subgraphs(node)]
@@ -51,6 +51,13 @@ class Builder:
         self.nodes.append(helper.make_node(operator, inputs, [output], **options))
         return output
 
+    @contextlib.contextmanager
+    def subgraph(self) -> Iterator[list[NodeProto]]:
+        """The nodes that are emitted in the block go to this list."""
+        outer, self.nodes = self.nodes, []
+        yield self.nodes
+        self.nodes = outer
+
     def constant(self, value: Any, dtype: Any = np.float64) -> str:
         name = self.fresh()
         self.initializers[name] = numpy_helper.from_array(np.asarray(value, dtype), name)
@@ -61,6 +68,13 @@ class Builder:
 
     def reshape(self, name: str, shape: Sequence[int]) -> str:
         return self.emit("Reshape", name, self.constant(shape, np.int64))
+
+    def slice(self, name: str, axis: int, start: int, stop: int) -> str:
+        if self.source.opsets[""] < 10:
+            return self.emit("Slice", name, starts=[start], ends=[stop], axes=[axis])
+        return self.emit(
+            "Slice", name, *(self.constant([n], np.int64) for n in (start, stop, axis))
+        )
 
     def rank(self, name: str) -> int | None:
         return None if (shape := self.source.shape(name)) is None else len(shape)
@@ -74,67 +88,53 @@ class Builder:
         **options: Any,
     ) -> str:
         """Stop the graph at `x`, and go on from the value that is returned, of `rank` axes."""
-        call = kind(x.name, self.fresh(), layers, x.bound is not None, **options)
+        call = kind(x.name, self.emit(CALL, x.name), layers, x.exact, **options)
         self.calls.append(call)
         self.requests.append(_float64(call.input, x.rank))
         self.answers.append(_float64(call.output, rank))
         return call.output
 
+    def make_room(self, layers: int) -> None:
+        count = len(self.layers) + layers
+        check_limit("max_layers", count, f"the model has at least {count} layers")
+
     def layer(self, name: str, geometry: Geometry, weights: Weights, x: Activation) -> str:
         """Add a layer whose `weights` are in torch's layout, and return the name that it got."""
-        link, activation_bits = self._link, x.bits or self.activation_bits
-        while name in link.kernels:
+        self.make_room(1)
+        while name in self.layers:
             name += "_"
-        bound = x.bound or largest_integer(activation_bits)
-        if (scale := _own_scale(geometry, weights)) is not None:
-            kernel = link.kernels[name] = Kernel(geometry, weights.values, self._method)
-            self._check_range(name, bound)
-            bits = weights.bits, activation_bits
-            layer = ClientLayer(name, geometry, kernel.gain, scale, *bits, bound, link)
+        if (scale := _own_scale(geometry, weights)) is None:
+            values = _floats(weights.floats())
         else:
-            layer = round_layer(
-                name,
-                geometry,
-                _floats(weights.floats()),
-                link,
-                weight_bits=self.weight_bits,
-                activation_bits=activation_bits,
-                method=self._method,
-                input_bound=bound,
-            )
-            link.residuals.clear()
-        self._share_plan(layer)
-        self.layers.append(layer)
+            narrowest = np.min_scalar_type(-min(peak(weights.values) + 1, 2**63))
+            values = weights.values.astype(narrowest, order="C")
+        twin = self._arrays.setdefault(
+            (values.shape, values.dtype, zlib.crc32(values.data)), values
+        )
+        self.layers[name] = DraftLayer(
+            name,
+            self.owner,
+            geometry,
+            twin if twin is values or np.array_equal(twin, values) else values,
+            scale,
+            weights.bits,
+            regrouped=scale is None and weights.steps is not None,
+            exact=x.exact,
+            input_bits=x.bits,
+        )
         return name
-
-    def _check_range(self, name: str, bound: int) -> None:
-        link = self._link
-        if (largest := link.kernels[name].gain * bound) > link.max_bound:
-            raise RangeError(
-                f"layer {named(name)} keeps the model's own integers, which could give results up "
-                f"to {describe_integer(largest)}, and a key decrypts up to "
-                f"{describe_integer(link.max_bound)}. Quantize the model to fewer bits, lower "
-                "activation_bits, or leave the layer out of only=."
-            )
-
-    def _share_plan(self, layer: ClientLayer) -> None:
-        """Tied weights get one plan."""
-        kernels = self._link.kernels
-        twin = self._twins.setdefault((layer.geometry, layer.gain), layer)
-        if np.array_equal(kernels[twin.name].weights, kernels[layer.name].weights):
-            kernels[layer.name] = kernels[twin.name]
 
 
 def _own_scale(geometry: Geometry, weights: Weights) -> Array | None:
     """Each output's step, if the weights are integers that have a single one for each output."""
-    if weights.steps is None:
+    if weights.steps is None or weights.values.dtype.kind == "f":
         return None
-    steps = geometry.by_output(_floats(weights.steps))
+    steps = geometry.by_output(weights.steps)
     return steps[:, 0].astype(np.float64) if (steps == steps[:, :1]).all() else None
 
 
 def _floats(array: Array) -> Array:
-    return array.astype(np.result_type(array.dtype, np.float32), order="C")
+    return np.ascontiguousarray(array, np.result_type(array.dtype, np.float32))
 
 
 def _float64(name: str, rank: int | None) -> ValueInfoProto:

@@ -1,33 +1,51 @@
-"""The values of a graph that no input changes, which onnxruntime works out when they are needed."""
+"""The values of a graph that no input changes, which onnxruntime works out when they are needed.
+
+A few bytes can describe a constant of any size, so each node is sized before it is run.
+"""
 
 import math
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import onnx
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
+from onnxruntime import OrtValue
 
-from ..._errors import FormatError
-from ..graphs import constant_names, named, needed, reads, writes
+from ..._errors import FormatError, PcmmError, UnsupportedError
+from ..graphs import all_nodes, constant_names, in_order, named, needed, reads, writes
 from ..protos import to_array
-from ..runtime import make_model, open_session, reason, untyped
-from .reading import Source
+from ..runtime import make_model, open_session, parse_type, reason, untyped
+from .growth import check_growth
+from .reading import SHAPE_ENTRIES, Source
 
 Array = NDArray[Any]
 
 # Operators whose result holds values of their first input only. The others say how.
 _FIRST_INPUT_ONLY = {
     *("CastLike", "DequantizeLinear", "Expand", "Gather", "Pad", "QuantizeLinear", "Reshape"),
-    *("Slice", "Split", "Squeeze", "Tile", "Unsqueeze"),
+    *("Slice", "Split", "SplitToSequence", "Squeeze", "Tile", "Unsqueeze"),
 }
+# Those whose shapes onnx may be unable to infer, and whose results are no larger than their inputs.
+_NO_LARGER = {
+    *("Compress", "ConcatFromSequence", "DequantizeLinear", "Identity", "QuantizeLinear"),
+    *("SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert"),
+    *("Split", "SplitToSequence", "Unique"),
+}
+_STEPS = 16  # the copies of its stored values that a constant may make on its way
+_SHAPE_TYPES = ("tensor(int64)", "tensor(int32)", "tensor(float)", "tensor(double)")
 
 
 class Constants:
     def __init__(self, source: Source) -> None:
-        self._source = source
-        self._names = constant_names(source.nodes, source.initializers)
-        self._nodes = [node for node in source.nodes if self._names.issuperset(writes(node))]
-        self.producers = {name: node for node in source.nodes for name in writes(node)}
+        self._source, nodes = source, list(all_nodes(source.nodes))
+        self._names = constant_names(nodes, source.initializers)
+        self._nodes = [node for node in nodes if self._names.issuperset(writes(node))]
+        self._stored = sum(math.prod(tensor.dims) for tensor in source.initializers.values())
+        self._grown: dict[str, int] = {}  # by constant, its values beyond the stored ones behind it
+        self.producers = {name: node for node in nodes for name in writes(node)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
@@ -37,6 +55,11 @@ class Constants:
             return to_array(self._source.initializers[name])
         return self.evaluate(name)
 
+    def smaller_than(self, size: int, name: str) -> Array | None:
+        """The constant, if it is a tensor with fewer than `size` values."""
+        value = self._value(name, (), {})
+        return _as_array(value, name) if value.is_tensor() and _size(value) < size else None
+
     def evaluate(
         self,
         name: str,
@@ -44,24 +67,94 @@ class Constants:
         arrays: Mapping[str, Array] | None = None,
     ) -> Array:
         """A value, where `extra` nodes and `arrays` replace whatever defines the same names."""
-        tensors = {n: numpy_helper.from_array(array, n) for n, array in (arrays or {}).items()}
+        return _as_array(self._value(name, extra, arrays or {}), name)
+
+    def make_room(self, size: int, subject: str) -> None:
+        """Allow for `size` values that the model does not store, or refuse them."""
+        self._check(size, subject)
+        self._grown[subject] = size
+
+    def _check(self, size: int, subject: str) -> None:
+        others = sum(self._grown.values()) - self._grown.get(subject, 0)
+        check_growth(others + size - _STEPS * self._stored, subject)
+
+    def _value(
+        self, name: str, extra: Sequence[NodeProto], arrays: Mapping[str, Array]
+    ) -> OrtValue:
+        subject = f"the constant {named(name)}"
+        tensors = {n: numpy_helper.from_array(array, n) for n, array in arrays.items()}
         replaced = {*tensors, *(output for node in extra for output in writes(node))}
         own, used = needed(self._nodes, [name, *(n for e in extra for n in reads(e))], replaced)
         stored = self._source.initializers
         tensors |= {n: stored[n] for n in used - replaced if n in stored}
-        model = make_model(
-            self._source.opsets, [*own, *extra], [], untyped([name]), tensors.values()
-        )
-        session = open_session(model)
-        try:
-            value: Array = session.run(None, {})[0]
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise FormatError(
-                f"the constant {named(name)} cannot be computed: {reason(error)}"
-            ) from None
-        return value
+        sizes = {n: math.prod(tensor.dims) for n, tensor in tensors.items()}
+        behind, made = sum(sizes.values()), 0
+        values: dict[str, OrtValue] = {}
+        for node in in_order([*own, *extra], tensors, lambda node: (reads(node), writes(node))):
+            try:
+                sizes |= (new := self._sized(node, tensors, values, sizes))
+                self._check(made := made + _largest_total(node, new), subject)
+                values |= self._run(node, tensors, values)
+            except (PcmmError, MemoryError):
+                raise
+            except Exception as error:  # onnxruntime's have no base class of their own
+                raise FormatError(f"{subject} cannot be computed: {reason(error)}") from None
+            for output in filter(lambda output: values[output].is_tensor(), writes(node)):
+                sizes[output] = _size(values[output])
+                if sizes[output] <= SHAPE_ENTRIES and values[output].data_type() in _SHAPE_TYPES:
+                    tensors[output] = numpy_helper.from_array(values[output].numpy(), output)
+        self._grown[subject] = max(sizes[name] - behind, 0)
+        return values[name]
+
+    def _model(
+        self, node: NodeProto, tensors: Mapping[str, TensorProto], values: Mapping[str, OrtValue]
+    ) -> ModelProto:
+        """The node alone, with `tensors` as initializers and its other `values` as inputs."""
+        names = list(dict.fromkeys(reads(node)))
+        inputs = [_declared(name, values[name]) for name in names if name not in tensors]
+        stored = (tensors[name] for name in names if name in tensors)
+        return make_model(self._source.opsets, [node], inputs, untyped(writes(node)), stored)
+
+    def _sized(
+        self,
+        node: NodeProto,
+        tensors: Mapping[str, TensorProto],
+        values: Mapping[str, OrtValue],
+        sizes: Mapping[str, int],
+    ) -> dict[str, int]:
+        """An upper limit of the values in each output."""
+        total = sum(sizes[name] for name in reads(node))
+        if node.op_type in _NO_LARGER:
+            return dict.fromkeys(writes(node), total)
+        if node.op_type in ("NonZero", "SequenceLength"):
+            return dict.fromkeys(writes(node), max(total, 1) * SHAPE_ENTRIES)
+        large = {n for n in reads(node) if n in tensors and sizes[n] > SHAPE_ENTRIES}
+        bare = {
+            n: TensorProto(name=n, data_type=tensors[n].data_type, dims=tensors[n].dims)
+            for n in large
+        }
+        model = self._model(node, ChainMap(bare, tensors), values)
+        found = {}
+        for output in shape_inference.infer_shapes(model, strict_mode=True).graph.output:
+            tensor = output.type.tensor_type
+            known = tensor.HasField("shape") and all(
+                d.HasField("dim_value") for d in tensor.shape.dim
+            )
+            if not known or tensor.elem_type == TensorProto.STRING:
+                raise UnsupportedError(
+                    f"weights come from the {named(node.op_type)} node {named(node.name)}, whose "
+                    "size cannot be known before it is run. Export the model with its constants "
+                    "folded, or name the layer in exclude=."
+                )
+            found[output.name] = math.prod(abs(size.dim_value) for size in tensor.shape.dim)
+        return found
+
+    def _run(
+        self, node: NodeProto, tensors: Mapping[str, TensorProto], values: Mapping[str, OrtValue]
+    ) -> dict[str, OrtValue]:
+        feeds = {name: values[name] for name in reads(node) if name not in tensors}
+        session = open_session(self._model(node, tensors, values))
+        return dict(zip(writes(node), session.run_with_ort_values(None, feeds), strict=True))
 
     def sources(self, name: str) -> list[TensorProto]:
         """The stored tensors whose values reach a constant. Scalars count if there is no other."""
@@ -74,3 +167,25 @@ class Constants:
                 pending += [new for new in dict.fromkeys(inputs) if new not in seen]
                 seen.update(inputs)
         return [tensor for tensor in found if math.prod(tensor.dims) > 1] or found
+
+
+def _largest_total(node: NodeProto, sizes: Mapping[str, int]) -> int:
+    """The parts of a split are together as large as its input."""
+    return max(sizes.values()) if node.op_type == "Split" else sum(sizes.values())
+
+
+def _size(value: OrtValue) -> int:
+    return math.prod(value.shape())
+
+
+def _declared(name: str, value: OrtValue) -> onnx.ValueInfoProto:
+    if value.is_tensor():
+        return helper.make_tensor_value_info(name, value.element_type(), value.shape())
+    return helper.make_value_info(name, parse_type(value.data_type()))
+
+
+def _as_array(value: OrtValue, name: str) -> Array:
+    try:
+        return np.asarray(value.numpy())
+    except Exception as error:
+        raise FormatError(f"the constant {named(name)} cannot be read: {reason(error)}") from None

@@ -1,156 +1,187 @@
-"""Cuts an ONNX model at its linear nodes, into encrypted layers and the client's graph."""
+"""Cuts an ONNX model at its products with weights, into layers and the client's graph."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto
+from onnx import NodeProto
+from onnx.checker import ValidationError
 
-from ..._bundle.selection import (
-    DEFAULT_ACTIVATION_BITS,
-    DEFAULT_WEIGHT_BITS,
-    Bits,
-    Only,
-    bits_for,
-    choose,
-)
-from ..._bundle.writing import Cut, WholeLayer
+from ..._bundle.selection import Only, choose
 from ..._display.progress import ProgressBar
 from ..._display.terminal import inert
 from ..._errors import FormatError, PcmmError
-from ..._io.atomic import StrPath, write_atomically
-from ..._plan.matrix import check_method
-from ..graphs import MICROSOFT, named
-from ..run.client_half import ClientHalf, describe
-from ..runtime import make_model, reason, serialized
-from . import classical, leftovers, linear_nodes
-from .builder import Builder
+from ..graphs import MICROSOFT, all_nodes, named, remove_nodes, subgraphs, writes
+from ..operators import CONTROL, MULTIPLYING, operator_of
+from ..run.client_half import version_for, write_half
+from ..run.legend import Legend
+from ..runtime import make_model, reason
+from . import classical, einsum, fused, leftovers, linear_nodes, recurrent
+from .builder import CALL, Builder
 from .constants import Constants
-from .reading import read_source
+from .operands import Obstacle
+from .reading import Source
+from .rounding import DraftLayer
 from .sizes import fold_sizes
 
 
-def cut_model(
-    model: ModelProto | StrPath,
-    weight_bits: Bits,
-    activation_bits: Bits,
-    only: Only,
-    method: str,
-    commit: bool,
-) -> Cut:
-    check_method(method)
-    source = read_source(model)
+class _Family(Protocol):
+    """A module that replaces the nodes of some operators."""
+
+    @property
+    def OPERATORS(self) -> Sequence[str]: ...
+
+    def weights_of(self, build: Builder, node: NodeProto) -> list[str]:
+        """The constants that the node's layers would be made from. It may raise `Obstacle`."""
+
+    def replace(self, build: Builder, node: NodeProto) -> None: ...
+
+
+_FAMILIES: list[_Family] = [classical, einsum, fused, linear_nodes, recurrent]
+_FAMILY_OF = {operator: family for family in _FAMILIES for operator in family.OPERATORS}
+
+
+class Pieces(NamedTuple):
+    """`plain` is the manifest's, and the other fields are `Draft`'s."""
+
+    client_half: bytes
+    layers: list[DraftLayer]
+    left_out: list[str]
+    plain: dict[str, str]
+    tied: dict[str, str]
+
+
+def cut_source(source: Source, only: Only, exclude: Only, legend: Legend) -> Pieces:
     classical.drop_zipmaps(source)
     fold_sizes(source)
-    build = Builder(source, Constants(source), method)
+    build = Builder(source, Constants(source))
     weights = _find_weights(build)
-    candidates = [node for node in source.nodes if node.name in weights]
-    names = [(node.name,) for node in candidates]
-    options = zip(
-        candidates,
-        choose(only, names, candidates),
-        bits_for("weight_bits", weight_bits, names, default=DEFAULT_WEIGHT_BITS),
-        bits_for("activation_bits", activation_bits, names, default=DEFAULT_ACTIVATION_BITS),
-        strict=True,
-    )
-    bits = {node.name: pair for node, chosen, *pair in options if chosen}
+    candidates = [node for node in all_nodes(source.nodes) if node.name in weights]
+    marks = choose(only, [(node.name,) for node in candidates], candidates, exclude)
+    chosen = {node.name for node, mark in zip(candidates, marks, strict=True) if mark}
+    left_out = [name for name in weights if name not in chosen]
+    build.make_room(len(chosen))
+    with ProgressBar("Cutting", len(chosen), unit="nodes") as bar:
+        _rewrite(build, source.nodes, chosen, bar)
 
-    sources: dict[str, list[str]] = {}  # the initializers that each layer was made from
-    with ProgressBar("Rounding", len(bits), unit="nodes") as bar:
-        for node in source.nodes:
-            if node.name not in bits:
-                build.nodes.append(node)
-                continue
-            bar.note(node.name)
-            build.weight_bits, build.activation_bits = bits[node.name]
-            _replace(build, node)
-            stored = build.constants.sources(weights[node.name]) if weights[node.name] else []
-            sources |= {name: [t.name for t in stored] for name in build.calls[-1].layers}
-            bar.advance()
-
-    plain = leftovers.plain(build, bits)
-    wanted = [value.name for value in (*source.outputs, *build.requests)]
-    leftovers.prune(build, wanted, {name for names in sources.values() for name in names})
+    plain = leftovers.plain(build, chosen, left_out)
+    stored = {
+        node: [tensor.name for name in weights[node] for tensor in build.constants.sources(name)]
+        for node in chosen
+    }
+    leftovers.prune(build, {name for names in stored.values() for name in names})
     leftovers.check_no_nan(build)
-    exposed = leftovers.exposed(build, sources)
-    whole = [layer.whole(committed=commit) for layer in build.layers]
-    data = _client_half(build, whole)
-    ClientHalf.parse(data).stages(build.calls)  # what no client could load is refused here
-    return Cut(
-        "onnx",
-        whole,
-        lambda path: write_atomically(path, [data]),
-        plain,
-        exposed,
-    )
+    layers = list(build.layers.values())
+    tied = {
+        layer.name: name
+        for layer in layers
+        for name in stored[layer.node]
+        if name in build.initializers
+    }
+    return Pieces(_client_half(build, legend), layers, left_out, plain, tied)
 
 
-def _find_weights(build: Builder) -> dict[str, str]:
-    """For each node that can be encrypted, its constant, or "" if its weights are attributes."""
-    weights, nodes = {}, build.source.nodes
+def _within_reach(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes at which a client can stop."""
     for node in nodes:
-        if node.op_type in (*classical.OPERATORS, *linear_nodes.OPERATORS):
-            _check_node(build, node)
-        if node.op_type in classical.OPERATORS and node.input[0] not in build.constants:
-            weights[node.name] = ""
-        elif name := linear_nodes.weight_of(build, node):
-            weights[node.name] = name
+        yield node
+        for graph in subgraphs(node) if node.op_type in CONTROL else ():
+            yield from _within_reach(graph.node)
+
+
+def _find_weights(build: Builder) -> dict[str, list[str]]:
+    """The constants of each node that can be encrypted."""
+    weights, obstacles = {}, {}
+    reached = {node.name for node in _within_reach(build.source.nodes)}
+    for node in all_nodes(build.source.nodes):
+        family = _FAMILY_OF.get(operator := operator_of(node))
+        if family is None and operator not in MULTIPLYING:
+            continue
+        try:
+            if all(name in build.constants for name in writes(node)):
+                raise Obstacle("works on constants alone, and never meets an input")
+            if node.name not in reached:
+                raise Obstacle("is inside an operator in which a client cannot stop")
+            if family is None:
+                raise Obstacle("has no encrypted form")
+            with _blaming(node):
+                _check_schema(build, node)
+                weights[node.name] = family.weights_of(build, node)
+        except Obstacle as obstacle:
+            obstacles[node.name] = f"the {node.op_type} node {named(node.name)} {obstacle}"
     if not weights:
-        raise ValueError(
-            "nothing to encrypt: outside If and Loop, the model has no matrix product, convolution "
-            f"or linear model with constant weights. Its operators are {_operators(nodes)}."
-        )
+        raise ValueError(f"nothing to encrypt: {_cause(build.source, obstacles)}.")
     return weights
 
 
-def _operators(nodes: Sequence[NodeProto]) -> str:
-    commonest = [inert(name) for name, _ in Counter(n.op_type for n in nodes).most_common()]
-    return ", ".join(commonest[:6] or ["none"]) + (" and others" if len(commonest) > 6 else "")
-
-
-def _invalid(node: NodeProto, error: Exception) -> FormatError:
-    return FormatError(
-        f"the {node.op_type} node {named(node.name)} is not valid: {reason(error).rstrip('.')}. "
-        "Export the model again from its framework."
+def _cause(source: Source, obstacles: Mapping[str, str]) -> str:
+    if obstacles:
+        first, *others = obstacles.values()
+        return first + (f". Nor can {len(others)} more be encrypted" if others else "")
+    counts = Counter(node.op_type for node in all_nodes(source.nodes))
+    commonest = [inert(name) for name, _ in counts.most_common()]
+    return (
+        "the model has no matrix product, convolution, recurrence or linear model. Its operators "
+        f"are {', '.join(commonest[:6] or ['none'])}{' and others' * (len(commonest) > 6)}"
     )
 
 
-def _check_node(build: Builder, node: NodeProto) -> None:
-    """Against its schema, so that its inputs and the types of its attributes can be relied on."""
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(build.source.opsets)
+@contextlib.contextmanager
+def _blaming(node: NodeProto) -> Iterator[None]:
+    """Whatever trips over the node's attributes or shapes is the file's fault."""
     try:
-        if node.domain != MICROSOFT:
-            onnx.checker.check_node(node, context)
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise _invalid(node, error) from None
-
-
-def _replace(build: Builder, node: NodeProto) -> None:
-    family = classical if node.op_type in classical.OPERATORS else linear_nodes
-    try:
-        family.replace(build, node)
+        yield
     except PcmmError:
         raise
-    except (ArithmeticError, IndexError, TypeError, ValueError) as error:
-        raise _invalid(node, error) from None
+    except (ArithmeticError, LookupError, TypeError, ValueError, ValidationError) as error:
+        raise FormatError(
+            f"the {node.op_type} node {named(node.name)} is not valid: "
+            f"{reason(error).rstrip('.')}. Export the model again from its framework."
+        ) from None
 
 
-def _client_half(build: Builder, layers: Sequence[WholeLayer]) -> bytes:
+def _check_schema(build: Builder, node: NodeProto) -> None:
+    """So that the node's inputs and the types of its attributes can be relied on."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(build.source.opsets)
+    if node.domain != MICROSOFT:
+        onnx.checker.check_node(node, context)
+
+
+def _rewrite(
+    build: Builder, nodes: Iterable[NodeProto], chosen: Container[str], bar: ProgressBar
+) -> None:
+    for node in nodes:
+        if node.name in chosen:
+            bar.note(node.name)
+            build.owner = node.name
+            with _blaming(node):
+                _FAMILY_OF[operator_of(node)].replace(build, node)
+            bar.advance()
+        elif node.op_type in CONTROL:
+            build.nodes.append(copy := NodeProto())
+            copy.CopyFrom(node)
+            for old, new in zip(subgraphs(node), subgraphs(copy), strict=True):
+                with build.subgraph() as inner:
+                    _rewrite(build, old.node, chosen, bar)
+                del new.node[:]
+                new.node.extend(inner)
+        else:
+            build.nodes.append(node)
+
+
+def _client_half(build: Builder, legend: Legend) -> bytes:
     source = build.source
-    scales = {layer.name: build.constant(layer.scale, np.float64) for layer in layers}
-    extras = {
-        layer.name: {kind: build.constant(a, a.dtype) for kind, a in layer.extras.items()}
-        for layer in layers
-        if layer.extras
-    }
+    outermost = {name for node in build.nodes for name in node.output}
     model = make_model(
         source.opsets,
         build.nodes,
         [*source.inputs, *build.answers],
-        [*source.outputs, *build.requests],
+        [*source.outputs, *(value for value in build.requests if value.name in outermost)],
         build.initializers.values(),
     )
-    describe(model, build.calls, scales, extras)
-    return serialized(model)
+    remove_nodes(model.graph, lambda node: node.op_type == CALL)
+    geometries = {name: layer.geometry for name, layer in build.layers.items()}
+    return write_half(model, build.calls, version_for(model, build.calls, geometries), legend)

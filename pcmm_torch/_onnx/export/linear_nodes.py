@@ -1,42 +1,56 @@
 """Replaces a matrix or convolution node, float or quantized, by a call and the nodes around it."""
 
+from collections.abc import Callable
+
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ..graphs import attributes, optional_input
+from ..graphs import MICROSOFT, attributes, named, optional_input
 from .builder import Builder
-from .operands import FLOATS, INTEGER_BITS, Activation, Weights, dequantizer, read_weights
+from .operands import FLOATS, INTEGER_BITS, Activation, Obstacle, Weights, dequantizer, read_weights
 from .products import filter_size, product
 
 _FLOAT = ("Gemm", "MatMul", "Conv", "ConvTranspose")
 _INTEGER = ("MatMulInteger", "ConvInteger")
 _SCALED = ("QLinearMatMul", "QLinearConv", "QGemm")
-OPERATORS = (*_FLOAT, *_INTEGER, *_SCALED)
+OPERATORS = (*_FLOAT, *_INTEGER, *_SCALED[:2], f"{MICROSOFT}.QGemm")
 
 
 def _operands(node: NodeProto) -> tuple[str, str]:
     return optional_input(node, 0), optional_input(node, 3 if node.op_type in _SCALED else 1)
 
 
-def weight_of(build: Builder, node: NodeProto) -> str | None:
-    """The operand of a linear node that is constant, if the other is not and it can be a layer."""
-    if node.op_type not in OPERATORS:
-        return None
+def check_stored(build: Builder, *names: str) -> None:
+    """Weights must be the same in every run."""
+    for name in names:
+        if any(value.name == name for value in build.source.inputs):
+            raise Obstacle(
+                f"takes {named(name)} from the model's inputs, not from stored weights. If those "
+                "are weights, export the model with them (export_params=True, in PyTorch)"
+            )
+        if name and name not in build.constants:
+            raise Obstacle(f"has no stored weights: {named(name)} is computed from the input")
+
+
+def weights_of(build: Builder, node: NodeProto) -> list[str]:
     first, second = _operands(node)
     left = first in build.constants
-    if left == (second in build.constants):
-        return None
-    name = first if left else second
+    if left and second in build.constants:
+        raise Obstacle("multiplies two constants")
+    check_stored(build, name := first if left else second)
     shape, quantized = _shape(build, name), node.op_type not in _FLOAT
     if quantized and _bits(build, node, left) is None:
-        return None
+        raise Obstacle("is quantized to floats, not to integers")
     if node.op_type == "QGemm" and _zero_points(node)[not left] not in build.constants:
-        return None
-    if "Conv" not in node.op_type:
-        return None if 0 in shape[:-2] else name
-    if 0 in shape or len(shape) > 5 or (left and (quantized or not filter_size(build, node))):
-        return None
-    return name
+        raise Obstacle("has no stored zero point for its weights")
+    convolves = "Conv" in node.op_type
+    if 0 in (shape if convolves else shape[:-2]):
+        raise Obstacle("has no weights")
+    if convolves and len(shape) > 5:
+        raise Obstacle("convolves over more than three axes")
+    if convolves and left and (quantized or not filter_size(build, node)):
+        raise Obstacle("convolves a constant with a filter that is quantized or has no fixed size")
+    return [name]
 
 
 def _shape(build: Builder, constant: str) -> tuple[int, ...]:
@@ -53,14 +67,12 @@ def replace(build: Builder, node: NodeProto) -> None:
     elif node.op_type in _SCALED:
         _replace_scaled(build, node, left)
     else:
-        _cast_integers(
-            build, _integer_product(build, node, left), TensorProto.INT32, node.output[0]
-        )
+        cast_back(build, _integer_product(build, node, left), TensorProto.INT32, node.output[0])
 
 
-def _cast_integers(build: Builder, y: str, to: int, output: str) -> None:
-    """By way of int64, so that a result too large for its type wraps as it would have."""
-    build.cast(build.cast(y, TensorProto.INT64), to, output)
+def cast_back(build: Builder, y: str, to: int, output: str = "") -> str:
+    """Integers go by way of int64, so that one too large for its type wraps as it would have."""
+    return build.cast(y if to in FLOATS else build.cast(y, TensorProto.INT64), to, output)
 
 
 def _by_channel(build: Builder, node: NodeProto, name: str, rank: int) -> str:
@@ -71,30 +83,33 @@ def _by_channel(build: Builder, node: NodeProto, name: str, rank: int) -> str:
 def _replace_float(build: Builder, node: NodeProto, left: bool) -> None:
     name, variable = _operands(node)[:: 1 if left else -1]
     weights = read_weights(name, build.source, build.constants)
-    kind = build.source.element_type(name) or _element_type(build, name)
-    x, step = Activation(build.cast(variable), build.rank(variable)), None
-    if kind not in FLOATS:
-        bits = build.activation_bits
-        x = Activation(x.name, x.rank, 2 ** (bits - 1) - 1, bits)
-    elif weights.steps is not None and (grid := _grid(build, variable, kind)):
-        step = build.reshape(build.cast(grid[0]), [])
-        x = Activation.centred(build.emit("Div", x.name, step), x.rank, grid[1])
-    y = product(build, node, x, weights, left)
-    if step is not None:
-        y = build.emit("Mul", y, step)
+    kind = element_type(build, name)
+    y = float_product(
+        build, variable, weights, kind, lambda x: product(build, node, x, weights, left)
+    )
     options = attributes(node)
     y = _times(build, y, options.get("alpha", 1))
     if (bias := optional_input(node, 2)) and options.get("beta", 1):
         term = _times(build, build.cast(bias), options.get("beta", 1))
         y = build.emit("Add", y, _by_channel(build, node, term, weights.values.ndim))
-    if kind in FLOATS:
-        build.cast(y, kind, node.output[0])
-    else:
-        _cast_integers(build, y, kind, node.output[0])
+    cast_back(build, y, kind, node.output[0])
 
 
-def _element_type(build: Builder, constant: str) -> int:
-    return helper.np_dtype_to_tensor_dtype(build.constants[constant].dtype)
+def float_product(
+    build: Builder, variable: str, weights: Weights, kind: int, apply: Callable[[Activation], str]
+) -> str:
+    """`apply` to a value of type `kind`, which goes as integers if it and `weights` hold some."""
+    x = Activation(build.cast(variable), build.rank(variable), exact=kind not in FLOATS)
+    if x.exact or weights.steps is None or not (grid := _grid(build, variable, kind)):
+        return apply(x)
+    step = build.reshape(build.cast(grid[0]), [])
+    y = apply(Activation.centred(build.emit("Div", x.name, step), x.rank, grid[1]))
+    return build.emit("Mul", y, step)
+
+
+def element_type(build: Builder, constant: str) -> int:
+    known = build.source.element_type(constant)
+    return known or helper.np_dtype_to_tensor_dtype(build.constants[constant].dtype)
 
 
 def _times(build: Builder, name: str, factor: float) -> str:

@@ -36,7 +36,8 @@ class Weights:
     bits: int = 0
 
     @classmethod
-    def of_integers(cls, integers: Array, bits: int) -> Self:
+    def of_integers(cls, integers: Array, bits: int = 0) -> Self:
+        bits = bits or min(max(peak(integers), 1).bit_length() + 1, 64)
         return cls(integers, np.broadcast_to(np.float64(1), integers.shape), bits)
 
     def floats(self) -> Array:
@@ -49,17 +50,21 @@ class Weights:
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """A float64 value of the graph. With a `bound` it holds integers of `bits` bits within it."""
+    """A float64 value of the graph. If `exact` it holds integers, of `bits` bits if that is set."""
 
     name: str
     rank: int | None
-    bound: int | None = None
+    exact: bool = False
     bits: int = 0
 
     @classmethod
     def centred(cls, name: str, rank: int | None, bits: int) -> Self:
-        """Integers less their zero point, which may be secret and so must not shape the bound."""
-        return cls(name, rank, 2**bits - 1, bits)
+        """Integers of `bits` bits, less their zero point."""
+        return cls(name, rank, True, bits)
+
+
+class Obstacle(Exception):
+    """Why a node cannot be encrypted, as the rest of a sentence that begins with the node."""
 
 
 def dequantizer(name: str, source: Source, constants: Constants) -> tuple[NodeProto, int] | None:
@@ -80,8 +85,7 @@ def dequantizer(name: str, source: Source, constants: Constants) -> tuple[NodePr
 def read_weights(name: str, source: Source, constants: Constants) -> Weights:
     values = constants[name]
     if values.dtype.kind in "iu":
-        largest = max(peak(values), 1)
-        return Weights.of_integers(values, min(largest.bit_length() + 1, 64))
+        return Weights.of_integers(values)
     if (found := dequantizer(name, source, constants)) is None or not np.isfinite(values).all():
         return Weights(values)
     # Dequantizing ones in their place carries each weight's step through the same nodes.

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
-from ..._io.limits import check_limit
 from ..._plan.geometry import ConvGeometry, LinearGeometry
 from ..graphs import attributes, named
 from ..run.calls import AUTO_PADS, ConvCall, MatMulCall, same_padding, spans
@@ -46,10 +45,12 @@ def matmul(
     elif not left:
         weights = weights.arranged(lambda array: array.swapaxes(-1, -2))
     if not weights.values.size:
-        weights = Weights(np.zeros([max(size, 1) for size in weights.values.shape]))
+        sizes = [max(size, 1) for size in weights.values.shape]
+        build.constants.make_room(math.prod(sizes), f"the node {named(name)}")
+        weights = Weights(np.zeros(sizes))
     outputs, inputs = weights.values.shape[-2:]
     count = math.prod(shape[:-2])
-    check_limit("max_layers", count, f"the node {named(name)} has {count} matrices")
+    build.make_room(count)
     layers = [
         build.layer(
             name if count == 1 else f"{name}.{position}",
@@ -119,7 +120,7 @@ def _constant_image(build: Builder, node: NodeProto, x: Activation, weights: Wei
     kernel, groups = filter_size(build, node) or [], attributes(node).get("group", 1)
     channels, taps = weights.values.shape[1] // groups, math.prod(kernel)
     size = channels * taps
-    check_limit("max_elements", groups * size**2, f"{named(node.name)} has filters of size {size}")
+    build.constants.make_room(groups * size**2, f"the node {named(node.name)}")
     unit = np.eye(size, dtype=np.float32).reshape(size, channels, *kernel)
     filters = x.name
     if node.op_type == "ConvTranspose":

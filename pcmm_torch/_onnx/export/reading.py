@@ -5,44 +5,43 @@ import math
 import os
 from pathlib import Path
 
-import numpy as np
 import onnx
 from onnx import (
     ModelProto,
     NodeProto,
-    SparseTensorProto,
     TensorProto,
     TypeProto,
     ValueInfoProto,
     defs,
-    external_data_helper,
-    inliner,
-    numpy_helper,
     shape_inference,
     version_converter,
 )
 
 from ..._errors import FormatError, UnsupportedError
 from ..._io.atomic import StrPath
-from ..._io.limits import check_limit, read_file
-from ..graphs import MICROSOFT, ML, all_nodes, in_order, named, needed, reads, writes
-from ..protos import parse_model, to_array
-from ..runtime import (
-    OLDEST_OPSET,
-    Opsets,
-    external_tensors,
-    first_custom,
-    make_model,
-    newest_opset,
-    reason,
-)
+from ..._io.limits import read_file
+from ..graphs import MICROSOFT, ML, all_nodes, named, pruned, subgraphs, writes
+from ..operators import RECURRENT, first_custom, operator_of
+from ..protos import parse_model
+from ..run.client_half import is_client_half
+from ..runtime import OLDEST_OPSET, Opsets, make_model, newest_opset, reason
+from .external import load_external
+from .functions import inlined
+from .scopes import Scopes
 
-_SHAPE_ENTRIES = 64  # tensors up to this size may hold a shape, which inference needs to see
+SHAPE_ENTRIES = 64
+"""Tensors up to this size may hold a shape, which inference needs to see."""
+
+_OPSET_OF_SCAN = 9
+_MOST_TRACED = 1024
 
 
 @dataclasses.dataclass
 class Source:
-    """A graph with no dead nodes and no functions. Every node has a name of its own."""
+    """A graph with no dead nodes and no functions.
+
+    Every node and value has a name of its own, in subgraphs too, and no subgraph stores a tensor.
+    """
 
     opsets: Opsets
     nodes: list[NodeProto]
@@ -63,72 +62,40 @@ class Source:
 
 def read_source(given: ModelProto | StrPath) -> Source:
     if isinstance(given, ModelProto):
-        model, folder = ModelProto(), None
+        model, path = ModelProto(), None
         model.CopyFrom(given)
     else:
-        model = parse_model(read_file(given), repr(os.fspath(given)))
-        folder = Path(given).parent.resolve()
+        model, path = parse_model(read_file(given), repr(os.fspath(given))), Path(given)
+    if is_client_half(model):
+        raise ValueError(
+            "nothing to encrypt: this is the client half of a bundle, whose layers are encrypted "
+            "already. Give the model that the bundle was made from."
+        )
     for part in (*model.opset_import, *all_nodes(model.graph.node)):
         if part.domain == "ai.onnx":
             part.domain = ""
     # Both steps copy the model, so they come before its external data is in it.
-    model = _at_usable_opset(_inlined(model))
-    for tensor in external_tensors(model):
-        _load_external(tensor, folder)
+    model = _at_usable_opset(inlined(model))
+    load_external(model, path)
     source = _flatten(model)
     if custom := first_custom(source.nodes):
+        laid_out = custom.startswith(f"'{MICROSOFT}.nchwc.")
         raise UnsupportedError(
-            f"the model has the custom operator {custom}, and a client runs standard ones only. "
-            "Export it from its framework again, with no optimiser or extension."
+            f"the model has the custom operator {custom}, "
+            + (
+                "whose weights onnxruntime laid out for one processor. Give the model from before "
+                "that, or one saved at the level ORT_ENABLE_EXTENDED."
+                if laid_out
+                else "which a client does not run. Export the model from its framework again, with "
+                "no extension."
+            )
         )
     source.types = infer_types(source)
     return source
 
 
-def _load_external(tensor: TensorProto, folder: Path | None) -> None:
-    if not external_data_helper.uses_external_data(tensor):
-        del tensor.external_data[:]
-        return
-    location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
-    subject = f"the tensor {named(tensor.name)} has its data in {named(location)}"
-    if folder is None:
-        raise FormatError(f"{subject}, which is not loaded. Give the path of the .onnx file.")
-    try:
-        path = Path(os.path.realpath(folder / location))
-        inside, size = path.is_relative_to(folder), None
-        if inside and path.is_file():
-            size = path.stat().st_size
-    except (OSError, TypeError, ValueError):
-        raise FormatError(f"{subject}, which is not a usable path.") from None
-    if not inside:
-        raise FormatError(f"{subject}, outside the model's folder. Keep it beside the .onnx file.")
-    if size is None:
-        raise FormatError(f"{subject}, which is missing. Copy it beside the .onnx file.")
-    check_limit("max_file_bytes", size, f"{named(location)} has {size} bytes")
-    try:
-        external_data_helper.load_external_data_for_tensor(tensor, os.fspath(folder))
-    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
-        raise FormatError(f"{subject}, which cannot be read: {reason(error)}") from None
-    tensor.data_location = TensorProto.DEFAULT
-    del tensor.external_data[:]
-
-
-def _inlined(model: ModelProto) -> ModelProto:
-    if not model.functions:
-        return model
-    known = {opset.domain for opset in model.opset_import}
-    theirs = {o.domain: o for function in model.functions for o in function.opset_import}
-    model.opset_import.extend(opset for domain, opset in theirs.items() if domain not in known)
-    try:
-        return inliner.inline_local_functions(model, convert_version=True)
-    except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
-        raise UnsupportedError(
-            f"the model's functions cannot be inlined: {reason(error)}"
-        ) from None
-
-
 def _at_usable_opset(model: ModelProto) -> ModelProto:
-    """The model at the nearest opset that onnxruntime runs."""
+    """The model at the nearest opset that onnxruntime runs, and that has all that export writes."""
     if not any(opset.domain == "" for opset in model.opset_import):
         model.opset_import.add(domain="", version=OLDEST_OPSET)
     opset = next(opset for opset in model.opset_import if opset.domain == "")
@@ -138,7 +105,8 @@ def _at_usable_opset(model: ModelProto) -> ModelProto:
             f"the model has opset {version}, and onnx {onnx.__version__} knows up to "
             f"{defs.onnx_opset_version()}. Upgrade onnx, or export at an earlier opset."
         )
-    target = min(max(version, OLDEST_OPSET), newest_opset())
+    recurs = any(operator_of(node) in RECURRENT for node in all_nodes(model.graph.node))
+    target = min(max(version, _OPSET_OF_SCAN if recurs else OLDEST_OPSET), newest_opset())
     if target == version:
         return model
     low, high = sorted((version, target))
@@ -162,60 +130,46 @@ def _at_usable_opset(model: ModelProto) -> ModelProto:
 
 
 def _flatten(model: ModelProto) -> Source:
-    graph = model.graph
-    initializers = {tensor.name: tensor for tensor in graph.initializer}
-    initializers |= {sparse.values.name: _dense(sparse) for sparse in graph.sparse_initializer}
-    nodes, taken = [], set()
-    for index, node in enumerate(graph.node):
-        stored = node.op_type == "Constant" and not node.domain and len(node.attribute) == 1
-        if stored and node.attribute[0].HasField("t") and len(node.output) == 1:
-            initializers[node.output[0]] = node.attribute[0].t
-            node.attribute[0].t.name = node.output[0]
-            continue
-        name = node.name if node.name and isinstance(node.name, str) else f"{node.op_type}_{index}"
-        while name in taken:
-            name += f"_{index}"
-        taken.add(name)
-        node.name = name
-        nodes.append(node)
-    for node in all_nodes(
-        nodes
-    ):  # exporters leave stack traces here, which a client should not get
-        node.ClearField("doc_string")
-        node.ClearField("metadata_props")
-    inputs = [value for value in graph.input if value.name not in initializers]
-    given = [*initializers, *(value.name for value in inputs)]
-    nodes = in_order(nodes, given, lambda node: (reads(node), writes(node)))
-    nodes, used = needed(nodes, [value.name for value in graph.output])
+    graph, scopes = model.graph, Scopes()
+    nodes, used = pruned(scopes.take(graph), [value.name for value in graph.output])
+    inputs = [value for value in graph.input if value.name not in scopes.initializers]
+    given = [*scopes.initializers, *(value.name for value in inputs)]
     if undefined := used.difference(given, *map(writes, nodes)):
         raise FormatError(f"the ONNX graph never defines its output {named(undefined.pop())}.")
     domains = {"", *(node.domain for node in all_nodes(nodes))} & {"", ML, MICROSOFT}
     opsets = {o.domain: o.version for o in model.opset_import if o.domain in domains}
-    initializers = {name: tensor for name, tensor in initializers.items() if name in used}
+    initializers = {name: tensor for name, tensor in scopes.initializers.items() if name in used}
     return Source(opsets, nodes, initializers, inputs, list(graph.output))
-
-
-def _dense(sparse: SparseTensorProto) -> TensorProto:
-    name, shape = sparse.values.name, tuple(sparse.dims)
-    check_limit("max_elements", math.prod(shape), f"the tensor {named(name)} has shape {shape}")
-    values, indices = to_array(sparse.values), to_array(sparse.indices)
-    try:
-        dense = np.zeros(shape, values.dtype)
-        places = tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, shape)
-        dense[places] = values
-    except (IndexError, TypeError, ValueError):
-        raise FormatError(f"the sparse tensor {named(name)} does not fit its shape.") from None
-    return numpy_helper.from_array(dense, name)
 
 
 def infer_types(source: Source) -> dict[str, TypeProto]:
     """What onnx can infer of each value, from a copy of the graph that has no weights."""
     tensors = source.initializers.values()
-    small = [tensor for tensor in tensors if math.prod(tensor.dims) <= _SHAPE_ENTRIES]
+    small = {t.name: t for t in tensors if math.prod(t.dims) <= SHAPE_ENTRIES}
     declared = [onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors]
-    model = make_model(source.opsets, source.nodes, [*source.inputs, *declared], [], small)
+    model = make_model(source.opsets, source.nodes, [*source.inputs, *declared], [], small.values())
+    for graph in [graph for node in all_nodes(model.graph.node) for graph in subgraphs(node)]:
+        read = {
+            name for node in graph.node for name in node.input
+        }  # it sees no outer tensor's data
+        graph.initializer.extend(small[name] for name in read & small.keys())
     try:
-        inferred = shape_inference.infer_shapes(model, data_prop=True).graph.value_info
+        inferred = shape_inference.infer_shapes(model, data_prop=_has_short_shapes(source)).graph
     except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         raise FormatError(f"the ONNX graph is not valid: {reason(error)}") from None
-    return {value.name: value.type for value in (*inferred, *source.inputs, *declared)}
+    inner = (graph for node in all_nodes(inferred.node) for graph in subgraphs(node))
+    nested = [value for g in inner for value in (*g.value_info, *g.input, *g.output)]
+    return {v.name: v.type for v in (*nested, *inferred.value_info, *source.inputs, *declared)}
+
+
+def _has_short_shapes(source: Source) -> bool:
+    """Whether inference can afford to follow the lists of sizes, which each `Concat` may double."""
+    joined = dict.fromkeys(source.initializers, 1)  # the most lists that went into each value
+    for node in all_nodes(source.nodes):
+        if node.op_type in ("Constant", "Shape", "Size"):
+            joined |= dict.fromkeys(node.output, 1)
+        elif all(name in joined for name in node.input if name):
+            counts = [joined.get(name, 1) for name in node.input]
+            count = sum(counts) if node.op_type == "Concat" else max(counts, default=1)
+            joined |= dict.fromkeys(node.output, count)
+    return max(joined.values(), default=0) <= _MOST_TRACED

@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..._client.layer import ClientLayer
-from ..._client.product import Layer
 from ..._io.record import Record
 from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry
 from ..graphs import named
@@ -40,6 +39,10 @@ class Call(abc.ABC):
         own = [layers[name] for name in self.layers]
         products = [layer.exact if self.exact else layer for layer in own]
         return functools.partial(self._run, own[0].geometry, products)
+
+    def skips_inputs(self, geometry: Geometry) -> bool:
+        """Whether a stride may pass over inputs at both ends, which version 1 got wrong."""
+        return False
 
     @abc.abstractmethod
     def _run(self, geometry: Any, products: Sequence[Step], x: Array) -> Array: ...
@@ -116,8 +119,12 @@ class MatMulCall(Call):
 
 
 def same_padding(total: int, auto_pad: str) -> tuple[int, int]:
-    """`total` split between the two ends of an axis. A negative half is rounded as in C."""
-    before = int((total + (auto_pad != "SAME_UPPER")) / 2)
+    """`total` split between the two ends of an axis.
+
+    It is negative where a stride goes past the kernel. onnxruntime then skips fewer inputs at the
+    start than an even split would, and this follows it.
+    """
+    before = int((total + (auto_pad != "SAME_UPPER") + (total < 0)) / 2)
     return before, total - before
 
 
@@ -138,6 +145,12 @@ class ConvCall(Call):
         return len(self.output_shape) in (0, geometry.dims) and all(
             n > 0 for n in self.output_shape
         )
+
+    def skips_inputs(self, geometry: Any) -> bool:
+        gaps = (
+            stride - span for stride, span in zip(geometry.stride, spans(geometry), strict=True)
+        )
+        return self.auto_pad.startswith("SAME") and not self.output_shape and max(gaps) > 1
 
     def _run(self, geometry: ConvGeometry, products: Sequence[Step], x: Array) -> Array:
         if x.ndim != geometry.dims + 2:
@@ -162,7 +175,7 @@ def spans(geometry: ConvGeometry) -> list[int]:
     return [d * (k - 1) + 1 for d, k in zip(geometry.dilation, geometry.kernel_size, strict=True)]
 
 
-def parse_call(record: Record, layers: Mapping[str, Layer]) -> Call:
+def parse_call(record: Record, layers: Mapping[str, Geometry]) -> Call:
     names = record.list_of("layers", str)
     shared = record.get("input", str), record.get("output", str), names, record.get("exact", bool)
     call: Call
@@ -172,7 +185,7 @@ def parse_call(record: Record, layers: Mapping[str, Layer]) -> Call:
     else:
         auto_pad = record.choice("auto_pad", AUTO_PADS)
         call = ConvCall(*shared, auto_pad, record.list_of("output_shape", int))
-    geometries = {layers[name].geometry if name in layers else None for name in names}
+    geometries = {layers.get(name) for name in names}
     if len(geometries) != 1 or (geometry := geometries.pop()) is None or not call._fits(geometry):
         raise record.error("layers", "are not layers of the manifest that fit this call")
     return call

@@ -1,40 +1,53 @@
 """`client.onnx`: a standard graph, in which each call's input is an output and its output an input.
 
-Its metadata lists the calls, and it has an initializer for each layer's weight scales.
+A call inside a subgraph has no such output. The metadata lists the calls, and each layer's arrays
+are initializers.
 """
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, ValueInfoProto, numpy_helper
 
-from ..._client.product import Layer
+from ..._bundle.writing import WholeLayer
 from ..._errors import FormatError
 from ..._io.record import REMEDY, Record
-from ..._plan.geometry import Array
-from ..graphs import named
+from ..._plan.geometry import Array, Geometry
+from ..graphs import all_nodes, named
+from ..operators import first_custom
 from ..protos import parse_model, to_array
-from ..runtime import external_tensors, first_custom
+from ..runtime import external_tensors, serialized
 from .calls import Call, parse_call
+from .legend import Legend
 from .ports import Port
 from .stages import Stages
 
 _KEY = "pcmm.client"
-_VERSION = 1
+_VERSION = 2
 _ORIGIN = "the client half"
 
 
-def describe(
-    model: ModelProto,
-    calls: Sequence[Call],
-    scales: Mapping[str, str],
-    extras: Mapping[str, Mapping[str, str]],
-) -> None:
-    """Note the calls in `model`, and the initializers of each layer's scales and other arrays."""
-    fields = {"version": _VERSION, "calls": [call.to_json() for call in calls], "scales": scales}
-    fields |= {"extras": extras} if extras else {}
+def version_for(
+    model: ModelProto, calls: Sequence[Call], geometries: Mapping[str, Geometry]
+) -> int:
+    """The first version whose clients run all of the calls as they are meant."""
+    outputs = {value.name for value in model.graph.output}
+    nested = any(call.input not in outputs for call in calls)
+    return 2 if nested or any(c.skips_inputs(geometries[c.layers[0]]) for c in calls) else 1
+
+
+def write_half(model: ModelProto, calls: Sequence[Call], version: int, legend: Legend) -> bytes:
+    """A client half that has no layer's arrays yet."""
+    fields = {"version": version, "calls": [call.to_json() for call in calls]}
     model.metadata_props.add(key=_KEY, value=json.dumps(fields, separators=(",", ":")))
+    legend.add_to(model)
+    return serialized(model)
+
+
+def is_client_half(model: ModelProto) -> bool:
+    return any(entry.key == _KEY for entry in model.metadata_props)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +71,7 @@ class ClientHalf:
             raise FormatError(f"{_ORIGIN} has the custom operator {custom}, {risk}")
         metadata = Record({entry.key: entry.value for entry in model.metadata_props}, _ORIGIN)
         description = Record.parse(metadata.get(_KEY, str), f"the metadata of {_ORIGIN}")
-        description.integer("version", 1, _VERSION)
+        description.check_version(_KEY, _VERSION)
         return cls(model, description)
 
     def ports(self) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
@@ -70,11 +83,32 @@ class ClientHalf:
 
         return own(self.model.graph.input, "output"), own(self.model.graph.output, "input")
 
-    def calls(self, layers: Mapping[str, Layer]) -> list[Call]:
-        return [parse_call(record, layers) for record in self.description.records("calls")]
+    def calls(self, geometries: Mapping[str, Geometry]) -> list[Call]:
+        return [parse_call(record, geometries) for record in self.description.records("calls")]
 
     def stages(self, calls: Sequence[Call]) -> Stages:
-        return Stages(self.model, calls, [port.name for port in self.ports()[1]])
+        return Stages.of(self.model, calls, [port.name for port in self.ports()[1]])
+
+    def with_arrays(self, layers: Iterable[WholeLayer]) -> bytes:
+        """The file, once the model has been given each layer's arrays."""
+        graph = self.model.graph
+        taken = {value.name for value in (*graph.input, *graph.initializer)}
+        taken.update(name for node in all_nodes(graph.node) for name in node.output)
+        free = (name for n in itertools.count() if (name := f"pcmm/array/{n}") not in taken)
+
+        def store(array: Array) -> str:
+            graph.initializer.append(numpy_helper.from_array(array, name := next(free)))
+            return name
+
+        fields = self.description.fields | {"scales": {}}
+        for layer in layers:
+            fields["scales"][layer.name] = store(layer.scale)
+            if layer.extras:
+                stored = {kind: store(array) for kind, array in layer.extras.items()}
+                fields.setdefault("extras", {})[layer.name] = stored
+        entry = next(entry for entry in self.model.metadata_props if entry.key == _KEY)
+        entry.value = json.dumps(fields, separators=(",", ":"))
+        return serialized(self.model)
 
     def layer_arrays(self, layers: Iterable[str]) -> dict[str, dict[str, Array]]:
         """For each of the manifest's layers, its arrays by kind."""

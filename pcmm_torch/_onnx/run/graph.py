@@ -8,39 +8,63 @@ from ..._bundle.manifest import Manifest
 from ..._client.layer import ClientLayer
 from ..._client.link import Link
 from ..._display.progress import forward_pass
+from ..._plan.geometry import Geometry
 from ..graphs import named
+from .calls import Step
 from .client_half import ClientHalf
+from .columns import columns_of
+from .frames import frame_inputs, is_frame
+from .legend import Legend
 from .ports import Port
 
 
 class Graph:
-    """`plain` gives the kind of each part that keeps its weights at the client."""
+    """`plain` gives the kind of each part that keeps its weights at the client.
+
+    If it has calls, it runs once `with_layers` has given it layers of these `geometries`.
+    """
 
     def __init__(
-        self, client_half: bytes, layers: Sequence[ClientLayer], plain: Mapping[str, str]
+        self, client_half: bytes, plain: Mapping[str, str], geometries: Mapping[str, Geometry]
     ) -> None:
-        self._client_half, self.layers, self.plain = client_half, list(layers), dict(plain)
-        self._open(ClientHalf.parse(client_half))
+        self._open(client_half, ClientHalf.parse(client_half), plain, geometries)
 
     @classmethod
     def of(cls, manifest: Manifest, client_half: bytes, link: Link) -> Self:
         half, graph = ClientHalf.parse(client_half), cls.__new__(cls)
-        graph._client_half, graph.plain = client_half, dict(manifest.plain)
-        arrays = half.layer_arrays(manifest.layers)
-        graph.layers = [
-            ClientLayer.of(facts, arrays[n], link) for n, facts in manifest.layers.items()
-        ]
-        graph._open(half)
+        facts, arrays = manifest.layers, half.layer_arrays(manifest.layers)
+        layers = [ClientLayer.of(facts[name], arrays[name], link) for name in facts]
+        graph._open(
+            client_half, half, manifest.plain, {each.name: each.geometry for each in layers}
+        )
+        return graph.with_layers(layers)
+
+    def _open(
+        self,
+        data: bytes,
+        half: ClientHalf,
+        plain: Mapping[str, str],
+        geometries: Mapping[str, Geometry],
+    ) -> None:
+        self.client_half, self.plain = data, dict(plain)
+        self.layers: list[ClientLayer] = []
+        self.inputs, self.outputs = half.ports()
+        self.legend = Legend.of(half.model)
+        self.columns = columns_of(half.model, self.inputs, self.legend.features)
+        self._calls = half.calls(geometries)
+        self._stages = half.stages(self._calls)
+        self._products: dict[str, Step] = {}
+
+    def with_layers(self, layers: Sequence[ClientLayer]) -> Self:
+        """A graph that shares this one's sessions."""
+        graph, by_name = object.__new__(type(self)), {layer.name: layer for layer in layers}
+        products = {call.output: call.bind(by_name) for call in self._calls}
+        vars(graph).update(vars(self), layers=list(layers), _products=products)
         return graph
 
-    def _open(self, half: ClientHalf) -> None:
-        layers = {layer.name: layer for layer in self.layers}
-        calls = half.calls(layers)
-        self.inputs, self.outputs = half.ports()
-        self._stages = half.stages(calls)
-        self._products = {call.output: call.bind(layers) for call in calls}
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and is_frame(args[0]):
+            args = frame_inputs(args[0], self.inputs, self.columns)
         names = [port.name for port in self.inputs]
         given = dict(zip(names, args, strict=False)) | kwargs
         if len(args) + len(kwargs) != len(names) or given.keys() != set(names):
@@ -64,4 +88,9 @@ class Graph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Sessions cannot be copied, so a copy opens its own."""
-        return Graph, (self._client_half, self.layers, self.plain)
+        return _reopened, (self.client_half, self.plain, self.layers)
+
+
+def _reopened(client_half: bytes, plain: Mapping[str, str], layers: Sequence[ClientLayer]) -> Graph:
+    geometries = {layer.name: layer.geometry for layer in layers}
+    return Graph(client_half, plain, geometries).with_layers(layers)

@@ -1,107 +1,217 @@
 """Runs a client half: onnxruntime goes as far as it can, then the calls that are ready are made."""
 
+import copy
 import dataclasses
-import math
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from ..._client.product import rehearsal
-from ..._errors import FormatError, UnsupportedError
-from ..graphs import constant_names, in_order, named, needed, reads, writes
-from ..runtime import make_model, open_session, reason, untyped
+from ..._errors import FormatError
+from ..._io.record import REMEDY
+from ..graphs import all_nodes, constant_names, in_order, named, needed, reads, subgraphs, writes
+from ..runtime import (
+    Opsets,
+    make_model,
+    open_session,
+    parse_type,
+    reason,
+    run_interruptibly,
+    untyped,
+)
 from .calls import Call, Step
+from .control import CONTROLS, Control
+from .work import Work
 
-Shape = Sequence[int]
 
-# Multiply-accumulates, from the shapes of the two operands and of the result.
-_WORK: dict[str, Callable[[Shape, Shape, Shape], int]] = {
-    "Conv": lambda x, w, y: math.prod(y) * math.prod(w[1:]),
-    "ConvTranspose": lambda x, w, y: math.prod(x) * math.prod(w[1:]),
-    "Gemm": lambda a, b, y: math.prod(a) * y[1],
-    "MatMul": lambda a, b, y: math.prod(y) * a[-1],
-}
-_WORK |= {"ConvInteger": _WORK["Conv"], "QLinearConv": _WORK["Conv"], "QGemm": _WORK["Gemm"]}
-_WORK |= {"MatMulInteger": _WORK["MatMul"], "QLinearMatMul": _WORK["MatMul"]}
+class _Stop(NamedTuple):
+    """What no session can run: a call, or a node that has calls in its subgraphs."""
+
+    inputs: list[str]
+    outputs: list[str]
+    node: NodeProto | None = None
+
+
+class _Scope(NamedTuple):
+    """What a graph is given by those around it. `fixed` are the nodes that compute constants."""
+
+    opsets: Opsets
+    calls: Sequence[Call]
+    stored: Mapping[str, TensorProto]
+    fixed: Sequence[NodeProto]
 
 
 @dataclasses.dataclass
 class _Stage:
-    """The nodes that wait for the same number of rounds, and the calls that follow them."""
+    """The nodes that wait for the same number of stops, and the stops that follow them."""
 
     nodes: list[NodeProto] = dataclasses.field(default_factory=list)
-    calls: list[Call] = dataclasses.field(default_factory=list)
-    inputs: list[str] = dataclasses.field(default_factory=list)
+    stops: list[_Stop] = dataclasses.field(default_factory=list)
     outputs: list[str] = dataclasses.field(default_factory=list)
     spent: list[str] = dataclasses.field(default_factory=list)
     """The values that nothing later reads."""
-    products: list[tuple[str, list[str]]] = dataclasses.field(default_factory=list)
-    """For each product done in the clear, its operator and the outputs that hold its shapes."""
-    session: Any = None
 
 
-def _ends(step: NodeProto | Call) -> tuple[list[str], list[str]]:
-    return ([step.input], [step.output]) if isinstance(step, Call) else (reads(step), writes(step))
+class _Session:
+    """The nodes of one stage, with a copy of their own of the constants that they read."""
+
+    def __init__(self, stage: _Stage, scope: _Scope, types: Mapping[str, TypeProto]) -> None:
+        nodes, used = needed([*scope.fixed, *stage.nodes], stage.outputs)
+        made = {name for node in nodes for name in node.output}
+        self._inputs = sorted(used - made - scope.stored.keys())
+        self._outputs, self._work = stage.outputs, Work(nodes, used | made)
+        model = make_model(
+            scope.opsets,
+            [*nodes, *self._work.probes()],
+            [helper.make_value_info(name, types[name]) for name in self._inputs],
+            untyped([*stage.outputs, *self._work.outputs()]),
+            (scope.stored[name] for name in sorted(used & scope.stored.keys())),
+        )
+        loops = [node for node in all_nodes(model.graph.node) if node.op_type in ("Loop", "Scan")]
+        for body in (body for node in loops for body in subgraphs(node) if not body.node):
+            # onnxruntime looks for an interruption only before it runs a node.
+            body.node.append(helper.make_node("Identity", [body.input[0].name], ["pcmm/idle"]))
+        self._session = open_session(model)
+        self._run = (
+            functools.partial(run_interruptibly, self._session) if loops else self._session.run
+        )
+
+    def types(self) -> dict[str, str]:
+        outputs = self._session.get_outputs()[: len(self._outputs)]
+        return {output.name: output.type for output in outputs}
+
+    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        observer = rehearsal.get()
+        names = [*self._outputs, *self._work.outputs()] if observer else self._outputs
+        try:
+            arrays = self._run(names, {name: values[name] for name in self._inputs})
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise ValueError(f"the model cannot run on this input: {reason(error)}") from None
+        if observer:
+            self._work.report(observer, arrays[len(self._outputs) :])
+        return dict(zip(self._outputs, arrays, strict=False))
 
 
 class Stages:
     """A graph as a session for each stage. Nothing in it changes during a run."""
 
-    def __init__(self, model: ModelProto, calls: Sequence[Call], results: Sequence[str]) -> None:
-        graph, self._results = model.graph, results
-        self._opsets = {opset.domain: opset.version for opset in model.opset_import}
-        stored = {tensor.name: tensor for tensor in graph.initializer}
-        answers = {call.output for call in calls}
-        types = {value.name: value.type for value in graph.input if value.name not in answers}
-        steps = in_order([*graph.node, *calls], [*stored, *types], _ends)
-        nodes = [step for step in steps if isinstance(step, NodeProto)]
-        constants = constant_names(nodes, stored)
-        fixed = [node for node in nodes if constants.issuperset(writes(node))]
-        self._stages = _split(steps, dict.fromkeys(types, 0), constants, results)
-        types |= dict.fromkeys(answers, helper.make_tensor_type_proto(TensorProto.DOUBLE, None))
-        for stage in self._stages:
-            if stage.outputs:
-                self._open(stage, fixed, stored, types)
-
-    def _open(
+    def __init__(
         self,
-        stage: _Stage,
-        fixed: Sequence[NodeProto],
-        stored: Mapping[str, TensorProto],
-        types: dict[str, TypeProto],
+        graph: GraphProto,
+        given: Mapping[str, TypeProto],
+        results: Sequence[str],
+        calls: Sequence[Call],
+        around: _Scope,
     ) -> None:
-        """Each stage has its own copy of the constants that it reads. `types` gains its outputs."""
-        nodes, used = needed([*fixed, *stage.nodes], stage.outputs)
-        stage.inputs = [name for name in types if name in used and name not in stage.outputs]
-        probes = _shape_probes(stage, nodes, used)
-        outputs = untyped([*stage.outputs, *(probe.output[0] for probe in probes)])
-        inputs = [helper.make_value_info(name, types[name]) for name in stage.inputs]
-        tensors = (stored[name] for name in sorted(used & stored.keys()))
-        model = make_model(self._opsets, [*nodes, *probes], inputs, outputs, tensors)
-        stage.session = open_session(model)
-        for output in stage.session.get_outputs()[: len(stage.outputs)]:
-            if output.name not in stored and any(output.name in n.output for n in stage.nodes):
-                types[output.name] = _parse_type(output.type)
-        stage.nodes = []
+        """`given` has the types of the values that `run` gets, and `calls` are the graph's own."""
+        stored = {**around.stored, **{tensor.name: tensor for tensor in graph.initializer}}
+        outer = constant_names(around.fixed, stored)
+        own = [_step(node, around.calls) for node in graph.node]
+        own += [_Stop([call.input], [call.output]) for call in calls]
+        steps = in_order(own, [*outer, *given], _ends)
+        nodes = [step for step in steps if isinstance(step, NodeProto)]
+        constants = constant_names(nodes, outer)
+        fixed = [node for node in nodes if constants.issuperset(writes(node))]
+        scope = around._replace(stored=stored, fixed=[*around.fixed, *fixed])
+
+        types = _Types(given)
+        self._results, self._controls = results, dict[str, Control]()
+        self._stages: list[tuple[_Session | None, _Stage]] = []
+        for stage in _split(steps, dict.fromkeys(given, 0), constants, results):
+            session = _Session(stage, scope, types) if stage.outputs else None
+            types.spelt |= session.types() if session else {}
+            for stop in stage.stops:
+                types |= self._open_stop(stop, scope, types, constants)
+            stops = [stop._replace(node=None) for stop in stage.stops]
+            self._stages.append((session, _Stage(stops=stops, spent=stage.spent)))
+        self._types = types
+
+    @classmethod
+    def of(cls, model: ModelProto, calls: Sequence[Call], results: Sequence[str]) -> Self:
+        graph, answers = model.graph, {call.output for call in calls}
+        # Copies, since a part of a message keeps all of it in memory.
+        given = {v.name: copy.deepcopy(v.type) for v in graph.input if v.name not in answers}
+        opsets = {opset.domain: opset.version for opset in model.opset_import}
+        inner = {name for node in graph.node for name in _defined_inside(node)}
+        nested = [call for call in calls if call.input in inner]
+        own = [call for call in calls if call.input not in inner]
+        return cls(graph, given, results, own, _Scope(opsets, nested, {}, []))
+
+    @property
+    def result_types(self) -> list[TypeProto]:
+        return [self._types[name] for name in self._results]
+
+    def _open_stop(
+        self, stop: _Stop, scope: _Scope, types: Mapping[str, TypeProto], constants: Collection[str]
+    ) -> dict[str, TypeProto]:
+        """Returns the types of its outputs."""
+        if stop.node is None:
+            return {stop.outputs[0]: helper.make_tensor_type_proto(TensorProto.DOUBLE, None)}
+        outer = {name: types[name] for name in stop.inputs if name not in constants}
+
+        def open_body(graph: GraphProto, inputs: Sequence[TypeProto]) -> Stages:
+            own = dict(zip((value.name for value in graph.input), inputs, strict=True))
+            made = {name for node in graph.node for name in node.output}
+            calls = [call for call in scope.calls if call.input in made]
+            return Stages(graph, outer | own, [value.name for value in graph.output], calls, scope)
+
+        control = CONTROLS[stop.node.op_type](stop.node, types, open_body)
+        self._controls[stop.outputs[0]] = control
+        return dict(zip(control.outputs, control.types, strict=False))
 
     def run(self, values: dict[str, Any], products: Mapping[str, Step]) -> list[Any]:
         """The results for the inputs in `values`. `products` runs each call, by its output."""
-        for stage in self._stages:
-            if stage.session is not None:
-                values |= _run_session(stage, values)
-            for call in stage.calls:
-                y = products[call.output](values[call.input])
-                values[call.output] = np.asarray(y, order="C")
+        for session, stage in self._stages:
+            if session is not None:
+                values |= session.run(values)
+            for inputs, (output, *_), _ in stage.stops:
+                if (control := self._controls.get(output)) is None:
+                    values[output] = np.asarray(products[output](values[inputs[0]]), order="C")
+                else:
+                    results = control.run({name: values[name] for name in inputs}, products)
+                    values |= zip(control.outputs, results, strict=False)
             for name in stage.spent:
                 values.pop(name, None)
         return [values[name] for name in self._results]
 
 
+class _Types(dict[str, TypeProto]):
+    """onnxruntime's types are parsed when first needed, as a final result may have any."""
+
+    def __init__(self, known: Mapping[str, TypeProto]) -> None:
+        super().__init__(known)
+        self.spelt: dict[str, str] = {}
+
+    def __missing__(self, name: str) -> TypeProto:
+        return parse_type(self.spelt[name])
+
+
+def _defined_inside(node: NodeProto) -> set[str]:
+    inner = all_nodes(each for graph in subgraphs(node) for each in graph.node)
+    return {name for each in inner for name in each.output}
+
+
+def _step(node: NodeProto, nested: Sequence[Call]) -> NodeProto | _Stop:
+    inside = _defined_inside(node)
+    if not inside or not (answers := {call.output for call in nested if call.input in inside}):
+        return node
+    if node.op_type not in CONTROLS or not writes(node):
+        raise FormatError(f"the client half has a call inside {named(node.op_type)}. {REMEDY}")
+    return _Stop([n for n in dict.fromkeys(reads(node)) if n not in answers], writes(node), node)
+
+
+def _ends(step: NodeProto | _Stop) -> tuple[list[str], list[str]]:
+    return (step.inputs, step.outputs) if isinstance(step, _Stop) else (reads(step), writes(step))
+
+
 def _split(
-    steps: Sequence[NodeProto | Call],
+    steps: Sequence[NodeProto | _Stop],
     level: dict[str, int],
     constants: set[str],
     results: Sequence[str],
@@ -118,9 +228,13 @@ def _split(
         variables = [name for name in inputs if name not in constants]
         at = max((level[name] for name in variables), default=0)
         last_read |= {name: max(at, last_read.get(name, 0)) for name in variables}
-        if isinstance(step, Call):
-            stages[at].calls.append(step)
-            level[step.output], passed_on[step.input] = at + 1, None
+        if isinstance(step, _Stop):
+            if step.node is not None:  # its subgraphs compute their constants for themselves
+                direct = [name for name in step.node.input if name in constants]
+                step = step._replace(inputs=[*variables, *direct])
+            stages[at].stops.append(step)
+            level |= dict.fromkeys(outputs, at + 1)
+            passed_on |= dict.fromkeys(step.inputs)
         else:
             stages[at].nodes.append(step)
             level |= dict.fromkeys(outputs, at)
@@ -135,49 +249,3 @@ def _split(
         if name not in results:
             stages[at].spent.append(name)
     return [stages[at] for at in sorted(stages)]
-
-
-def _shape_probes(stage: _Stage, nodes: Sequence[NodeProto], used: set[str]) -> list[NodeProto]:
-    """Nodes that give the shapes in the stage's own products, for `summary` to count them."""
-    probes: list[NodeProto] = []
-    for node in nodes:
-        second = 3 if node.op_type.startswith("Q") else 1
-        if node.op_type in _WORK and len(node.input) > second and node.output:
-            names = []
-            for value in (node.input[0], node.input[second], node.output[0]):
-                name = f"shape/{len(probes)}"
-                while name in used:
-                    name += "_"
-                probes.append(helper.make_node("Shape", [value], [name]))
-                names.append(name)
-            stage.products.append((node.op_type, names))
-    return probes
-
-
-def _run_session(stage: _Stage, values: Mapping[str, Any]) -> dict[str, Any]:
-    observer = rehearsal.get()
-    probes = [name for _, names in stage.products for name in names] if observer else []
-    names = [*stage.outputs, *probes]
-    try:
-        arrays = stage.session.run(names, {name: values[name] for name in stage.inputs})
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ValueError(f"the model cannot run on this input: {reason(error)}") from None
-    found = dict(zip(names, arrays, strict=True))
-    if observer:
-        for operator, shapes in stage.products:
-            observer.count_plain(_WORK[operator](*(found.pop(name).tolist() for name in shapes)))
-    return found
-
-
-def _parse_type(text: str) -> TypeProto:
-    """From onnxruntime's spelling, such as `seq(tensor(float))`."""
-    kind, _, inner = text.removesuffix(")").partition("(")
-    if kind == "tensor":
-        return helper.make_tensor_type_proto(TensorProto.DataType.Value(inner.upper()), None)
-    if kind == "seq":
-        return helper.make_sequence_type_proto(_parse_type(inner))
-    if kind == "optional":
-        return helper.make_optional_type_proto(_parse_type(inner))
-    raise UnsupportedError(f"a value of type {named(text)} cannot pass an encrypted layer.")
