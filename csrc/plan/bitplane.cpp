@@ -4,18 +4,28 @@
 #include <limits>
 #include <utility>
 
+#include "base/buffer.hpp"
 #include "plan/digits.hpp"
 #include "plan/pairing.hpp"
+#include "plan/transpose.hpp"
 
 namespace pcmm {
 namespace {
+
+// In weights. Shorter columns give a table little to share.
+constexpr size_t kShortColumn = 32;
+// A transpose is planned in blocks of at most this many lines. All are alive while it runs, and
+// with more the cache would lose what the additions gain.
+constexpr size_t kMostTransposedLines = size_t{1} << 14;
+// Steps in a level of a transpose: whole batches of the adder.
+constexpr size_t kLevelSize = 4096;
 
 struct Layout {
   static constexpr int kSignMagnitude = -1;
   static constexpr int kNonAdjacent = 0;
 
   int form;  // the low bits in two's complement, or kSignMagnitude
-  unsigned group_size;
+  size_t group_size;
 
   Digits digits(int64_t weight) const {
     return form == kSignMagnitude ? sign_magnitude(weight) : twos_complement(weight, form);
@@ -36,12 +46,14 @@ class Slicer {
     patterns_.resize(rows.count * planes_);
   }
 
+  size_t planes() const { return planes_; }
+  size_t used_columns() const { return columns_.size(); }
+  bool has_short_columns() const { return weights_ <= kShortColumn * columns_.size(); }
+
   Graph plan() {
-    if (weights_ == 0) return {};
+    if (weights_ == 0) return Graph();
     Graph graph = plan(choose_layout());
-    // Short columns give a table little to share, and pairing single digits may do better.
-    constexpr size_t kShortColumn = 32;
-    if (weights_ <= kShortColumn * columns_.size()) {
+    if (has_short_columns()) {  // where pairing single digits may do better
       Graph other = plan({Layout::kNonAdjacent, 1});
       if (other.additions() < graph.additions()) return other;
     }
@@ -49,21 +61,28 @@ class Slicer {
   }
 
  private:
+  // For each form, walks both ways from the last form's best size of group.
   Layout choose_layout() {
     const auto planes = static_cast<int>(planes_);
+    const auto largest = static_cast<int>(std::min<size_t>(kMaxGroup, columns_.size()));
+    int start = static_cast<int>(std::bit_width(weights_ * planes_ / columns_.size())) - 3;
     Layout best{};
     double least = std::numeric_limits<double>::infinity();
     for (const int form : {planes, planes - 1, planes - 2, planes - 3, Layout::kNonAdjacent,
                            Layout::kSignMagnitude}) {
       if (form < Layout::kSignMagnitude) continue;
-      double previous = std::numeric_limits<double>::infinity();
-      for (unsigned size = 1; size <= std::min<size_t>(kMaxGroup, columns_.size()); ++size) {
-        const double cost = estimate({form, size});
-        if (cost < least) {
-          least = cost;
-          best = {form, size};
+      double least_here = std::numeric_limits<double>::infinity();
+      const int first = std::clamp(start, 1, largest);
+      for (const int step : {-1, 1}) {
+        for (int size = step < 0 ? first : first + 1; size >= 1 && size <= largest; size += step) {
+          const Layout layout = {form, static_cast<size_t>(size)};
+          const double cost = estimate(layout);
+          if (cost > least_here * 1.02) break;  // past the least, and the noise
+          if (cost < least_here) start = size;
+          if (cost < least) best = layout;
+          least_here = std::min(least_here, cost);
+          least = std::min(least, cost);
         }
-        if (cost > std::exchange(previous, cost) * 1.02) break;  // past the least, and the noise
       }
     }
     return best;
@@ -79,9 +98,10 @@ class Slicer {
     size_t weights = 0;
     for (size_t sample = 0; sample < samples; ++sample) {
       const size_t first = (2 * sample + 1) * groups / (2 * samples) * layout.group_size;
-      Group group = slice(layout, first, graph);
+      Group group = slice(layout, std::span(columns_).subspan(first, layout.group_size), graph);
       for (const Group::Member& member : group.members) group.table.value_of(member.cell, graph);
-      summing += Pairing::estimate(group, groups, patterns_.size());
+      summing +=
+          Pairing::estimate(group, groups, patterns_.size(), layout.form <= Layout::kNonAdjacent);
       weights += group.weights;
     }
     return (summing + static_cast<double>(graph.additions())) / static_cast<double>(weights);
@@ -91,8 +111,14 @@ class Slicer {
     Graph graph;
     Sums sums(graph, patterns_.size());
     Pairing pairing(graph, sums, patterns_.size());
-    for (size_t first = 0; first < columns_.size(); first += layout.group_size) {
-      pairing.push(slice(layout, first, graph));
+    // Groups are made even, near the layout's size, so that no small one is left over.
+    const size_t count = columns_.size();
+    const size_t groups = std::max((count + layout.group_size * 2 / 3) / layout.group_size,
+                                   ceil_div(count, kMaxGroup));
+    for (size_t index = 0; index < groups; ++index) {
+      const size_t first = index * count / groups;
+      const size_t size = (index + 1) * count / groups - first;
+      pairing.push(slice(layout, std::span(columns_).subspan(first, size), graph));
     }
     pairing.finish();
     for (size_t row = 0; row < rows_.count; ++row) {
@@ -105,12 +131,11 @@ class Slicer {
     return graph;
   }
 
-  // The group that starts at columns_[first].
-  Group slice(Layout layout, size_t first, Graph& graph) {
+  Group slice(Layout layout, std::span<const size_t> columns, Graph& graph) {
     Group group;
-    for (size_t i = 0; i < layout.group_size && first + i < columns_.size(); ++i) {
-      group.table.add_input(graph.input(columns_[first + i]));
-      for (const Entry& entry : matrix_.column(columns_[first + i], rows_)) {
+    for (size_t i = 0; i < columns.size(); ++i) {
+      group.table.add_input(graph.input(columns[i]));
+      for (const Entry& entry : matrix_.column(columns[i], rows_)) {
         ++group.weights;
         const Digits digits = layout.digits(entry.weight);
         for (uint64_t rest = digits.nonzero(); rest != 0; rest &= rest - 1) {
@@ -135,8 +160,25 @@ class Slicer {
   std::vector<Pattern> patterns_;  // one for each line, a plane of a row; zero between slices
 };
 
+// Plans the transpose of each block of columns, and runs those backwards.
+Graph plan_backwards(const Matrix& matrix, std::span<const Rows> blocks) {
+  const std::unique_ptr<Matrix> transposed = matrix.transposed();
+  Graph graph(kLevelSize);
+  std::vector<Value> totals(matrix.rows());
+  for (const Rows block : blocks) add_transpose(Slicer(*transposed, block).plan(), graph, totals);
+  for (size_t row = 0; row < totals.size(); ++row) graph.output(row, totals[row]);
+  return graph;
+}
+
 }  // namespace
 
-Graph plan_bitplane(const Matrix& matrix, Rows rows) { return Slicer(matrix, rows).plan(); }
+Graph plan_bitplane(const Matrix& matrix, Rows rows) {
+  Slicer slicer(matrix, rows);
+  if (rows.count < matrix.rows() || slicer.has_short_columns()) return slicer.plan();
+  // The more lines share a table, the larger its group, so a wide matrix is better on its side.
+  const auto blocks = even_blocks(matrix.columns(), kMostTransposedLines / slicer.planes());
+  const bool wide = 2 * slicer.used_columns() >= 3 * rows.count * blocks.size();
+  return wide ? plan_backwards(matrix, blocks) : slicer.plan();
+}
 
 }  // namespace pcmm

@@ -5,7 +5,6 @@
 #include <string>
 #include <utility>
 
-#include "base/buffer.hpp"
 #include "plan/bitplane.hpp"
 #include "plan/columnwise.hpp"
 #include "plan/schedule.hpp"
@@ -57,11 +56,8 @@ Survey survey(const Matrix& matrix) {
 
 Compiled compile_blocks(const Matrix& matrix, const Planner& planner, size_t planes) {
   Schedule schedule;
-  size_t blocks = ceil_div(matrix.rows(), kMostLines / planes);
-  for (size_t first = 0; blocks > 0; --blocks) {
-    const Rows rows = {first, (matrix.rows() - first) / blocks};
+  for (const Rows rows : even_blocks(matrix.rows(), kMostLines / planes)) {
     schedule.append(planner.plan(matrix, rows));
-    first += rows.count;
   }
   return {std::move(schedule).finish(matrix.rows(), matrix.columns()), planner.name};
 }

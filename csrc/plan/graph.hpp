@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 namespace pcmm {
@@ -36,15 +37,21 @@ class Graph {
     Value value;
   };
 
+  // A level that has `level_size` steps closes, with all before it. Like a fence, this bounds how
+  // many values are alive at once.
+  explicit Graph(size_t level_size = SIZE_MAX) : level_size_(level_size) {}
+
   Value input(size_t column) { return append({static_cast<uint32_t>(column), {}, 0}); }
 
-  // A step never negates its first operand: -a ± b is -(a ∓ b).
+  // A step never negates its first operand: -a + b is b - a, and -a - b is -(a + b).
   Value add(Value a, Value b) {
     if (a.is_zero()) return b;
     if (b.is_zero()) return a;
     if (a.node() == b.node() && a.negative() != b.negative()) return {};
-    const uint32_t level = std::max({floor_, nodes_[a.node()].level, nodes_[b.node()].level}) + 1;
-    depth_ = std::max(depth_, level);
+    if (a.negative()) std::swap(a, b);
+    const uint32_t level = std::max(ready(a), ready(b)) + 1;
+    if (level > depth()) level_sizes_.push_back(0);
+    if (++level_sizes_[level - 1] == level_size_) floor_ = level;
     ++additions_;
     return append({a.node(), b.negated_if(a.negative()), level}).negated_if(a.negative());
   }
@@ -55,10 +62,18 @@ class Graph {
 
   // A step runs as early as its operands allow, but after all that came before the last fence.
   // Fences bound how many values are alive at once.
-  void fence() { floor_ = depth_; }
+  void fence() { floor_ = static_cast<uint32_t>(depth()); }
+
+  // The level after which a step may read the value.
+  uint32_t ready(Value value) const { return std::max(floor_, nodes_[value.node()].level); }
+
+  // Makes room for more nodes. Growth stays geometric, however often it is called.
+  void reserve(size_t more) {
+    if (nodes_.size() + more > nodes_.capacity()) nodes_.reserve(2 * nodes_.size() + more);
+  }
 
   size_t additions() const { return additions_; }
-  size_t depth() const { return depth_; }
+  size_t depth() const { return level_sizes_.size(); }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<Output>& outputs() const { return outputs_; }
 
@@ -71,8 +86,9 @@ class Graph {
 
   std::vector<Node> nodes_ = {Node{}};
   std::vector<Output> outputs_;
+  size_t level_size_;
+  std::vector<size_t> level_sizes_;
   uint32_t floor_ = 0;
-  uint32_t depth_ = 0;
   size_t additions_ = 0;
 };
 

@@ -35,7 +35,7 @@ void Pairing::finish() {
   sums_.settle();
 }
 
-double Pairing::estimate(const Group& group, size_t groups, size_t lines) {
+double Pairing::estimate(const Group& group, size_t groups, size_t lines, bool mixed_signs) {
   std::vector<uint32_t> seen(group.table.cell_limit());
   double twins = 0;  // ordered pairs of lines with the same cell
   for (const Member& member : group.members) twins += 2.0 * seen[member.cell]++;
@@ -43,9 +43,11 @@ double Pairing::estimate(const Group& group, size_t groups, size_t lines) {
   const auto reach = static_cast<double>(std::min(groups, kWindow));
   const double partners = reach * (1 - reach / (2.0 * static_cast<double>(groups)));
   // How often a term's line has a twin both here and in a partner group, and the share of
-  // additions that this saves: a curve fitted to uniform matrices of 512 to 10000 rows.
+  // additions that this saves: curves fitted to uniform and normal matrices of 128 to 1536 rows.
   const double matches = twins / terms * partners * twins / static_cast<double>(lines * lines);
-  return terms * (1 - std::min(0.035 * std::log2(1 + 11 * matches), 0.45));
+  const double saved =
+      mixed_signs ? 0.042 * std::log2(1 + 3.7 * matches) : 0.031 * std::log2(1 + 30 * matches);
+  return terms * (1 - std::min(saved, 0.45));
 }
 
 void Pairing::make_room(const PatternTable& table) {
@@ -55,6 +57,11 @@ void Pairing::make_room(const PatternTable& table) {
 // Sorts the group's remaining lines by their term, and pairs up the lines of each term.
 void Pairing::retire(size_t place) {
   Group& group = window_[place];
+  if (group.members.empty()) return;
+  others_.clear();
+  for (uint32_t other = 0; other < kWindow; ++other) {
+    if (other != place && !window_[other].members.empty()) others_.push_back(other);
+  }
   std::vector<size_t> ends(group.table.cell_limit() / 2);
   for (Member& member : group.members) {
     member.cell = std::exchange(cells_of(member.line)[place], 0);
@@ -78,7 +85,7 @@ void Pairing::pair_up(size_t place, std::span<Member> members) {
   partners_.clear();
   for (const Member& member : members) {
     const Cell* cells = cells_of(member.line);
-    for (uint32_t other = 0; other < kWindow; ++other) {
+    for (const uint32_t other : others_) {
       const Cell cell = cells[other] ^ (member.cell & 1);
       if ((++count_of(other, cell) == 2) & (cell > 1)) partners_.push_back({0, other, cell});
     }
@@ -128,8 +135,7 @@ size_t Pairing::share(size_t place, Partner partner, std::span<Member> members) 
 
 void Pairing::forget(const Member& member) {
   const Cell* cells = cells_of(member.line);
-  for (size_t other = 0; other < kWindow; ++other)
-    --count_of(other, cells[other] ^ (member.cell & 1));
+  for (const uint32_t other : others_) --count_of(other, cells[other] ^ (member.cell & 1));
 }
 
 }  // namespace pcmm

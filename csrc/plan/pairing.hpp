@@ -34,8 +34,9 @@ class Pairing {
   void push(Group group);
   void finish();
 
-  // The additions that a group's terms will take, if all the groups are like it.
-  static double estimate(const Group& group, size_t groups, size_t lines);
+  // The additions that a group's terms will take, if all the groups are like it. With
+  // `mixed_signs`, a plane has digits of both signs.
+  static double estimate(const Group& group, size_t groups, size_t lines, bool mixed_signs);
 
  private:
   // A cell of another group, as it would be if the line's own term were positive.
@@ -48,7 +49,7 @@ class Pairing {
   };
 
   Cell* cells_of(uint32_t line) { return &cells_[line * kWindow]; }
-  uint32_t& count_of(size_t place, Cell cell) { return counts_[cell * kWindow + place]; }
+  uint16_t& count_of(size_t place, Cell cell) { return counts_[cell * kWindow + place]; }
 
   void retire(size_t place);
   void pair_up(size_t place, std::span<Group::Member> members);
@@ -60,8 +61,9 @@ class Pairing {
   Sums& sums_;
   std::vector<Group> window_;  // a ring
   size_t pushed_ = 0;
+  std::vector<uint32_t> others_;  // the places that hold a group, but for the one that is leaving
   std::vector<Cell> cells_;       // for each line and place, the term not yet added
-  std::vector<uint32_t> counts_;  // zero, except while one term's lines are being paired
+  std::vector<uint16_t> counts_;  // zero, except while one term's lines are being paired
   std::vector<Partner> partners_;
 };
 

@@ -84,6 +84,62 @@ TEST_CASE("threads give the same product whether they take a tile each or share 
   check_product({32, 64, 26, 127, 1 << 20}, "auto", 2);
 }
 
+// Whether the program multiplies by the weights, going by one random column of residues.
+bool multiplies_by(const Program& program, const Integers& weights) {
+  constexpr uint64_t kModulus = uint64_t{1} << 62;
+  auto draw = seeded();
+  std::vector<uint64_t> column(program.columns());
+  for (uint64_t& value : column) value = draw() % kModulus;
+  std::vector<uint64_t> product(program.rows());
+  for (size_t i = 0; i < weights.size(); ++i) {
+    uint64_t& sum = product[i / column.size()];
+    sum = (sum + static_cast<uint64_t>(weights[i]) * column[i % column.size()]) % kModulus;
+  }
+  return execute_modulo(program, column, kModulus) == product;
+}
+
+Program bitplane(const Matrix& matrix) { return compile(matrix, "bitplane").program; }
+
+TEST_CASE("a wide matrix gives its product, dense or sparse, in one block of columns or several") {
+  for (const Case sizes :
+       {Case{40, 70, 0, 127, 0}, {70, 300, 0, 1, 0}, {36, 1100, 0, kMaxWeight, 0}}) {
+    auto draw = seeded();
+    Integers weights = random_integers(draw, sizes.rows * sizes.inner, sizes.largest_weight);
+    std::fill_n(weights.begin(), sizes.inner, 0);
+    std::copy_n(&weights[sizes.inner], sizes.inner, &weights[2 * sizes.inner]);
+    Integers starts = {0};
+    Integers indices;
+    Integers values;
+    for (size_t column = 0; column < sizes.inner; ++column) {
+      for (size_t row = 0; row < sizes.rows; ++row) {
+        int64_t& weight = weights[row * sizes.inner + column];
+        if (column % 9 == 4) weight = 0;
+        if (weight == 0) continue;
+        indices.push_back(static_cast<int64_t>(row));
+        values.push_back(weight);
+      }
+      starts.push_back(std::ssize(indices));
+    }
+    CHECK(multiplies_by(bitplane(DenseMatrix(sizes.rows, sizes.inner, weights.data())), weights));
+    CHECK(multiplies_by(bitplane(SparseMatrix(sizes.rows, starts, indices, values)), weights));
+  }
+  check_product({36, 60, 3, 127, 1}, "auto", 1);
+}
+
+TEST_CASE("a wide matrix costs what its transpose does, and one addition for each extra column") {
+  auto draw = seeded();
+  const Integers weights = random_integers(draw, size_t{48} * 400, 127);
+  const DenseMatrix wide(48, 400, weights.data());
+  CHECK(bitplane(wide).additions() == bitplane(*wide.transposed()).additions() + 400 - 48);
+}
+
+TEST_CASE("a wide matrix of equal weights is summed in trees, not chains") {
+  const Integers weights(size_t{40} * 1000, 77);
+  const Program program = bitplane(DenseMatrix(40, 1000, weights.data()));
+  CHECK(multiplies_by(program, weights));
+  CHECK(program.depth() < 60);
+}
+
 TEST_CASE("a malformed program is refused") {
   const auto load = [](uint64_t slot, uint64_t input) {
     return Transfer::of(slot, input, false).step;
