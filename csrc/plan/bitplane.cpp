@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kShortColumn = 32;
 // A transpose is planned in blocks of at most this many lines. All are alive while it runs, and
 // with more the cache would lose what the additions gain.
-constexpr size_t kMostTransposedLines = size_t{1} << 14;
+constexpr size_t kMostTransposedLines = 12288;
 // Steps in a level of a transpose: whole batches of the adder.
 constexpr size_t kLevelSize = 4096;
 

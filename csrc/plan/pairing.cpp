@@ -1,6 +1,8 @@
 #include "plan/pairing.hpp"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -14,6 +16,8 @@ using Member = Group::Member;
 constexpr size_t kStageTerms = 6144;
 // The lines of one term are searched in runs of this many, which bounds the time for each.
 constexpr size_t kMostLines = 512;
+// Up to this many lines are compared with one another before any is counted.
+constexpr size_t kFewLines = 48;
 // A sum shared this widely may well be shared again, so it stays in the window as a term.
 constexpr size_t kPromising = 4;
 
@@ -58,18 +62,15 @@ void Pairing::make_room(const PatternTable& table) {
 void Pairing::retire(size_t place) {
   Group& group = window_[place];
   if (group.members.empty()) return;
-  others_.clear();
-  for (uint32_t other = 0; other < kWindow; ++other) {
-    if (other != place && !window_[other].members.empty()) others_.push_back(other);
-  }
   std::vector<size_t> ends(group.table.cell_limit() / 2);
   for (Member& member : group.members) {
     member.cell = std::exchange(cells_of(member.line)[place], 0);
     ++ends[member.cell / 2];
   }
   std::exclusive_scan(ends.begin(), ends.end(), ends.begin(), size_t{0});
-  std::vector<Member> sorted(group.members.size());
-  for (const Member& member : group.members) sorted[ends[member.cell / 2]++] = member;
+  std::vector<Leaver> sorted(group.members.size());
+  for (const Member& member : group.members)
+    sorted[ends[member.cell / 2]++] = {member.line, member.cell, UINT32_MAX};
 
   for (size_t term = 1; term < ends.size(); ++term) {
     for (size_t begin = ends[term - 1]; begin < ends[term]; begin += kMostLines) {
@@ -80,12 +81,43 @@ void Pairing::retire(size_t place) {
   if (sums_.waiting() >= kStageTerms) sums_.settle();
 }
 
+// Most cells have no twin among a few lines, and counting them would miss the cache for nothing.
+// This rules out nearly all of those, comparing one byte of each cell for all places at once.
+void Pairing::find_twins(std::span<Leaver> members) {
+  using Bytes = std::array<uint8_t, kWindow>;
+  std::array<Bytes, kFewLines> tags;
+  for (size_t i = 0; i < members.size(); ++i) {
+    const Cell* cells = cells_of(members[i].line);
+    const Cell sign = members[i].cell & 1;
+    for (size_t other = 0; other < kWindow; ++other) {
+      tags[i][other] = cells[other] == 0 ? 0 : static_cast<uint8_t>((cells[other] ^ sign) << 1 | 1);
+    }
+  }
+  for (size_t i = 0; i < members.size(); ++i) {
+    Bytes same{};
+    for (size_t j = 0; j < members.size(); ++j) {
+      for (size_t other = 0; other < kWindow; ++other)
+        same[other] += tags[i][other] == tags[j][other] ? 1 : 0;
+    }
+    for (size_t other = 0; other < kWindow; ++other)
+      same[other] = (same[other] > 1 ? 1 : 0) & tags[i][other];
+    members[i].counted = 0;
+    // The product gathers the low bits of eight bytes into the top byte.
+    for (size_t word = 0;
+         const uint64_t bytes : std::bit_cast<std::array<uint64_t, kWindow / 8>>(same)) {
+      members[i].counted |= static_cast<uint32_t>(bytes * 0x0102040810204080 >> 56) << 8 * word++;
+    }
+  }
+}
+
 // All members have the same term, up to sign. The commonest partner goes first.
-void Pairing::pair_up(size_t place, std::span<Member> members) {
+void Pairing::pair_up(size_t place, std::span<Leaver> members) {
+  if (members.size() <= kFewLines) find_twins(members);
   partners_.clear();
-  for (const Member& member : members) {
+  for (const Leaver& member : members) {
     const Cell* cells = cells_of(member.line);
-    for (const uint32_t other : others_) {
+    for (uint32_t rest = member.counted; rest != 0; rest &= rest - 1) {
+      const auto other = static_cast<uint32_t>(std::countr_zero(rest));
       const Cell cell = cells[other] ^ (member.cell & 1);
       if ((++count_of(other, cell) == 2) & (cell > 1)) partners_.push_back({0, other, cell});
     }
@@ -105,7 +137,7 @@ void Pairing::pair_up(size_t place, std::span<Member> members) {
       std::push_heap(partners_.begin(), partners_.end());
     }
   }
-  for (const Member& member : members) {
+  for (const Leaver& member : members) {
     forget(member);
     sums_.add(member.line, window_[place].table.value_of(member.cell, graph_));
   }
@@ -113,7 +145,7 @@ void Pairing::pair_up(size_t place, std::span<Member> members) {
 
 // Adds a term to its partner, for the members that have both. Moves those to the front, and
 // returns how many they are.
-size_t Pairing::share(size_t place, Partner partner, std::span<Member> members) {
+size_t Pairing::share(size_t place, Partner partner, std::span<Leaver> members) {
   PatternTable& other = window_[partner.place].table;
   const Value own = window_[place].table.value_of(members[0].cell & ~Cell{1}, graph_);
   const Value sum = graph_.add(own, other.value_of(partner.cell, graph_));
@@ -121,7 +153,7 @@ size_t Pairing::share(size_t place, Partner partner, std::span<Member> members) 
   make_room(other);
   size_t taken = 0;
   for (size_t i = 0; taken < partner.count; ++i) {
-    const Member member = members[i];
+    const Leaver member = members[i];
     const Cell sign = member.cell & 1;
     Cell& cell = cells_of(member.line)[partner.place];
     if ((cell ^ sign) != partner.cell) continue;
@@ -133,9 +165,12 @@ size_t Pairing::share(size_t place, Partner partner, std::span<Member> members) 
   return taken;
 }
 
-void Pairing::forget(const Member& member) {
+void Pairing::forget(const Leaver& member) {
   const Cell* cells = cells_of(member.line);
-  for (const uint32_t other : others_) --count_of(other, cells[other] ^ (member.cell & 1));
+  for (uint32_t rest = member.counted; rest != 0; rest &= rest - 1) {
+    const size_t other = std::countr_zero(rest);
+    --count_of(other, cells[other] ^ (member.cell & 1));
+  }
 }
 
 }  // namespace pcmm

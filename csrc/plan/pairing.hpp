@@ -48,20 +48,27 @@ class Pairing {
     bool operator<(const Partner& other) const { return count < other.count; }
   };
 
+  // A line of the group that is leaving.
+  struct Leaver {
+    uint32_t line;
+    Cell cell;
+    uint32_t counted;  // a bit for each place whose cell is in the counts
+  };
+
   Cell* cells_of(uint32_t line) { return &cells_[line * kWindow]; }
   uint16_t& count_of(size_t place, Cell cell) { return counts_[cell * kWindow + place]; }
 
   void retire(size_t place);
-  void pair_up(size_t place, std::span<Group::Member> members);
-  size_t share(size_t place, Partner partner, std::span<Group::Member> members);
-  void forget(const Group::Member& member);
+  void find_twins(std::span<Leaver> members);
+  void pair_up(size_t place, std::span<Leaver> members);
+  size_t share(size_t place, Partner partner, std::span<Leaver> members);
+  void forget(const Leaver& member);
   void make_room(const PatternTable& table);
 
   Graph& graph_;
   Sums& sums_;
   std::vector<Group> window_;  // a ring
   size_t pushed_ = 0;
-  std::vector<uint32_t> others_;  // the places that hold a group, but for the one that is leaving
   std::vector<Cell> cells_;       // for each line and place, the term not yet added
   std::vector<uint16_t> counts_;  // zero, except while one term's lines are being paired
   std::vector<Partner> partners_;
