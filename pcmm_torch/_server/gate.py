@@ -117,7 +117,7 @@ class Gate:
         if named := exchange.path.startswith(f"{MODELS}/"):
             name, slash, rest = exchange.path.removeprefix(f"{MODELS}/").partition("/")
             exchange.path = slash + rest
-        if name in served and grant.covers(name):
+        if name is not None and name in served and grant.covers(name):
             exchange.model, exchange.entry.model = served[name], name
         elif named or exchange.path.startswith("/v1/"):
             fault = f"there is no model '{inert(name, limit=80)}'" if named else "no model is named"

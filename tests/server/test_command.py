@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import resource
 import signal
 import socket
 import sys
@@ -16,6 +17,7 @@ import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._server.listener import Listener
 from pcmm_torch.cli import main
+from tests.isolation import linux_only
 from tests.server.parties import (
     LINEAR,
     PATIENCE,
@@ -111,13 +113,16 @@ def test_sighup_reloads_bundles_tokens_and_certificate_and_the_log_is_json(
     assert "hush" not in err
 
 
+@linux_only
 def test_neither_few_file_descriptors_nor_a_log_that_nobody_reads_stops_the_server(bundle, body):
     few_files = ["sh", "-c", 'ulimit -n 40 && exec "$@"', "sh"]
     with in_process("serve", bundle, "--port", 0, prefix=few_files) as server:
-        with contextlib.ExitStack() as stack:
-            for _ in range(50):
-                stack.enter_context(server.connect())
-            assert server.evaluate(LINEAR, body).status_code == 200
+        for files in (40, 20):  # the second leaves too few for the connections that it takes
+            resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (files, 40))
+            with contextlib.ExitStack() as stack:
+                for _ in range(files):
+                    stack.enter_context(server.connect())
+                assert server.evaluate(LINEAR, body).status_code == 200
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as asking:
             for _ in range(500):  # more lines than a pipe holds
                 asking.request("GET", "/v1/limits")
