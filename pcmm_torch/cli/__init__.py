@@ -1,6 +1,7 @@
 """The `pcmm` command: finds the subcommands, runs one, and turns a failure into one line."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
@@ -8,7 +9,9 @@ import pkgutil
 import signal
 import sys
 import textwrap
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from .. import PcmmError, __version__
@@ -78,7 +81,25 @@ def _run(arguments: Sequence[str] | None) -> int:
     if options.command is None:
         parser.print_help(sys.stderr)
         return 2
-    return options.run(options) or 0
+    with _signals_unwinding(), warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        return options.run(options) or 0
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    sys.stderr.write(_line(f"pcmm: warning: {message}"))
+
+
+@contextlib.contextmanager
+def _signals_unwinding() -> Iterator[None]:
+    """SIGTERM and a closed terminal end a command as Ctrl-C does, which removes its drafts."""
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            is_main = threading.current_thread() is threading.main_thread()
+            if is_main and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores SIGHUP
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -14,6 +14,8 @@ def check_folder(path: Path) -> None:
     """Refuse a path that cannot become a file."""
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, "is a folder; give the name of a file", str(path))
+    if path.exists() and not path.is_file():
+        raise OSError(f"{str(path)!r} is a device or a pipe; give the path of a file")
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "there is no such folder", str(path.parent))
 
@@ -21,9 +23,9 @@ def check_folder(path: Path) -> None:
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
     """Refuse also to replace an input, a key or a part of a bundle. Other files are replaced."""
     check_folder(path)
+    check_folder(real := Path(os.path.realpath(path)))  # a link may lead nowhere
     if not path.is_file():
         return
-    real = Path(os.path.realpath(path))
     with real.open("rb") as file:
         head = file.read(HEAD_BYTES)
     if kind_of_key(head):
