@@ -31,6 +31,17 @@ def candidates(names: Sequence[str], wanted: Sequence[str]) -> list[list[int]]:
     return found
 
 
+def best_header(lines: Iterable[Sequence[str]], wanted: Sequence[str]) -> tuple[int, int]:
+    """How many of the wanted names the best line has, and the index of the first such line."""
+    most = best = 0
+    for index, cells in enumerate(lines if wanted else ()):
+        if (hits := sum(map(bool, candidates([*dict.fromkeys(cells)], wanted)))) > most:
+            most, best = hits, index
+        if most == len(wanted):
+            break
+    return most, best
+
+
 def listed(names: Iterable[object]) -> str:
     text = ", ".join(repr(name)[:80] for name in names)
     return text if len(text) <= 300 else f"{text[:300]}..."
@@ -45,7 +56,7 @@ def find_columns(names: Sequence[str], wanted: Sequence[str], table: str, remedy
     if missing := [name for name, c in found.items() if not c or owners[c[0]] != name]:
         raise FormatError(
             f"{table} has no column {listed(missing)}, which the model takes; it has "
-            f"{listed(names) or 'no header'}. Correct the names, or {remedy}."
+            f"{listed(filter(None, names)) or 'no header'}. Correct the names, or {remedy}."
         )
     for name, columns in found.items():
         if len(columns) > 1:
@@ -63,7 +74,7 @@ def find_stated(names: Sequence[str], stated: Sequence[str], width: int, table: 
         if len(found) > 1:
             raise FormatError(f"{table} has {len(found)} columns named {column!r}; give a number")
         if not (found or (column.isdecimal() and 1 <= int(column) <= width)):
-            known = f"they are {listed(names)}" if names else "they have no names"
+            known = f"they are {listed(filter(None, names))}" if names else "they have no names"
             raise FormatError(f"{table} has no column {column!r} among its {width}; {known}")
         chosen.append(found[0] if found else int(column) - 1)
     return chosen

@@ -23,6 +23,10 @@ def _delimiter(text: str) -> str:
     return delimiter
 
 
+def column_list(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
+
+
 def _encoding(text: str) -> str:
     try:
         "".encode(text)
@@ -35,7 +39,7 @@ def add_csv_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("tables (by default, worked out from the file)")
     group.add_argument(
         "--columns",
-        type=lambda text: tuple(name.strip() for name in text.split(",")),
+        type=column_list,
         metavar="C[,C...]",
         help="the columns to read, in this order: names, or numbers from 1",
     )

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Shape = tuple[int | str | None, ...]
 
+_BATCH_VALUES = 2**18
+
 
 class Call(NamedTuple):
     """`samples` is the length of the batch axis, or None if the inputs have none."""
@@ -85,36 +87,40 @@ def _split(source: Source, port: Port) -> tuple[list[NDArray[Any]], int | None]:
     )
 
 
-def _cast(source: Source, port: Port) -> Source:
-    """The values in the input's dtype, if that changes none by more than a float's rounding."""
+def cast(source: Source, port: Port, *, gaps: bool) -> Source:
+    """The values in the input's dtype, if that changes none by more than a float's rounding.
+
+    With `gaps`, NaN is a missing value, for the model's imputer.
+    """
     values = source.values
     dtype: np.dtype[Any] = np.dtype(port.dtype)
     takes = f"the input {port.name[:80]!r} takes"
     if not values.size:
         raise ValueError(f"{source.name} has the shape {values.shape}, and so no values")
-    if (values.dtype.kind == "U") != (dtype.kind == "O"):
-        wanted = "text, from .npy or .npz" if dtype.kind == "O" else dtype.name
-        found = "text" if values.dtype.kind == "U" else "numbers"
+    text = values.dtype.kind == "U" or isinstance(values.flat[0], str)
+    if text != (dtype.kind == "O"):
+        wanted = "text" if dtype.kind == "O" else dtype.name
+        found = "text" if text else "numbers"
         raise ValueError(f"{source.name} holds {found}, but {takes} {wanted}")
     if values.dtype.kind == "f":
-        source.refuse_any(~np.isfinite(values), "where a finite number belongs")
+        source.refuse_any(
+            np.isinf(values) if gaps else ~np.isfinite(values), "where a finite number belongs"
+        )
     if dtype.kind == "f":
-        most = float(np.finfo(dtype).max)
-        wide = values if values.dtype == object else values.astype(np.float64)
-        source.refuse_any(np.abs(wide) > most, f"but {takes} {dtype}, which ends at {most:g}")
-    elif dtype.kind != "O":
+        most = np.array([float(np.finfo(dtype).max)], object if values.dtype == object else float)
+        huge = ((values > most) | (values < -most)).reshape(values.shape)
+        source.refuse_any(huge, f"but {takes} {dtype}, which ends at {most[0]:g}")
+    elif dtype.kind != "O" and values.dtype != dtype:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         exact = values.astype(object)  # Python compares floats with integers of any size exactly
         wrong = (exact < low) | (exact > high) | (exact % 1 != 0)
         source.refuse_any(wrong, f"but {takes} whole numbers from {low} to {high}")
-    return source._replace(values=values.astype(dtype))
+    return source._replace(values=values.astype(dtype, copy=False))
 
 
 def calls_for(sources: Sequence[Source], ports: Sequence[Port]) -> list[Call]:
     """The calls that run one source for each input."""
-    splits = [
-        _split(_cast(source, port), port) for source, port in zip(sources, ports, strict=True)
-    ]
+    splits = [_split(source, port) for source, port in zip(sources, ports, strict=True)]
     count = max(len(arrays) for arrays, _ in splits)
     longest = next(
         s for s, (arrays, _) in zip(sources, splits, strict=True) if len(arrays) == count
@@ -138,11 +144,26 @@ def calls_for(sources: Sequence[Source], ports: Sequence[Port]) -> list[Call]:
     ]
 
 
-def join_outputs(name: str, parts: Sequence[NDArray[Any]], calls: Sequence[Call]) -> NDArray[Any]:
+def in_batches(calls: list[Call], ports: Sequence[Port]) -> list[Call]:
+    """A long batch as several, for a model that takes each sample by itself. This bounds memory."""
+    (arrays, count), free = (
+        calls[0],
+        all(p.shape and not isinstance(p.shape[0], int) for p in ports),
+    )
+    if len(calls) > 1 or not (count and free) or any(len(array) != count for array in arrays):
+        return calls
+    size = min(max(_BATCH_VALUES * count // sum(array.size for array in arrays), 16), 4096)
+    starts = range(0, count, size)
+    return [Call(tuple(a[i : i + size] for a in arrays), min(size, count - i)) for i in starts]
+
+
+def join_outputs(
+    name: str, parts: Sequence[NDArray[Any]], samples: Sequence[int | None]
+) -> NDArray[Any]:
     """One output of all the calls: along its batch axis if it has one, or else along a new one."""
     if len(parts) == 1:
         return parts[0]
-    batched = all(p.shape[:1] == (call.samples,) for p, call in zip(parts, calls, strict=True))
+    batched = all(p.shape[:1] == (count,) for p, count in zip(parts, samples, strict=True))
     blocks = parts if batched else [part[None] for part in parts]
     for part, block in zip(parts, blocks, strict=True):
         if block.shape[1:] != blocks[0].shape[1:]:

@@ -16,19 +16,20 @@ if TYPE_CHECKING:
     from .._onnx.run.ports import Port
 
 _CHANNELS = (1, 3, 4)
+_MNIST = (28, 28, 1)
 
 
 class PixelOptions(NamedTuple):
     """A value becomes (value / divide_by - mean) / std."""
 
-    divide_by: float | None
-    mean: list[float] | None
-    std: list[float] | None
-    channels: str | None
-    resize: bool
-    invert: bool
-    bgr: bool
-    background: int
+    divide_by: float | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    channels: str | None = None
+    resize: bool = False
+    invert: bool | None = None
+    bgr: bool = False
+    background: int = 255
 
     @property
     def scales(self) -> bool:
@@ -54,7 +55,15 @@ def _channel_axis(port: Port, stated: str | None) -> int:
     return -3 if first else -1
 
 
-def from_picture(picture: Picture, name: str, port: Port, options: PixelOptions) -> Source:
+def is_dark_on_light(grey: NDArray[Any]) -> bool:
+    """Whether an image, from 0 to 255, has a light border and darker marks: MNIST's opposite."""
+    border = np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]])
+    return bool((paper := np.median(border)) > 127 and grey.min() < paper - 64)
+
+
+def from_picture(
+    picture: Picture, name: str, port: Port, options: PixelOptions, notes: list[str]
+) -> Source:
     """One sample for `port`."""
     shape, (rows, columns, own_channels) = _sample_shape(port), picture.shape
     size = f"{name} has the shape ({rows}, {columns}), in pixels high and wide"
@@ -79,6 +88,8 @@ def from_picture(picture: Picture, name: str, port: Port, options: PixelOptions)
     if (height, width) != (rows, columns) and not options.resize:
         raise ValueError(f"{size}, but {describe_port(port)}. Give --resize to stretch it.")
     pixels = picture.pixels(channels, options.background, (height, width))
+    if pixels.shape == _MNIST and options.invert is None and is_dark_on_light(pixels[..., 0]):
+        notes.append(f"{name} is dark on light. If the model learnt from MNIST, give --invert.")
     colour, opacity = pixels[..., :3], pixels[..., 3:]
     colour = 255 - colour if options.invert else colour
     pixels = np.dstack([colour[..., ::-1] if options.bgr else colour, opacity])
@@ -92,9 +103,17 @@ def from_picture(picture: Picture, name: str, port: Port, options: PixelOptions)
     return Source(name, values if is_float else np.rint(values))
 
 
-def scale_array(source: Source, port: Port, options: PixelOptions) -> Source:
-    """Scale pixels that came as numbers. They have the input's own order of axes."""
-    if not options.scales or source.values.dtype.kind == "U":
+def scale_array(
+    source: Source, port: Port, stated: PixelOptions, for_images: PixelOptions, notes: list[str]
+) -> Source:
+    """Scale pixels that came as numbers, if the user says so. They may be scaled already."""
+    options = stated._replace(channels=for_images.channels)
+    if for_images.scales and not stated.scales and source.values.dtype.kind in "iu":
+        notes.append(
+            f"{source.name} is no image, so the bundle's scaling of pixels was not applied. If it "
+            "holds raw pixels, give --divide-by, --mean and --std."
+        )
+    if not stated.scales or port.dtype == object or source.values.dtype.kind == "U":
         return source
     values, shape = source.values, _sample_shape(port)
     axis = -1

@@ -18,8 +18,8 @@ from ..run.ports import Port
 from .reading import Source
 
 _FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-_EACH_VALUE = """Abs Add Cast Clip Constant Div Dropout Elu Erf Exp Gelu HardSigmoid HardSwish Identity
-LeakyRelu Log Mul Neg PRelu Pow Relu Selu Sigmoid Softplus Sqrt Sub Tanh""".split()  # noqa: SIM905
+_EACH_VALUE = """Abs Add Cast Clip Constant Div Dropout Elu Erf Exp Gelu HardSigmoid HardSwish
+Identity LeakyRelu Log Mul Neg PRelu Pow Relu Selu Sigmoid Softplus Sqrt Sub Tanh"""
 _EACH_SAMPLE = ("AveragePool", "BatchNormalization", "GlobalAveragePool", "MaxPool")
 _ALONG_AN_AXIS = ("ArgMax", "Concat", "Flatten", "LayerNormalization", "LogSoftmax", "Softmax")
 
@@ -135,4 +135,4 @@ def _keeps_rows_apart(source: Source, node: NodeProto) -> bool:
         shapes = [(source.shape(name) or [0, None])[1:] for name in (node.input[0], node.output[0])]
         sizes = {math.prod(size or 0 for size in shape) for shape in shapes}
         return len(sizes) == 1 and 0 not in sizes
-    return node.op_type in (*_EACH_VALUE, *_EACH_SAMPLE)
+    return node.op_type in (*_EACH_VALUE.split(), *_EACH_SAMPLE)

@@ -1,33 +1,35 @@
-"""Run a bundle made from ONNX on .npy, .npz, CSV or image files, with its layers encrypted.
+"""Run a bundle made from ONNX on tables, arrays or images, with its layers encrypted.
 
-BUNDLE is a folder, or the URL of `pcmm serve`. Each run makes a fresh key. A file may hold one
-sample or a batch, even if the model's batch is fixed at 1. In CSV each row is a sample. For a model
-with several inputs, give a file for each, in order or as NAME=FILE, or an .npz with their names.
+BUNDLE is a folder, or the URL of `pcmm serve`. Each run makes a fresh key. In a table (CSV, Excel
+or Parquet) each row is a sample, and the columns are found by name if the model has names for them.
+A .npy file may hold one sample or a batch. For a model with several inputs that are no columns,
+give a file for each, in order or as NAME=FILE, or an .npz with their names.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..._display.progress import ProgressBar
 from .. import _arguments
-from .._csv_options import add_csv_options, csv_options
+from .._csv_options import add_csv_options, column_list
 from .._destination import check_output
+from .._legend_options import add_pixel_options
 from .._report import format_lines, format_shape, print_notes
 from .._token import add_token_file, read_token
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from .._feeds import Call
+    from .._inputs import Inputs
 
 SUMMARY = "run a bundle, or a server's model, on encrypted inputs"
 EXAMPLES = """
-pcmm infer net.pcmm samples.csv
+pcmm infer churn.pcmm customers.csv --keep id -o predictions.csv
+pcmm infer net.pcmm photographs/ --top 3
 pcmm infer net.pcmm batch.npy -o scores.npy --simulate
 pcmm infer net.pcmm one.png two.png --resize --mean 0.1307 --std 0.3081
 pcmm infer net.pcmm ids=ids.npy mask=mask.npy -o outputs.npz
@@ -37,8 +39,24 @@ pcmm infer https://edge.example:8000 batch.npy --token-file token.txt --digest "
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a bundle's folder, or a server's URL")
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, or NAME=FILE")
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="a file, NAME=FILE, or a folder of images"
+    )
     _arguments.add_results_file(parser, "OUT.npy")
+    parser.add_argument(
+        "--keep",
+        action="extend",
+        type=column_list,
+        default=[],
+        metavar="COLUMN",
+        help="copy a table's column, such as an ID, to the result; may be repeated",
+    )
+    parser.add_argument(
+        "--top",
+        type=_arguments.whole_number(1),
+        metavar="K",
+        help="give only the K best classes of each sample, with their scores",
+    )
     parser.add_argument(
         "--simulate",
         action="store_true",
@@ -46,6 +64,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--digest", metavar="HEX", help="refuse any bundle but this one (see `pcmm inspect`)"
+    )
+    _arguments.add_compact(parser)
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="accept only the exact results of the weights that the bundle commits to; it needs "
+        "`pcmm export --commit`, and with a URL, --digest",
     )
     _arguments.add_json(parser)
 
@@ -59,100 +84,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for a reply (default: 60)",
     )
-    _add_pixel_options(parser)
+    add_pixel_options(parser, "These override what the bundle records.")
     add_csv_options(parser)
 
 
-def _add_pixel_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "pixels", "An image's values run from 0 to 255, and each becomes (value / D - M) / S."
-    )
-    group.add_argument(
-        "--divide-by",
-        type=_arguments.positive_number,
-        metavar="D",
-        help="default: 255 for an image that goes to a float input, and otherwise 1",
-    )
-    each = "one for all channels, or one for each"
-    group.add_argument(
-        "--mean", type=_arguments.numbers, metavar="M[,M...]", help=f"{each} (default: 0)"
-    )
-    group.add_argument(
-        "--std", type=_arguments.positive_numbers, metavar="S[,S...]", help=f"{each} (default: 1)"
-    )
-    group.add_argument("--resize", action="store_true", help="stretch images to the input's size")
-    group.add_argument("--invert", action="store_true", help="swap dark and light in images")
-    group.add_argument("--bgr", action="store_true", help="put an image's blue first, as OpenCV")
-    group.add_argument(
-        "--background",
-        type=_arguments.whole_number(0, 255),
-        default=255,
-        metavar="V",
-        help="the grey behind transparent pixels (default: 255, white)",
-    )
-    group.add_argument(
-        "--channels",
-        choices=["first", "last"],
-        help="where the input has its channels (default: from its shape)",
-    )
-
-
 def run(options: argparse.Namespace) -> None:
-    from .._inputs import plan_calls, read_input
-    from .._pixels import PixelOptions
-    from ..data.sources import Source
+    from .._inputs import Inputs, input_files
+    from .._predictions import present
+    from .._results import files_for, is_csv, print_csv, to_json, write_results
 
-    files = [read_input(text, csv_options(options)) for text in options.inputs]
-    sources = [file.path for file in files] + [options.token_file, options.ca_file]
-    if options.output:
-        check_output(options.output, filter(None, sources))
-
+    files, output = input_files(options.inputs), options.output
+    sources = [*(file.path for file in files), *filter(None, [options.token_file, options.ca_file])]
+    if output:
+        check_output(output, sources)
+        if (options.keep or options.top) and output.suffix.lower() == ".npy":
+            raise ValueError("--keep and --top make a table, but .npy holds one array. Write CSV.")
     model = _load(options)
     for port in (*model.inputs, *model.outputs):
         if port.dtype is None:
             raise ValueError(
                 f"the model's {port.name[:80]!r} is not a tensor, so no file can hold it. Run the "
-                "bundle from Python, with pcmm_torch.load."
+                "bundle from Python, with pcmm_torch.Client."
             )
-
-    from .._results import files_for, print_csv, to_json, write_results
-
-    names = [port.name for port in model.outputs]
-    paths = files_for(options.output, len(names)) if options.output else []
+    paths = files_for(output, len(model.outputs)) if output else []
     for path in paths[1:]:
-        check_output(path, filter(None, sources))
-    pixels = PixelOptions(*(getattr(options, field) for field in PixelOptions._fields))
-    calls = plan_calls(files, model.inputs, pixels)
-    outputs = _run_calls(model, calls)
+        check_output(path, sources)
+    inputs = Inputs(files, model._graph, options)
+    kept = dict(zip(options.keep, inputs.kept(), strict=True))
+    if options.top and inputs.several_files:
+        kept = {"file": inputs.paths(), **kept}
     # A vector from a model with no batch axis is one sample, and so one row.
-    one_row = len(calls) == 1 and calls[0].samples is None
+    outputs, one_row = _run_calls(model, inputs), inputs.samples == [None]
+    count = sum(samples or 1 for samples in inputs.samples)
+    as_csv = is_csv(output) and bool(output or not options.json)
+    arrays, classes = present(outputs, count, model._graph.legend, kept, options.top, as_csv)
+    one_row &= arrays is outputs
 
-    facts: dict[str, Any] = {
-        "samples": sum(call.samples or 1 for call in calls),
-        "simulated": options.simulate,
-        "notes": [n for f in files if isinstance(f.content, Source) for n in f.content.notes],
-    }
-    if options.output:
-        write_results(options.output, outputs, vector_is_row=one_row)
-        homes = paths * (len(names) // len(paths))
+    facts: dict[str, Any] = {"samples": count, "simulated": options.simulate, "notes": inputs.notes}
+    described = [
+        {"name": name, "shape": array.shape}
+        | ({"classes": classes[name]} if name in classes else {})
+        for name, array in arrays.items()
+    ]
+    if output:
+        write_results(output, arrays, vector_is_row=one_row, classes=classes)
+        homes = paths * (len(arrays) // len(paths))
         written = [
-            {"name": name, "shape": array.shape, "path": str(path)}
-            for (name, array), path in zip(outputs.items(), homes, strict=True)
+            {**entry, "path": str(path)} for entry, path in zip(described, homes, strict=True)
         ]
         lines = [
             ("Wrote", f"{path}: {name[:80]}, {format_shape(array.shape)}")
-            for (name, array), path in zip(outputs.items(), homes, strict=True)
+            for (name, array), path in zip(arrays.items(), homes, strict=True)
         ]
         print(json.dumps(facts | {"outputs": written}) if options.json else format_lines(lines))
     elif options.json:
-        listed = [
-            {"name": name, "shape": array.shape, "values": to_json(array)}
-            for name, array in outputs.items()
-        ]
+        pairs = zip(described, arrays.values(), strict=True)
+        listed = [{**entry, "values": to_json(array)} for entry, array in pairs]
         print(json.dumps(facts | {"outputs": listed}))
     else:
-        print_csv(outputs, vector_is_row=one_row)
-    print_notes(facts["notes"])
+        print_csv(arrays, vector_is_row=one_row, classes=classes)
+    print_notes(inputs.notes)
 
 
 def _load(options: argparse.Namespace) -> Any:
@@ -160,15 +151,16 @@ def _load(options: argparse.Namespace) -> Any:
     from ..._client.source import is_url
     from ..._onnx.run.client import Client
 
+    shared = {"digest": options.digest, "compact": options.compact, "verify": options.verify}
     if is_url(options.bundle):
         if options.simulate:
             raise ValueError("--simulate needs the weights at hand. Give a folder, not a URL.")
         return Client(
             options.bundle,
-            digest=options.digest,
             token=read_token(options.token_file),
             ca_file=options.ca_file,
             timeout=options.timeout,
+            **shared,
         )
     if options.token_file or options.ca_file:
         raise ValueError(
@@ -180,26 +172,21 @@ def _load(options: argparse.Namespace) -> Any:
             f"{options.bundle!r} was made from PyTorch and holds no code, so it runs only from "
             "Python, with pcmm_torch.load(path, model=...). Export from ONNX to run it here."
         )
-    return Client(options.bundle, simulate=options.simulate, digest=options.digest)
+    return Client(options.bundle, simulate=options.simulate, **shared)
 
 
-def _run_calls(model: Any, calls: Sequence[Call]) -> dict[str, NDArray[Any]]:
-
+def _run_calls(model: Any, inputs: Inputs) -> dict[str, NDArray[Any]]:
     from .._feeds import join_outputs
 
-    results = []
-    with ProgressBar("Running", len(calls), unit="calls") as bar:
-        for call in calls:
+    results, count = [], len(inputs.samples)
+    with ProgressBar("Running", count, unit="calls") as bar:
+        for call in inputs:
             result = model(*call.inputs)
-            results.append(
-                [
-                    a.astype(str) if a.dtype == object else a
-                    for a in (result if isinstance(result, tuple) else [result])
-                ]
-            )
-            if len(calls) > 1:  # a lone call has the bar of its forward pass
+            arrays = result if isinstance(result, tuple) else [result]
+            results.append([a.astype(str) if a.dtype == object else a for a in arrays])
+            if count > 1:  # a lone call has the bar of its forward pass
                 bar.advance()
     return {
-        port.name: join_outputs(port.name, parts, calls)
+        port.name: join_outputs(port.name, parts, inputs.samples)
         for port, parts in zip(model.outputs, zip(*results, strict=True), strict=True)
     }

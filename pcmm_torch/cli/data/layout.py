@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ..._errors import FormatError
-from ..._io.names import candidates
+from ..._io.names import best_header
 from .numerals import SPACERS, is_number
 from .records import CsvOptions, Record, Records
 
@@ -40,8 +40,11 @@ class Layout:
             head.append(record)
             if (cells := cells + len(record.cells)) > _HEAD_CELLS and len(head) > 10:
                 break
-        named = 1 if options.has_header else _row_below(names, head)
-        start = named or _first_row(head)
+        hits, best = best_header(map(_names, head[:1] if options.has_header else head), names)
+        # A row may hold a column's name by chance, so one that has only some must be all text.
+        named = options.has_header or (hits and (hits == len(names) or _is_text(*head[best].cells)))
+        start = best + 1 if named else _first_row(head)
+        start = 1 if names and not named and start == len(head) else start  # all is text
         above, self.rows, self.notes = head[:start], head[start:], list[str]()
         if not self.rows:
             content = f"only text, such as {head[-1]}" if head else "nothing"
@@ -126,17 +129,6 @@ class Layout:
         if not (self._options.delimiter or self._options.decimal):
             remedy = f"Give --delimiter ';' for the first, or {self._delimiter!r} for the second"
             raise self.error(row, f"may be one number{where} or {row.width}. {remedy}")
-
-
-def _row_below(names: Sequence[str], head: Sequence[Record]) -> int:
-    """The index after the record that has all the names, or else most of them and only text."""
-    most = start = 0
-    for index, record in enumerate(head if names else (), 1):
-        if (hits := sum(map(bool, candidates(_names(record), names)))) == len(names):
-            return index
-        if hits > most and _is_text(*record.cells):
-            most, start = hits, index
-    return start
 
 
 def _first_row(head: Sequence[Record]) -> int:

@@ -17,6 +17,7 @@ _NOT_LEFT_AS_TEXT = re.compile(
     r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/ ]?\d+\s*$)",
     re.IGNORECASE,
 )
+_PLAIN_NUMBER = re.compile(r"0|-?[1-9][0-9]*|-?(?:0|[1-9][0-9]*)\.[0-9]*[1-9]")
 
 
 def text_cell(text: object) -> str:
@@ -35,13 +36,18 @@ def float_cell(value: np.floating[Any]) -> str:
 def _cells(row: NDArray[Any]) -> list[str]:
     if row.dtype.kind in "Uf":
         return [*map(text_cell if row.dtype.kind == "U" else float_cell, row)]
-    return [str(int(value)) for value in row.tolist()]
+    return [_copied(v) if isinstance(v, str) else str(int(v)) for v in row.tolist()]
 
 
-def csv_lines(blocks: Sequence[NDArray[Any]], header: Sequence[str] | None = None) -> Iterator[str]:
+def _copied(cell: str) -> str:
+    """A cell of the user's own table stays a number if a spreadsheet keeps all its digits."""
+    return cell if len(cell) < 16 and _PLAIN_NUMBER.fullmatch(cell) else text_cell(cell)
+
+
+def csv_lines(blocks: Sequence[NDArray[Any]], header: Sequence[str | int] = ()) -> Iterator[str]:
     """Matrices of one height, side by side. Integers are written in full."""
-    if header is not None:
-        yield ",".join(map(text_cell, header)) + "\n"
+    if header:
+        yield ",".join(text_cell(n) if isinstance(n, str) else str(n) for n in header) + "\n"
     for parts in zip(*blocks, strict=True):
         yield ",".join(cell for part in parts for cell in _cells(part)) + "\n"
 

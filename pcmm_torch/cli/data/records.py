@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..._errors import FormatError
 from ..._io.limits import check_limit
-from ..._io.names import candidates
+from ..._io.names import best_header
 from ..._io.text import encoding_of
 from .numerals import is_number
 
@@ -94,13 +94,12 @@ class Records:
             ):
                 return 0, 0
             headers = (split(line, delimiter) for line in top if delimiter in line)
-            hits = (sum(map(bool, candidates([*{*cells}], names))) for cells in headers)
             # "1, 2" and "1;\t2" have a delimiter and then a space, not a space for a delimiter.
             numbers = sum(is_number(cell) and cell[-1] != "," for row in rows for cell in row)
-            return max(hits, default=0), numbers
+            return best_header(headers, names)[0], numbers
 
         best = max(_DELIMITERS, key=found)
-        alone = len(names) == 1 and any(candidates([line.strip('"') for line in top], names))
+        alone = len(names) == 1 and best_header(([line.strip('"')] for line in top), names)[0]
         if alone or not any(found(best)) or (commas_are_decimal and all(map(is_number, sample))):
             return ";" if commas_are_decimal else ","
         return best

@@ -18,12 +18,15 @@ def workbook_as_csv(data: bytes, name: str, title: str | None) -> bytes:
     sheets = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets
     for sheet in sheets:
         sheet.reset_dimensions()  # some programs state them wrongly
-    filled = [sheet for sheet in sheets if any(map(any, sheet.values))] or sheets[:1]
+    filled = [sheet for sheet in sheets if any(map(_has_cells, sheet.values))] or sheets[:1]
     chosen = [s for s in filled if s.title == title or (not title and s.sheet_state == "visible")]
     if len(chosen) != 1:
         raise FormatError(f"{name} has the sheets {listed(s.title for s in filled)}. Give --sheet.")
-    width = max(map(len, chosen[0].values), default=0)
-    return _as_csv(((*row, *[None] * (width - len(row))) for row in chosen[0].values), name)
+    widths = [len(row) for row in chosen[0].values if _has_cells(row)]
+    count = len(widths) * (width := max(widths, default=0))
+    check_limit("max_elements", count, f"{name} has {count} cells", "Split the file")
+    rows = ((*r, *[None] * (width - len(r))) if _has_cells(r) else () for r in chosen[0].values)
+    return _as_csv(rows, name)
 
 
 def parquet_as_csv(data: bytes, name: str) -> bytes:
@@ -37,8 +40,12 @@ def parquet_as_csv(data: bytes, name: str) -> bytes:
     batches = (batch.to_pydict().values() for batch in file.iter_batches(1024, columns=names))
     rows = (row for columns in batches for row in zip(*columns, strict=True))
     # Every row is a sample, so a missing value is written out, lest its row look blank.
-    filled = (["NA"] * len(row) if row.count(None) == len(row) else row for row in rows)
+    filled = (row if _has_cells(row) else ["NA"] * len(row) for row in rows)
     return _as_csv([names], name) + _as_csv(filled, name)
+
+
+def _has_cells(row: Iterable[object]) -> bool:
+    return any(cell is not None for cell in row)
 
 
 def _as_csv(rows: Iterable[Iterable[object]], name: str) -> bytes:

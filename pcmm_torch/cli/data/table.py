@@ -22,7 +22,7 @@ class Wanted(NamedTuple):
     """What a model asks of a table. By default that is every column, as numbers."""
 
     names: Sequence[str] = ()
-    insist: bool = True  # or else a file without the names is read by position
+    insist: bool = False  # or else a file without the names is read by position, as numbers
     text: Collection[int] = ()  # which of the columns hold text
     words: Words = types.MappingProxyType({})
     keep: Sequence[str] = ()  # further columns to read as text
@@ -71,7 +71,8 @@ def read_table(data: bytes, name: str, options: CsvOptions, wanted: Wanted | Non
                 f"in {name}, column {margin + 1} has no name in the header, like the index that "
                 "pandas and R add. Remove it, name it, or choose the columns with --columns."
             )
-        if wanted.names and wanted.insist:
+        wanted = wanted._replace(text=())
+        if wanted.insist:
             notes.append(f"found no header, and took the columns as {listed(wanted.names)}")
     numeric = [column for i, column in enumerate(chosen) if i not in wanted.text]
     textual = [column for i, column in enumerate(chosen) if i in wanted.text] + kept
