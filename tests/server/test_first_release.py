@@ -47,10 +47,10 @@ def release(tmp_path):
 
 def test_either_client_gets_the_exact_result_from_either_server(release, bundle):
     simulated = pcmm.Client(BUNDLE, simulate=True)
-    x = np.random.default_rng(0).standard_normal((120, *simulated.inputs[0].shape[1:]), "f")
+    x = np.random.default_rng(0).standard_normal((400, *simulated.inputs[0].shape[1:]), "f")
     np.save(release / "x.npy", x)
     with (
-        in_thread(BUNDLE, token=TOKEN, max_body=400_000) as single,
+        in_thread(BUNDLE, token=TOKEN, max_body=50_000) as single,
         in_thread({"a": bundle, "b": BUNDLE}, token=TOKEN) as several,
     ):
         urls = single.url, f"{several.url}/models/b"
