@@ -1,4 +1,4 @@
-"""The errors of this package. Each is also the builtin that a caller would expect."""
+"""The errors and warnings of this package. Each error is also the builtin that one would expect."""
 
 
 class PcmmError(Exception):
@@ -27,3 +27,11 @@ class UnsupportedError(PcmmError, NotImplementedError):
 
 class ServerError(PcmmError, ConnectionError):
     """A server could not be reached, refused a request, or gave a reply that does not fit."""
+
+
+class AccuracyWarning(UserWarning):
+    """Rounding has drowned a layer's result, so that the model's outputs may be far off."""
+
+
+class PrivacyWarning(UserWarning):
+    """What was asked for shows another party more than it may seem to."""

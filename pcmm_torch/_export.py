@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ._bundle.folder import check_destination
 from ._bundle.selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only
 from ._bundle.writing import Cut, write_bundle
+from ._client.balancing import Balance
 from ._client.link import Link
 from ._io.atomic import StrPath
 from ._io.extras import loaded_torch
@@ -25,6 +26,7 @@ def export(
     activation_bits: Bits = DEFAULT_ACTIVATION_BITS,
     only: Only = None,
     exclude: Only = None,
+    balance: Balance = "auto",
     method: str = "auto",
     overwrite: bool = False,
     commit: bool = False,
@@ -40,9 +42,9 @@ def export(
     Args:
         model: The result of `convert`, or an ONNX model or the path of one.
         path: The bundle's folder, by custom named `*.pcmm`.
-        weight_bits, activation_bits, only, exclude, method: As in `convert`, for a model that is
-            not converted yet. Layers have the names of their nodes, and a function for `only` or
-            `exclude` is given a name and a node.
+        weight_bits, activation_bits, only, exclude, balance, method: As in `convert`, for a model
+            that is not converted yet. Layers have the names of their nodes, and a function for
+            `only` or `exclude` is given a name and a node.
         overwrite: Replace a bundle that is at `path`. Nothing else is ever replaced.
         commit: Put commitments to the weights in the client half, for `load(verify=True)`. They
             give away the weights of a layer that has few outputs.
@@ -54,6 +56,7 @@ def export(
     rounding = {
         "weight_bits": (weight_bits, DEFAULT_WEIGHT_BITS),
         "activation_bits": (activation_bits, DEFAULT_ACTIVATION_BITS),
+        "balance": (balance, "auto"),
         "method": (method, "auto"),
     }
     if not isinstance(commit, bool):

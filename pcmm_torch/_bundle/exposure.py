@@ -8,6 +8,7 @@ import numpy as np
 
 from .._plan.geometry import Array
 from .._plan.matrix import row_blocks
+from .._plan.quantize import balanced
 from .writing import WholeLayer
 
 _HALF_A_STEP = 0.501
@@ -23,9 +24,7 @@ def find_exposed(
     """
     by_size = defaultdict(list)
     for layers in weights:
-        by_size[sum(math.prod(layer.kernel.geometry.weight_shape) for layer in layers)].append(
-            layers
-        )
+        by_size[sum(math.prod(layer.geometry.weight_shape) for layer in layers)].append(layers)
     exposed: dict[str, str] = {}
     for name, array in tensors:
         for layers in by_size.get(array.size, ()):
@@ -36,12 +35,13 @@ def find_exposed(
 
 
 def _rounds_to(values: Array, layer: WholeLayer) -> bool:
-    geometry = layer.kernel.geometry
-    rows = geometry.by_output(values.reshape(geometry.weight_shape))
-    integers = geometry.by_output(layer.kernel.weights)
+    geometry, kernel = layer.geometry, layer.kernel
+    weight = balanced(geometry, values.reshape(geometry.weight_shape), layer.extras.get("balance"))
+    rows = geometry.by_output(weight)
+    integers = layer.weight_limbs.join(kernel.geometry.by_output(kernel.weights))
     blocks = (slice(1), *row_blocks(*rows.shape))  # most differ in the first row
     with np.errstate(all="ignore"):
-        return layer.kernel.gain > 0 and all(
+        return kernel.gain > 0 and all(
             np.abs(rows[block] / layer.scale[block, None] - integers[block]).max() <= _HALF_A_STEP
             for block in blocks
         )

@@ -15,9 +15,14 @@ Bits = int | Mapping[str, int]
 Names = Sequence[str]
 """All the names of one layer. It has several if a model holds it in several places."""
 
-DEFAULT_WEIGHT_BITS = 8
-DEFAULT_ACTIVATION_BITS = 12
-_MOST_BITS = {"weight_bits": 16, "activation_bits": 32}
+
+class Unset(int):
+    """Bits that the user has not set, so that a layer which needs more may have more."""
+
+
+DEFAULT_WEIGHT_BITS: int = Unset(8)
+DEFAULT_ACTIVATION_BITS: int = Unset(12)
+MOST_BITS = {"weight_bits": 24, "activation_bits": 32}
 
 
 def _matches(pattern: str, names: Names) -> bool:
@@ -99,7 +104,9 @@ def bits_for(option: str, bits: Bits, layers: Sequence[Names], *, default: int) 
     Of several matching patterns the most specific wins: the layer's own name, then the one with
     the most literal characters, then the later. A layer that none matches has `default`.
     """
-    most = _MOST_BITS[option]
+    most = MOST_BITS[option]
+    if isinstance(bits, Unset):
+        return [bits] * len(layers)
     if not isinstance(bits, Mapping):
         return [check_integer(option, bits, 2, most)] * len(layers)
     _check_patterns(f"{option}=", bits, layers)

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from .._io.container import Arrays, Container, write_container
 from .._io.record import Record
-from .writing import WholeLayer
+from .writing import CLIENT_VERSION, WholeLayer, client_version
 
 FORMAT = "pcmm.client"
-VERSION = 1
 
 _LAYER_ARRAY = re.compile(r"\.(\w+)\.([0-9]+)")  # no tensor of a model begins with a dot
 
@@ -28,13 +27,14 @@ def write_torch_half(
         for kind, array in {"scales": layer.scale, **layer.extras}.items()
     }
     fields = {"model": json.dumps(description, separators=(",", ":"))}
-    write_container(path, FORMAT, VERSION, fields, {**tensors, **arrays})
+    version = client_version(layer.extras for layer in layers)
+    write_container(path, FORMAT, version, fields, {**tensors, **arrays})
 
 
 class TorchHalf(Container):
     def __init__(self, data: bytes) -> None:
         super().__init__(data, "the client half")
-        self.expect(FORMAT, VERSION)
+        self.expect(FORMAT, CLIENT_VERSION)
         self.description = Record.parse(self.text("model"), self.origin)
 
     def layer_arrays(self, layers: Iterable[str]) -> dict[str, dict[str, NDArray[Any]]]:

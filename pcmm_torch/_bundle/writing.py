@@ -1,6 +1,6 @@
 """Writes a bundle, whichever kind of model it was cut from."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -10,17 +10,23 @@ from .._elgamal.points import MAX_BOUND
 from .._io.atomic import StrPath, write_atomically
 from .._io.limits import check_limit, power_of_two
 from .._io.plain import Floats
-from .._plan.geometry import Array
+from .._plan.geometry import Array, Geometry
 from .._plan.kernel import Kernel
+from .._plan.limbs import WHOLE, Limbs
 from .._plan.matrix import Matrix
 from .._scheme.scheme import EC_ELGAMAL, SCHEMES
 from .folder import describe_half, drafting
 from .manifest import CLIENT_NAMES, MANIFEST_NAME, SERVER_NAME, LayerFacts, Manifest
 from .server_half import write_plans
 
+CLIENT_VERSION = 2
+
 
 class WholeLayer(NamedTuple):
-    """A layer before it is shared out: the server's integers, and the client's scales."""
+    """A layer before it is shared out: the server's integers, and the client's scales.
+
+    With limbs, `kernel` and `input_bound` are those of the limbs, as the server knows no others.
+    """
 
     name: str
     kernel: Kernel
@@ -30,6 +36,19 @@ class WholeLayer(NamedTuple):
     input_bound: int
     extras: Mapping[str, Array] = MappingProxyType({})
     """Other arrays for the client half, by kind. A client ignores the kinds it does not know."""
+
+    @property
+    def weight_limbs(self) -> Limbs:
+        return Limbs(*self.extras["limbs"][:2].tolist()) if "limbs" in self.extras else WHOLE
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.weight_limbs.narrowed(self.kernel.geometry)
+
+
+def client_version(extras: Iterable[Collection[str]]) -> int:
+    """For a client half whose layers have these kinds of array. Version 1 would ignore two."""
+    return CLIENT_VERSION if any({"balance", "limbs"} & {*kinds} for kinds in extras) else 1
 
 
 class Cut(NamedTuple):

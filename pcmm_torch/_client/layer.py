@@ -1,9 +1,11 @@
 """The key holder's side of one layer, which needs no weights: batch, round, ask and rescale."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,17 +15,22 @@ from .._bundle.writing import WholeLayer
 from .._display.progress import forward_pass
 from .._display.terminal import inert
 from .._elgamal.commitment import commit
-from .._elgamal.compact import POINT_BYTES
-from .._errors import FormatError, RangeError, UnsupportedError
+from .._errors import RangeError
 from .._io.limits import check_shape
-from .._io.plain import Floats
-from .._io.record import REMEDY
+from .._io.plain import Floats, Integers
 from .._plan.geometry import Array
+from .._plan.limbs import WHOLE, Limbs, join_products
+from .._plan.quantize import group_count
 from .link import Link
-from .product import Layer, Product, rehearsal
+from .noise import Noise, Tally, noise_of, warn_once
+from .product import Layer, rehearsal
+from .spoiled import outputs_reached
+from .stored import read_fields, stored_arrays
 
 REQUEST_VALUES = 2**20
 """The most ciphertexts in a request or its reply, unless one sample alone has more."""
+
+_Multiply = Callable[[Integers], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +38,7 @@ class ClientLayer(Layer):
     """A layer whose integer weights are behind `link`.
 
     `scale` holds each output's weight scale. Its inputs are integers within ±`input_bound`.
+    `geometry` is the model's, but `gain` is that of the weights' limbs, which the server holds.
     """
 
     scale: Floats = field(repr=False)
@@ -38,9 +46,18 @@ class ClientLayer(Layer):
     activation_bits: int
     input_bound: int
     link: Link = field(repr=False)
+    _: KW_ONLY
+    balance: Floats | None = field(default=None, repr=False)
+    """What each input feature is multiplied by before it is rounded."""
+    weight_limbs: Limbs = WHOLE
+    input_limbs: Limbs = WHOLE
+    regrouped: bool = False
+    """Whether the weights were quantized by groups, and have been rounded again by outputs."""
+    noise_share: float = 1.0
+    """Of the usual variance of rounding. It is less where many weights are exact."""
 
     def __post_init__(self) -> None:
-        if (bound := self.gain * self.input_bound) > self.link.max_bound:
+        if (bound := self.gain * self.request_bound) > self.link.max_bound:
             excess = math.ceil(math.log2(bound / self.link.max_bound))
             raise RangeError(
                 f"layer '{inert(self.name)}' could give integers up to {bound}, and the key "
@@ -51,36 +68,41 @@ class ClientLayer(Layer):
     @classmethod
     def of(cls, facts: LayerFacts, arrays: Mapping[str, Array], link: Link) -> Self:
         """A bundle's layer, from its manifest and its arrays in the client half."""
-        geometry, subject = facts.geometry, f"layer '{inert(facts.name, limit=200)}'"
-
-        def stored(kind: str, dtype: str, *shape: int) -> Array:
-            array = arrays.get(kind, np.empty(0))
-            if array.dtype != dtype or array.shape != shape or not np.isfinite(array).all():
-                raise FormatError(
-                    f"the client half's {kind} for {subject} are not "
-                    f"{' × '.join(map(str, shape))} finite {dtype} values. {REMEDY}"
-                )
-            return array
-
-        commitments = None
-        if link.compact is not None and link.compact.verify:
-            if "commitments" not in arrays:
-                raise UnsupportedError(
-                    f"verify=True needs commitments, and the bundle has none for {subject}. Ask "
-                    "its owner to export it with commit=True (--commit)."
-                )
-            channels = math.prod(geometry.set_up_shape(1))
-            commitments = stored("commitments", "uint8", channels, geometry.taps, POINT_BYTES)
-        scale = stored("scales", "float64", geometry.channel_shape[0])
-        bits = facts.weight_bits, facts.activation_bits, facts.input_bound
-        return cls(facts.name, geometry, facts.gain, scale, *bits, link, commitments=commitments)
+        return cls(link=link, **read_fields(facts, arrays, link))
 
     def whole(self, *, committed: bool = False) -> WholeLayer:
         """With its weights, which must be at hand."""
-        kernel = self.link.kernels[self.name]
-        extras = {"commitments": commit(kernel)} if committed else {}
-        bits = self.weight_bits, self.activation_bits, self.input_bound
+        kernel, extras = self.link.kernels[self.name], stored_arrays(vars(self))
+        extras |= {"commitments": commit(kernel)} if committed else {}
+        bits = self.weight_bits, self.activation_bits, self.request_bound
         return WholeLayer(self.name, kernel, self.scale, *bits, extras)
+
+    @functools.cached_property
+    def request_bound(self) -> int:
+        return self.input_limbs.bound(self.input_bound)
+
+    @property
+    def served(self) -> Layer:
+        """The layer as the server knows it, with an output for each limb of the weights."""
+        return self if self.weight_limbs.count == 1 else self._widened
+
+    @functools.cached_property
+    def _widened(self) -> Layer:
+        geometry = self.weight_limbs.widened(self.geometry)
+        return Layer(self.name, geometry, self.gain, commitments=self.commitments)
+
+    @functools.cached_property
+    def _steps(self) -> Floats:
+        return self.scale.reshape(self.geometry.channel_shape) / self.input_bound
+
+    @functools.cached_property
+    def _noise(self) -> Noise:
+        bits = self.weight_bits, self.activation_bits
+        return noise_of(self.geometry, self.scale, *bits, self.input_bound, self.noise_share)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields alone. What the layer has tallied of its inputs stays in memory."""
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
 
     def __call__(self, x: Array, bias: Array | None = None, dtype: DTypeLike = np.float64) -> Array:
         """The layer's output for real numbers, which are rounded sample by sample."""
@@ -95,7 +117,7 @@ class ClientLayer(Layer):
         x: Array,
         bias: Array | None,
         dtype: DTypeLike,
-        run: Callable[[Product, Floats], Floats],
+        run: Callable[[_Multiply, Floats, Array | None], Floats],
     ) -> Array:
         """Apply `run` to the samples of `x`, few enough at a time to keep memory in bounds."""
         try:
@@ -104,44 +126,87 @@ class ClientLayer(Layer):
             raise ValueError(f"layer '{inert(self.name)}': {error}") from None
         if not y.size:
             return y
-        dims = self.geometry.sample_dims
+        dims, served, limbs = self.geometry.sample_dims, self.served, self.input_limbs.count
         samples, results = x.reshape(-1, *x.shape[-dims:]), y.reshape(-1, *y.shape[-dims:])
         if bias is not None:
             bias = bias.reshape(self.geometry.channel_shape)
-        if (
-            values := max(x.size, y.size) // len(samples)
-        ) > REQUEST_VALUES and not self.link.simulate:
+        values = max(x.size, y.size * self.weight_limbs.count) // len(samples)
+        if values > REQUEST_VALUES and not self.link.simulate:
             check_shape((values,), "one sample, flat,")
+        most, total = max(REQUEST_VALUES // values, 1), len(samples) * limbs
 
-        def ask(part: slice) -> None:
-            progress.begin(self.name, part.start / len(samples), part.stop / len(samples))
-            result = run(product, samples[part].astype(np.float64))
-            results[part] = result if bias is None else result + bias
+        def multiply(integers: Integers) -> Array:
+            whole = limbs == 1 and served is self
+            columns, replies = integers if whole else self.input_limbs.split(integers), []
 
-        with forward_pass(1) as progress, np.errstate(over="ignore", under="ignore"):
-            product = self.link.product_for(self, samples.shape)
-            self.link.in_requests(self, samples.shape, max(REQUEST_VALUES // values, 1), ask)
+            def ask(part: slice) -> None:
+                done = first * limbs
+                progress.begin(self.name, (done + part.start) / total, (done + part.stop) / total)
+                replies.append(product(served, columns[part], self.request_bound))
+
+            self.link.in_requests(served, columns.shape, most, ask)
+            parts = replies[0] if len(replies) == 1 else np.concatenate(replies)
+            return parts if whole else join_products(parts, self.input_limbs, self.weight_limbs)
+
+        with forward_pass(1) as progress, np.errstate(all="ignore"):
+            product = self.link.product_for(served, (total, *samples.shape[1:]))
+            for first in range(0, len(samples), step := max(most // limbs, 1)):
+                part = slice(first, first + step)
+                results[part] = run(multiply, samples[part].astype(np.float64), bias)
             progress(1, 1)
         if (observer := rehearsal.get()) is not None:
             observer.observe(self, x, y, bias)
         return y
 
-    def _rounded(self, product: Product, samples: Floats) -> Floats:
-        # Each sample has its own scale, which stays here. The server gets `input_bound` alone.
-        peaks = np.abs(samples).max(tuple(range(1, samples.ndim)), keepdims=True)
-        if not np.isfinite(peaks).all():
-            raise RangeError(
-                f"the input of layer '{inert(self.name)}' holds "
-                f"{samples[~np.isfinite(samples)][0]}, which cannot be encrypted. Check the "
-                "model's input, and the steps before this layer for an overflow."
-            )
+    def _rounded(self, multiply: _Multiply, samples: Floats, bias: Array | None) -> Floats:
+        """Each sample has its own scale, which stays here. The server gets one public bound."""
+        count, groups, spoiled = len(samples), 1, None
+        if self.balance is not None:
+            samples *= self.balance.reshape(-1, *(1,) * (samples.ndim - 2))
+            groups = group_count(self.geometry)  # no factor relates one group to another
+        flat = samples.reshape(count, groups, -1)
+        peaks = np.abs(flat).max(2, keepdims=True)
+        if not peaks.max() < math.inf:  # zeros are sent in their place, like any other value
+            spoiled = ~np.isfinite(flat)
+            flat[spoiled] = 0
+            peaks = np.abs(flat).max(2, keepdims=True)
         peaks[peaks == 0] = 1
-        integers = np.rint(samples / peaks * self.input_bound).astype(np.int64)
-        steps = self.scale.reshape(self.geometry.channel_shape) / self.input_bound
-        result: Floats = product(self, integers, self.input_bound) * steps * peaks
+        lost = flat / peaks * self.input_bound
+        integers = np.rint(lost)
+        result: Floats = multiply(integers.astype(np.int64).reshape(samples.shape)) * self._steps
+        shape, result = result.shape, result.reshape(count, groups, -1)
+        result *= peaks
+        result = result.reshape(shape)
+        if bias is not None:
+            result += bias
+        lost -= integers
+        lost *= peaks
+        self._listen(flat, lost, result)
+        if spoiled is not None:
+            result[outputs_reached(self.geometry, spoiled.reshape(samples.shape))] = math.nan
         return result
 
-    def _unrounded(self, product: Product, samples: Floats) -> Floats:
+    def _listen(self, samples: Floats, lost: Floats, result: Floats) -> None:
+        """Estimate the noise in `result`, and have a warning follow the pass if it is too much.
+
+        A few values may be small by chance, so they are judged with those of the last calls.
+        """
+        by_input, by_loss, limit, tally = self._noise
+        if (groups := len(by_input)) == 1:
+            noise = by_input[0] * np.vdot(samples, samples) + by_loss[0] * np.vdot(lost, lost)
+        else:
+            pairs = np.stack([samples, lost]).reshape(2, len(samples), groups, -1)
+            noise = np.vdot([by_input, by_loss], np.einsum("angi,angi->ag", pairs, pairs))
+        noise, signal = float(noise) * result.size / samples.size, float(np.vdot(result, result))
+        if not noise + signal < math.inf or rehearsal.get() is not None:
+            return
+        kept = max(1 - result.size / Tally.MEMORY, 0)
+        tally.noise, tally.signal = tally.noise * kept + noise, tally.signal * kept + signal
+        tally.count = tally.count * kept + result.size
+        if tally.noise > tally.signal * limit * (1 + Tally.DOUBT / tally.count):
+            warn_once(self.link, self.name, self.balance is not None)
+
+    def _unrounded(self, multiply: _Multiply, samples: Floats, bias: Array | None) -> Floats:
         integers, bound = np.rint(samples), self.input_bound
         if not (within := np.abs(integers) <= bound).all():
             raise RangeError(
@@ -150,4 +215,4 @@ class ClientLayer(Layer):
                 "activation_bits."
             )
         steps = self.scale.reshape(self.geometry.channel_shape)
-        return product(self, integers.astype(np.int64), bound) * steps
+        return multiply(integers.astype(np.int64)) * steps

@@ -78,6 +78,7 @@ class Pass:
 
     def __init__(self, layers: int) -> None:
         self.bar = ProgressBar("Forward pass", layers)
+        self.afterwards: list[Callable[[], None]] = []  # what must wait for the last request
         self._layers = layers
         self._seen: set[str] = set()
         self._start = self._length = 0.0
@@ -108,6 +109,8 @@ def end_pass() -> None:
     if (running := current_pass.get()) is not None:
         running.bar.close()
         current_pass.set(None)
+        for step in running.afterwards:
+            step()
 
 
 @contextlib.contextmanager

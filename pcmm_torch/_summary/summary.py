@@ -3,8 +3,8 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from .._bundle.manifest import COMPILING_COLUMNS
 from .._client.layer import ClientLayer
-from .._client.product import rehearsal
+from .._client.product import Layer, rehearsal
 from .._client.rounding import float_weight
 from .._client.set_up import calls_to_repay, cheapest_set_up
 from .._convert.surgery import client_layers, plain_parts, uncompiled
@@ -49,12 +49,14 @@ class _Use:
 
 
 class _Rehearsal:
-    def __init__(self) -> None:
+    def __init__(self, layers: Iterable[ClientLayer]) -> None:
+        self._owners = {layer.served: layer for layer in layers}
         self.uses: defaultdict[ClientLayer, _Use] = defaultdict(_Use)
         self.plain = PlainWork()
         self.unknown: set[str] = set()
 
-    def __call__(self, layer: ClientLayer, integers: Integers, bound: int) -> Integers:
+    def __call__(self, served: Layer, integers: Integers, bound: int) -> Integers:
+        layer = self._owners.get(served) or cast(ClientLayer, served)
         if layer.name not in layer.link.kernels:
             raise UnsupportedError(
                 f"summary simulates the model, but only the evaluator has the weights of layer "
@@ -62,7 +64,7 @@ class _Rehearsal:
                 "folder with both halves."
             )
         self.uses[layer].requests.append((integers.shape, bound))
-        return layer.link.simulated(layer, integers, bound)
+        return layer.link.simulated(served, integers, bound)
 
     def count_plain(self, macs: int) -> None:
         self.plain.macs += macs
@@ -99,7 +101,7 @@ def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
     if not inputs and not kwargs:
         return describe(layers, plain_parts(private))
 
-    observer = _Rehearsal()
+    observer = _Rehearsal(layers)
     token = rehearsal.set(observer)
     try:
         with torch.no_grad(), observer.plain.counting():
@@ -132,11 +134,13 @@ def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) ->
     """None unless all the layers that ran can be compact."""
     set_ups = []
     for layer in layers:
-        if layer.link.compact is None or not (plan := cheapest_set_up(layer.geometry, layer.gain)):
+        geometry = layer.served.geometry
+        if layer.link.compact is None or not (plan := cheapest_set_up(geometry, layer.gain)):
             return None
-        geometry, shape = layer.geometry, layer.geometry.set_up_shape(plan.limbs)
+        shape = geometry.set_up_shape(plan.limbs)
         columns = plan.limbs + COMPILING_COLUMNS * (geometry.taps > 1)
-        additions = columns * math.prod(geometry.weight_shape) * layer.weight_bits // 7
+        bits = layer.weight_limbs.bits or layer.weight_bits
+        additions = columns * math.prod(geometry.weight_shape) * bits // 7
         outputs = math.prod(geometry.for_request(shape).output_shape(shape))
         bound = layer.gain << (plan.limb_bits - 1)
         set_ups.append(Request(math.prod(shape), outputs, bound, additions, plan.limbs, 0))
@@ -156,7 +160,7 @@ def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) ->
 
 
 def _costed(layer: ClientLayer, use: _Use) -> tuple[LayerReport, list[Request]]:
-    geometry, matrix = layer.geometry, layer.link.kernels[layer.name].matrix.planned()
+    geometry, matrix = layer.served.geometry, layer.link.kernels[layer.name].matrix.planned()
     kernel = Kernel.from_matrix(geometry, matrix)
     requests = [
         Request(
@@ -174,7 +178,7 @@ def _costed(layer: ClientLayer, use: _Use) -> tuple[LayerReport, list[Request]]:
         layer_report(layer, matrix),
         additions=sum(request.additions for request in requests),
         input_shape=use.shape,
-        output_shape=geometry.output_shape(use.shape),
+        output_shape=layer.geometry.output_shape(use.shape),
         rounds=len(requests),
         bytes_sent=size * sum(request.inputs for request in requests),
         bytes_received=size * sum(request.outputs for request in requests),

@@ -1,6 +1,7 @@
 """`convert` on models as people have them, and its options."""
 
 import copy
+import dataclasses
 import pickle
 import threading
 
@@ -273,7 +274,7 @@ def test_the_most_specific_pattern_sets_the_bits(order):
         ({"only": lambda name, module: False}, ValueError, "chooses none"),
         ({"only": nn.Linear}, TypeError, "only= takes"),
         ({"only": [nn.Linear]}, TypeError, "only= takes"),
-        ({"weight_bits": 17}, ValueError, "weight_bits.*17"),
+        ({"weight_bits": 25}, ValueError, "weight_bits.*25"),
         ({"weight_bits": {"tail": 4}}, ValueError, "'tail'"),
         ({"activation_bits": {"head": 1}}, ValueError, r"activation_bits\['head'\]"),
         ({"activation_bits": 8.0}, TypeError, "activation_bits"),
@@ -341,7 +342,7 @@ def test_what_cannot_be_converted_is_refused(make, error, message):
 def weightless_layers(private):
     layers = client_layers(private)
     link = Link(transport=layers[0].link.transport)
-    return [type(layer)(**vars(layer) | {"link": link}) for layer in layers]
+    return [dataclasses.replace(layer, link=link) for layer in layers]
 
 
 def test_weightless_layers_go_into_a_skeleton_on_the_meta_device():

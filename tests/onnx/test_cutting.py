@@ -222,9 +222,9 @@ def test_a_bad_model_gets_one_line_and_leaves_nothing(bundle, capfd, body, weigh
     ("options", "message"),
     [
         ({"only": ["frist"]}, "matches no .* 'first'"),
-        ({"weight_bits": 1}, "from 2 to 16"),
+        ({"weight_bits": 1}, "from 2 to 24"),
         ({"method": "fast"}, "method must be"),
-        ({"weight_bits": 16, "activation_bits": 32}, "Lower its weight_bits"),
+        ({"activation_bits": 33}, "from 2 to 32"),
     ],
 )
 def test_bad_options_are_refused(bundle, options, message):

@@ -88,7 +88,7 @@ def test_zero_points_for_each_row_and_column_are_exact(check, left):
     )
 
 
-def test_integers_too_wide_to_decrypt_are_refused(bundle):
+def test_integers_too_wide_to_decrypt_at_once_go_as_limbs(check):
     model = parse(
         """(int16[1, 2000] x) => (float[1, 1] y) {
             a = DequantizeLinear(x, step)
@@ -97,8 +97,7 @@ def test_integers_too_wide_to_decrypt_are_refused(bundle):
         }""",
         21, w=integers(np.int16, 2000, 1), step=STEP,
     )  # fmt: skip
-    with pytest.raises(pcmm.RangeError, match=r"own integers.*fewer bits"):
-        pcmm.export(model, bundle)
+    check(model, integers(np.int16, 1, 2000), tolerance=1e-5)
 
 
 class Calibration(quantization.CalibrationDataReader):

@@ -66,7 +66,7 @@ def check_no_nan(build: Builder) -> None:
 
 def copied(model: ModelProto, layers: Sequence[WholeLayer]) -> dict[str, str]:
     """The client's tensor for each layer whose weights it is a copy of."""
-    sizes = {math.prod(layer.kernel.geometry.weight_shape) for layer in layers}
+    sizes = {math.prod(layer.geometry.weight_shape) for layer in layers}
     alike = (t for t in all_tensors(model) if t.data_type in FLOATS and _size(t) in sizes)
     copies = ((t.name, to_array(t).astype(np.float64)) for t in alike if _size(t) > 1)
     return find_exposed(([layer] for layer in layers), copies)

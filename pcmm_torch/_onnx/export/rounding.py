@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from ..._bundle.selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, bits_for
+from ..._client.balancing import Balance, check_balance
 from ..._client.layer import ClientLayer
 from ..._client.link import Link
-from ..._client.rounding import largest_integer, round_layer
+from ..._client.rounding import integer_layer, is_for_tables, round_layer
 from ..._display.progress import ProgressBar
-from ..._errors import RangeError
-from ..._io.plain import Floats, describe_integer
+from ..._io.plain import Floats
 from ..._plan.geometry import Array, Geometry
-from ..._plan.kernel import Kernel
 from ..._plan.matrix import check_method
-from ..graphs import named
+from ..._plan.quantize import largest_integer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,52 +47,43 @@ def round_layers(
     *,
     weight_bits: Bits = DEFAULT_WEIGHT_BITS,
     activation_bits: Bits = DEFAULT_ACTIVATION_BITS,
+    balance: Balance = "auto",
     method: str = "auto",
 ) -> list[ClientLayer]:
     """A pattern of bits may name a layer, its node, or one of the nodes that were `left_out`."""
     check_method(method)
+    check_balance(balance)
     names = [(layer.name, layer.node) for layer in layers] + [(node, node) for node in left_out]
     for_weights = bits_for("weight_bits", weight_bits, names, default=DEFAULT_WEIGHT_BITS)
     for_inputs = bits_for(
         "activation_bits", activation_bits, names, default=DEFAULT_ACTIVATION_BITS
     )
+    floats = ((layer.geometry, layer.weights) for layer in layers if layer.scale is None)
+    options = {"balance": balance, "for_tables": is_for_tables(floats, balance)}
     rounded: list[ClientLayer] = []
     twins: dict[object, str] = {}
     with ProgressBar("Rounding", len(layers), unit="layers") as bar:
-        for layer, *bits in zip(layers, for_weights, for_inputs, strict=False):
-            bar.note(layer.name)
-            rounded.append(_rounded(layer, link, bits[0], layer.input_bits or bits[1], method))
-            twin = twins.setdefault((id(layer.weights), layer.geometry, bits[0]), layer.name)
+        for draft, *bits in zip(layers, for_weights, for_inputs, strict=False):
+            bar.note(draft.name)
+            rounded.append(layer := _rounded(draft, link, bits, method, options))
+            integers = layer.weight_bits, layer.weight_limbs, layer.balance is None
+            twin = twins.setdefault((id(draft.weights), layer.geometry, integers), layer.name)
             link.kernels[layer.name] = link.kernels[twin]  # tied weights get one plan
-            if twin in link.residuals:
-                link.residuals[layer.name] = link.residuals[twin]
+            link.residuals[layer.name] = link.residuals[twin]
             bar.advance()
     return rounded
 
 
 def _rounded(
-    layer: DraftLayer, link: Link, weight_bits: int, activation_bits: int, method: str
+    layer: DraftLayer, link: Link, bits: Sequence[int], method: str, for_floats: dict[str, Any]
 ) -> ClientLayer:
-    name, geometry = layer.name, layer.geometry
-    bound = 2**layer.input_bits - 1 if layer.input_bits else largest_integer(activation_bits)
-    if layer.scale is None:
-        return round_layer(
-            name,
-            geometry,
-            layer.weights,
-            link,
-            weight_bits=weight_bits,
-            activation_bits=activation_bits,
-            method=method,
-            input_bound=bound,
-        )
-    kernel = link.kernels[name] = Kernel(geometry, layer.weights, method)
-    if (largest := kernel.gain * bound) > link.max_bound:
-        raise RangeError(
-            f"layer {named(name)} keeps the model's own integers, which could give results up "
-            f"to {describe_integer(largest)}, and a key decrypts up to "
-            f"{describe_integer(link.max_bound)}. Quantize the model to fewer bits, lower "
-            "activation_bits, or name the layer in exclude=."
-        )
-    bits = layer.weight_bits, activation_bits
-    return ClientLayer(name, geometry, kernel.gain, layer.scale, *bits, bound, link)
+    options: dict[str, Any] = {"activation_bits": layer.input_bits or bits[1], "method": method}
+    if layer.exact:
+        own = layer.input_bits
+        options["input_bound"] = 2**own - 1 if own else largest_integer(bits[1])
+        options["activation_bits"] = int(options["activation_bits"])
+    parts = layer.name, layer.geometry, layer.weights
+    if layer.scale is not None:
+        return integer_layer(*parts, layer.scale, link, weight_bits=layer.weight_bits, **options)
+    options |= for_floats
+    return round_layer(*parts, link, weight_bits=bits[0], regrouped=layer.regrouped, **options)

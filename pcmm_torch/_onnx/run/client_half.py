@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import ModelProto, ValueInfoProto, numpy_helper
 
-from ..._bundle.writing import WholeLayer
+from ..._bundle.writing import CLIENT_VERSION, WholeLayer, client_version
 from ..._errors import FormatError
 from ..._io.record import REMEDY, Record
 from ..._plan.geometry import Array, Geometry
@@ -25,7 +25,6 @@ from .ports import Port
 from .stages import Stages
 
 _KEY = "pcmm.client"
-_VERSION = 2
 _ORIGIN = "the client half"
 
 
@@ -71,7 +70,7 @@ class ClientHalf:
             raise FormatError(f"{_ORIGIN} has the custom operator {custom}, {risk}")
         metadata = Record({entry.key: entry.value for entry in model.metadata_props}, _ORIGIN)
         description = Record.parse(metadata.get(_KEY, str), f"the metadata of {_ORIGIN}")
-        description.check_version(_KEY, _VERSION)
+        description.check_version(_KEY, CLIENT_VERSION)
         return cls(model, description)
 
     def ports(self) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
@@ -106,6 +105,8 @@ class ClientHalf:
             if layer.extras:
                 stored = {kind: store(array) for kind, array in layer.extras.items()}
                 fields.setdefault("extras", {})[layer.name] = stored
+        extras = fields.get("extras", {}).values()
+        fields["version"] = max(fields["version"], client_version(extras))
         entry = next(entry for entry in self.model.metadata_props if entry.key == _KEY)
         entry.value = json.dumps(fields, separators=(",", ":"))
         return serialized(self.model)
