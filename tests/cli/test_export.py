@@ -85,7 +85,7 @@ def external(location):
         (lambda: external("../outside"), "outside"),
         (lambda: small_models.flat([1, 2], w=np.full((2, 3), np.nan, "f4")), "nan"),
         (lambda: small_models.flat([1, 2]) or "m.onnx --only nothing", "nothing"),
-        (lambda: "m.onnx --bits 1", "from 2 to 16"),
+        (lambda: "m.onnx --bits 1", "from 2 to 24"),
     ],
     ids=["not onnx", "missing", "no side file", "side file outside", "nan", "no match", "bits"],
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..._display.terminal import format_bytes
 from .. import _arguments
+from .._legend_options import add_legend_options, legend_keywords
 from .._report import format_lines
 
 SUMMARY = "make a bundle from an ONNX model"
@@ -19,23 +20,29 @@ pcmm export net.onnx -o net.pcmm --bits 4 --activation-bits 8 --force
 pcmm export net.onnx -o head.pcmm --only '/classifier/*' --json
 """
 
+_BALANCE = {"auto": "auto", "on": True, "off": False}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx", help="the model")
     _arguments.add_output(parser, "BUNDLE", "the folder to make")
     parser.add_argument(
         "--bits",
-        type=_arguments.bits,
-        default=8,
+        type=_arguments.whole_number(2, 24),
         metavar="T",
-        help="bits to a weight, from 2 to 16 (default: 8)",
+        help="bits to a weight, from 2 to 24 (default: 8, or more for a small balanced layer)",
     )
     parser.add_argument(
         "--activation-bits",
-        type=_arguments.bits,
-        default=12,
+        type=_arguments.whole_number(2, 32),
         metavar="B",
-        help="bits to an activation, from 2 to 16 (default: 12)",
+        help="bits to an activation, from 2 to 32 (default: 12, or more likewise)",
+    )
+    parser.add_argument(
+        "--balance",
+        choices=_BALANCE,
+        default="auto",
+        help="even out features that come in different units (default: auto, where needed)",
     )
     _arguments.add_method(parser)
     parser.add_argument(
@@ -45,12 +52,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="encrypt only the nodes whose names match; may be repeated (default: all)",
     )
     parser.add_argument(
+        "--exclude",
+        action="append",
+        metavar="GLOB",
+        help="leave the nodes whose names match with the client; may be repeated",
+    )
+    parser.add_argument(
         "--commit",
         action="store_true",
         help="commit to the weights, so that a client can check every result with --verify",
     )
     parser.add_argument("--force", action="store_true", help="replace a bundle that exists")
     _arguments.add_json(parser)
+    add_legend_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -59,14 +73,17 @@ def run(options: argparse.Namespace) -> None:
     from ..._bundle.folder import read_manifest
     from ..._export import export
 
+    bits = {"weight_bits": options.bits, "activation_bits": options.activation_bits}
     report = export(
         options.model,
         options.output,
-        weight_bits=options.bits,
-        activation_bits=options.activation_bits,
+        **{name: value for name, value in bits.items() if value is not None},
         only=options.only,
+        exclude=options.exclude,
+        balance=_BALANCE[options.balance],
         method=options.method,
         overwrite=options.force,
+        **legend_keywords(options),
         commit=options.commit,
     )
     manifest = read_manifest(options.output)
