@@ -1,6 +1,8 @@
 import pytest
 
 import pcmm_torch as pcmm
+from pcmm_torch._client.link import Link
+from pcmm_torch._convert.onnx_module import convert_onnx
 from tests.onnx.models import arrays, assert_close, reference, session
 
 
@@ -28,5 +30,19 @@ def check(bundle, key):
         assert_close(got, arrays(pcmm.load(bundle, simulate=True)(*inputs)), 0)
         assert_close(got, expected or reference(session(model), *inputs), tolerance)
         return report
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def simulated(key):
+    """Converts a model at many bits, and holds its simulation to onnxruntime. Returns it."""
+
+    def run(model, *inputs, expected=None, tolerance=1e-3, **options):
+        options = {"weight_bits": 15, "activation_bits": 15} | options
+        private = convert_onnx(model, Link(key=key, simulate=True), **options)
+        expected = expected or reference(session(model), *inputs)
+        assert_close(arrays(private(*inputs)), expected, tolerance)
+        return private
 
     return run

@@ -1,5 +1,7 @@
 """Small ONNX models from text, and onnxruntime as their oracle."""
 
+import json
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -65,3 +67,14 @@ def assert_close(got, expected, tolerance):
             assert distance(np.nan_to_num(ours), np.nan_to_num(theirs)) <= tolerance
         else:
             np.testing.assert_array_equal(ours, theirs)
+
+
+def client_holds(bundle, weights):
+    """Whether any one of the weights, an array or a tensor, is in the client half's bytes."""
+    array = numpy_helper.to_array(weights) if isinstance(weights, onnx.TensorProto) else weights
+    data = (bundle / "client.onnx").read_bytes()
+    return any(value.tobytes() in data for value in array.ravel())
+
+
+def half_version(bundle):
+    return json.loads(onnx.load(bundle / "client.onnx").metadata_props[0].value)["version"]

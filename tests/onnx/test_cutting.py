@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
-from tests.onnx.models import normal, parse
+from tests.onnx.models import client_holds, normal, parse
 
 W, X = normal(4, 4), normal(3, 4)
 SIGNATURE = "(float[N, 4] x) => (float[N, 4] y)"
@@ -15,11 +15,6 @@ SIGNATURE = "(float[N, 4] x) => (float[N, 4] y)"
 
 def names(report):
     return [layer.name for layer in report.layers]
-
-
-def client_holds(bundle, weights):
-    data = (bundle / "client.onnx").read_bytes()
-    return any(value.tobytes() in data for value in weights.ravel())
 
 
 def chain(opset=18):
@@ -43,6 +38,13 @@ def test_every_opset_works(check, bundle, opset):
         ("w = Cast<to = 1>(s)", W.astype(np.float16)),
         ("c = Constant<value = float {2}>()  t = Mul(s, c)  w = Identity(t)", W),
         ("w, rest = Split<num_outputs = 2>(s)", np.vstack([W, W + 1])),
+        ("a, b = Split<num_outputs = 2>(s)  w = Concat<axis = 0>(b, a)", W),
+        (
+            "q = SplitToSequence<keepdims=0>(s)  i = Constant<value_int=1>()  w = SequenceAt(q, i)",
+            np.stack([W + 1, W]),
+        ),
+        ("w = CastLike(s, x)", W.astype(np.float64)),
+        ("n = Shape<start = 1>(x)  m = Concat<axis = 0>(n, n)  w = Reshape(s, m)", W.ravel()),
     ],
 )
 def test_weights_are_found_behind_constant_nodes(check, bundle, steps, stored):
@@ -219,10 +221,44 @@ def test_a_bad_model_gets_one_line_and_leaves_nothing(bundle, capfd, body, weigh
 
 
 @pytest.mark.parametrize(
+    ("inputs", "body", "message"),
+    [
+        (
+            ", float[4, 4] v",
+            "y = MatMul(x, v)",
+            "'n' takes 'v' from the model's inputs.*export_params",
+        ),
+        ("", "y = MatMul(x, t)  t = Transpose(x)", "'n' has no stored weights: 't' is computed"),
+        ("", "c = MatMul(w, w)  y = Add(x, c)", "'n' works on constants alone"),
+        ("", "y = DeformConv(x, w, x)", "DeformConv node 'n' has no encrypted form"),
+        ("", 'y = ai.onnx.ml.SVMRegressor<kernel_type = "RBF", n_supports = 1>(x)', "kernel 'RBF'"),
+    ],
+)
+def test_nothing_to_encrypt_gives_the_true_cause(bundle, inputs, body, message):
+    model = parse(f"(float[N, 4] x {inputs}) => (float[N, 4] y) {{ [n] {body} }}", 19, w=W)
+    with pytest.raises(ValueError, match=f"^nothing to encrypt: .*{message}"):
+        pcmm.export(model, bundle)
+
+
+def test_a_client_half_is_not_cut_again(bundle, tmp_path):
+    pcmm.export(chain(), bundle)
+    with pytest.raises(ValueError, match="this is the client half of a bundle"):
+        pcmm.export(bundle / "client.onnx", tmp_path / "again")
+
+
+@pytest.mark.parametrize("exclude", [["f*"], "first", lambda name, node: node.op_type == "MatMul"])
+def test_exclude_leaves_nodes_out(bundle, exclude):
+    report = pcmm.export(chain(), bundle, exclude=exclude, weight_bits={"first": 4})
+    assert (names(report), report.plain) == (["second"], ["first"])
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"only": ["frist"]}, "matches no .* 'first'"),
         ({"weight_bits": 1}, "from 2 to 24"),
+        ({"exclude": ["frist"]}, "exclude= has 'frist', which matches no"),
+        ({"only": "first", "exclude": "f*"}, "every layer that only= chooses"),
         ({"method": "fast"}, "method must be"),
         ({"activation_bits": 33}, "from 2 to 32"),
     ],

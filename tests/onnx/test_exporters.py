@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 from skl2onnx import to_onnx
-from sklearn import linear_model, neural_network, pipeline, preprocessing, svm
+from sklearn import feature_extraction, linear_model, neural_network, pipeline, preprocessing, svm
 from torch import nn
 
 import pcmm_torch as pcmm
@@ -59,6 +59,10 @@ WORDS = np.array(["cat", "dog", "émeu"])[CLASSES]
         (linear_model.LogisticRegression(), WORDS, 1),
         (linear_model.LogisticRegression(), CLASSES > 0, 1),
         (svm.LinearSVC(), CLASSES * 10, 1),
+        (svm.SVC(kernel="linear"), CLASSES > 0, 1),
+        (svm.SVC(kernel="linear"), FEATURES[:, :4].argmax(1), 1),
+        (svm.NuSVC(kernel="linear", probability=True, random_state=0), WORDS, 1),
+        (svm.SVR(kernel="linear"), FEATURES[:, 0] + 1, 1),
         (linear_model.RidgeClassifier(), CLASSES % 2, 1),
         (linear_model.SGDClassifier(loss="log_loss", random_state=0), WORDS, 1),
         (linear_model.LinearRegression(), FEATURES[:, :2] + 1, 1),
@@ -106,6 +110,41 @@ def test_linear_models_take_every_transform(check, transform, count, classifier)
         node = f"label, y = ai.onnx.ml.LinearClassifier<{attributes}, classlabels_ints = {labels}>"
     for shape in ((4, 2), (2,)):
         check(parse(f"(float{list(shape)} x) => ({outputs}) {{ {node}(x) }}"), normal(*shape))
+
+
+@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC", "SOFTMAX"])
+@pytest.mark.parametrize("signs", [np.abs, np.positive])
+@pytest.mark.parametrize("vectors", [0, 2])
+@pytest.mark.parametrize("classes", [1, 2, 3])
+def test_support_vector_machines_keep_no_vector(simulated, transform, signs, vectors, classes):
+    count, stored = vectors * classes, normal(vectors * classes, 3)
+    pairs = max(classes * (classes - 1) // 2, 1) if vectors else 1
+    coefficients = signs(normal(max(classes - 1, 1) * count or 3 * classes) - 0.3) / 4
+    options = {"coefficients": coefficients, "rho": normal(pairs) / 9, "post_transform": transform}
+    options |= {"kernel_params": [0.0] * 3} | ({"support_vectors": stored.ravel()} if count else {})
+    if classes == 1:
+        operator, outputs = "SVMRegressor", "float[] y"
+        options |= {"n_supports": count, "one_class": int(transform == "SOFTMAX")}
+    else:
+        operator, outputs = "SVMClassifier", "int64[] label, float[] y"
+        options |= {"classlabels_ints": [7, 8, 9][:classes]}
+        options |= {"vectors_per_class": [vectors] * classes} if count else {}
+    model = parse(f"(float[N, 3] x) => ({outputs}) {{ }}")
+    names = [value.name for value in model.graph.output]
+    model.graph.node.append(
+        onnx.helper.make_node(operator, "x", names, domain="ai.onnx.ml", **options)
+    )
+    half = simulated(model, normal(12, 3))._graph.client_half
+    assert not any(value.tobytes() in half for value in (*stored.ravel(), *coefficients))
+
+
+def test_text_is_tokenized_at_the_client(check):
+    texts = np.array(["the cat sat", "a dog ran off", "cats sat and sat", "dog"], object)
+    steps = feature_extraction.text.TfidfVectorizer(), linear_model.LogisticRegression()
+    fitted = pipeline.make_pipeline(*steps).fit(texts, [0, 1, 0, 1])
+    model = to_onnx(fitted, texts[:1], options={id(steps[0]): {"locale": "C"}})
+    assert "Tokenizer" in {node.op_type for node in model.graph.node}
+    assert len(check(model, texts).layers) == 1
 
 
 def test_the_example_agrees_with_scikit_learn(capsys):

@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import pcmm_torch as pcmm
-from tests.onnx.models import normal, parse, reference, session
+from tests.onnx.models import assert_close, half_version, normal, parse, reference, session
 
 
 def one_node(operator, inputs, weights, kind="float", opset=18, **attributes):
@@ -88,6 +88,23 @@ def test_same_padding_follows_the_size_of_each_input(check, auto_pad):
     model = one_node("Conv", "xw", {"w": normal(2, 1, 3, 2)}, strides=[2, 3], auto_pad=auto_pad)
     for size in (4, 5, 6):
         check(model, normal(1, 1, size, size))
+
+
+@pytest.mark.parametrize("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 2), (1, 3), (2, 7), (3, 8)])
+def test_same_padding_with_a_stride_past_the_kernel_reads_what_onnxruntime_does(
+    bundle, auto_pad, operator, kernel, stride
+):
+    model = one_node(
+        operator, "xw", {"w": normal(1, 1, kernel)}, strides=[stride], auto_pad=auto_pad
+    )
+    pcmm.export(model, bundle, weight_bits=14)
+    client, oracle = pcmm.Client(bundle, simulate=True), session(model)
+    for x in (normal(1, 1, size) + 9 for size in range(stride, 2 * stride + 1)):
+        assert_close([client(x)], reference(oracle, x), 1e-3)
+    misread_at_first = operator == "Conv" and stride > kernel + 1
+    assert half_version(bundle) == 1 + misread_at_first
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("float16", np.float16), ("double", np.float64)])

@@ -2,11 +2,12 @@
 
 import random
 
+import numpy as np
 import onnx
 import pytest
 
 import pcmm_torch as pcmm
-from tests.onnx.models import normal, parse
+from tests.onnx.models import normal, parse, reference, session
 
 
 def model():
@@ -61,6 +62,76 @@ def test_external_data_outside_the_folder_is_refused(path, bundle, tmp_path, way
     with pytest.raises(pcmm.FormatError, match="outside the model's folder"):
         pcmm.export(path, bundle)
     assert not bundle.exists()
+
+
+def cached(path, cache, shared=False):
+    """The model and its data as Hugging Face's cache has them. Returns the model's link."""
+    blobs, snapshot = cache / "models--a--b/blobs", cache / "models--a--b/snapshots/c/onnx"
+    store = cache / "blobs"
+    for folder in (blobs, snapshot, store / "a1", store / "b2"):
+        folder.mkdir(parents=True)
+    (store / ".huggingface-shared-blobs").touch()
+    for name, blob in (("net.onnx", "a1"), ("net.data", "b2")):
+        (path.parent / name).rename(store / blob / blob if shared else blobs / blob)
+        if shared:
+            (blobs / blob).symlink_to(f"../../blobs/{blob}/{blob}")
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+    return snapshot / "net.onnx"
+
+
+@pytest.mark.parametrize("way", ["cache", "shared cache", "lone link", "hard link"])
+def test_a_model_behind_links_finds_its_data(simulated, path, tmp_path, way):
+    if way == "lone link":
+        (link := tmp_path / "latest.onnx").symlink_to(path)
+    elif way == "hard link":
+        (tmp_path / "twin").hardlink_to((link := path).with_suffix(".data"))
+    else:
+        link = cached(path, tmp_path / "hub", shared=way != "cache")
+    x = normal(1, 2, 4)
+    simulated(link, x, expected=reference(session(model()), x))
+
+
+@pytest.mark.parametrize("hop", ["snapshots/c/onnx/net.data", "blobs/b2"])
+def test_links_in_a_cache_lead_to_no_other_file(path, bundle, tmp_path, hop):
+    (outside := tmp_path / "hub" / "notes").parent.mkdir()
+    outside.write_bytes(path.with_suffix(".data").read_bytes())
+    link = cached(path, tmp_path / "hub")
+    (tmp_path / "hub/models--a--b" / hop).unlink()
+    (tmp_path / "hub/models--a--b" / hop).symlink_to(outside)
+    with pytest.raises(pcmm.FormatError, match="outside the model's folder"):
+        pcmm.export(link, bundle)
+
+
+FUNCTIONS = """
+    <domain: "local", opset_import: ["" : 18]>
+    Leaky <slope: float = 0.5> (a) => (b) { b = LeakyRelu <alpha: float = @slope> (a) }
+    <domain: "local", opset_import: ["" : 18, "local" : 1]>
+    Passing <given> (a) => (b) { b = local.Leaky <slope: float = @given> (a) }
+    <domain: "local", opset_import: ["" : 18, "local" : 1]>
+    Steep <given: float = 3.0> (a) => (b) {
+        flag = Constant <value = bool {1}> ()
+        b = If(flag) <
+            then_branch = yes () => (float[N] c) { c = local.Passing <given: float = @given> (a) },
+            else_branch = no () => (float[N] c) { c = Identity(a) }>
+    }
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "slope"),
+    [
+        ("Leaky", 0.5),
+        ("Leaky <slope = 0.25>", 0.25),
+        ("Passing", 0.5),
+        ("Passing <given = 2.0>", 2),
+        ("Steep", 3),
+        ("Steep <given = 4.0>", 4),
+    ],
+)
+def test_a_function_keeps_its_default_attributes_at_any_depth(simulated, call, slope):
+    body = f"{{ h = MatMul(x, w)  g = local.Passing <given = 1.0> (h)  y = local.{call} (g) }}"
+    graph = parse(f"(float[2] x) => (float[2] y) {body} {FUNCTIONS}", w=np.eye(2, dtype="f"))
+    simulated(graph, np.float32([-2, 2]), expected=[np.float32([-2 * slope, 2])])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 from ..graphs import named
 from .builder import Builder
 
-# The parameters that each takes, with their defaults.
+# The parameters that each takes, with onnxruntime's defaults for these nodes.
 _PARAMETERS: Mapping[str, Mapping[str, float]] = {
     **{name: {} for name in ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
     "Affine": {"alpha": 0.0, "beta": 0.0},
@@ -19,7 +19,7 @@ _PARAMETERS: Mapping[str, Mapping[str, float]] = {
     "ParametricSoftplus": {"alpha": 1.0, "beta": 1.0},
     "ScaledTanh": {"alpha": 0.0, "beta": 0.0},
     "Selu": {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875},
-    "ThresholdedRelu": {"alpha": 1.0},
+    "ThresholdedRelu": {"alpha": 0.0},
 }
 _NAMES = {name.lower(): name for name in _PARAMETERS}
 

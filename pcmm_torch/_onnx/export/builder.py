@@ -34,6 +34,7 @@ class Builder:
         self.requests: list[ValueInfoProto] = []
         self.answers: list[ValueInfoProto] = []
         self.layers: dict[str, DraftLayer] = {}
+        self.kept: dict[str, str] = {}  # the kind of each part that a replaced node leaves plain
         self._arrays: dict[object, Array] = {}
         self._counter = itertools.count()
         nodes = list(all_nodes(source.nodes))

@@ -86,7 +86,7 @@ def plain(build: Builder, encrypted: Collection[str], left_out: Collection[str])
         if node.name not in encrypted
         and not all(name in build.constants for name in writes(node))
         and (node.name in left_out or _has_weights(build, node, results))
-    }
+    } | build.kept
 
 
 def _has_weights(build: Builder, node: NodeProto, results: Collection[str]) -> bool:
@@ -99,4 +99,6 @@ def _has_weights(build: Builder, node: NodeProto, results: Collection[str]) -> b
     weights = [tensor for tensor in tensors if holds_weights(tensor)]
     if node.op_type in ("Add", "QLinearAdd") and any(name in results for name in node.input):
         weights = [tensor for tensor in weights if _size(tensor) != max(tensor.dims)]
+    if node.op_type in ("Expand", "Tile"):  # as exporters make a recurrence's first state
+        weights = [tensor for tensor in weights if to_array(tensor).any()]
     return bool(weights or own_weights(node))

@@ -132,6 +132,8 @@ def replace(build: Builder, node: NodeProto) -> None:
     if shapes != ((count, width), (count, width, size), size):
         raise ValueError(f"its weights have the shapes {w.values.shape} and {r.values.shape}")
     functions = _functions(options, kind, count)
+    if optional_input(node, _PEEPHOLES) in build.constants:
+        build.kept[f"{node.name}.peepholes"] = node.op_type
 
     def given(index: int, place: int | list[int], axis: int = 0) -> str:
         """One direction's part of an optional input."""

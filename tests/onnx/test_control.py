@@ -1,0 +1,154 @@
+"""Layers inside `If`, `Loop` and `Scan`, against onnxruntime."""
+
+import re
+import signal
+import threading
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+
+import pcmm_torch as pcmm
+from pcmm_torch._bundle.folder import read_manifest
+from pcmm_torch._errors import PrivacyWarning
+from tests.onnx.models import client_holds, half_version, normal, parse
+
+pytestmark = pytest.mark.filterwarnings("ignore::pcmm_torch._errors.PrivacyWarning")
+
+W, V, X = normal(4, 4) / 2, normal(4, 4).T + 1, normal(3, 4)
+
+
+def decoder():
+    """As exporters merge one: both branches have the same names, and weights of their own too."""
+    model = parse(
+        """(float[N, 4] x, bool[1] flag) => (float[N, 4] y, float[N, 4] kept) {
+            [outer] h = MatMul(x, v)
+            c, kept = If(flag) <
+                then_branch = yes () => (float[N, 4] a, float[N, 4] k) {
+                    t = Transpose(w)
+                    [fc] m = MatMul(h, t)
+                    k = Relu(m)
+                    [own] a = MatMul(k, u)
+                },
+                else_branch = no () => (float[N, 4] a, float[N, 4] k) {
+                    t, b = Split(packed, sizes)
+                    [fc] a = Gemm(h, t, b)
+                    t2 = Transpose(w)
+                    [tied] k = MatMul(x, t2)
+                }>
+            y = Add(c, x)
+        }""",
+        w=W, v=V, packed=np.vstack([W * 3, normal(1, 4)]), sizes=[4, 1],
+    )  # fmt: skip
+    model.graph.node[1].attribute[0].g.initializer.append(onnx.numpy_helper.from_array(V * 3, "u"))
+    return model
+
+
+def test_both_branches_are_encrypted_and_only_the_one_taken_is_asked_for(check, bundle):
+    for flag in (True, False):
+        report = check(decoder(), X, np.array([flag]))
+    layers = read_manifest(bundle).layers
+    assert list(layers) == ["outer", "fc", "own", "fc_1", "tied"]
+    assert layers["fc"].plan == layers["tied"].plan
+    assert (report.plain, report.exposed) == ([], {})
+    assert not any(client_holds(bundle, weights) for weights in (W, V, W * 3, V * 3))
+    onnx.checker.check_model(bundle / "client.onnx")
+    assert pcmm.summary(pcmm.load(bundle), X, [True]).unused == ["fc_1", "tied"]
+
+
+def test_only_a_call_in_a_subgraph_shuts_out_the_first_clients(check, bundle):
+    report = check(decoder(), X, np.array([True]), only="outer")
+    assert (half_version(bundle), report.plain) == (1, ["fc", "own", "fc_1", "tied"])
+    report = check(decoder(), X, np.array([True]), exclude="tied")
+    assert (half_version(bundle), report.plain, report.exposed) == (2, ["tied"], {"fc": "w"})
+
+
+@pytest.mark.parametrize(("turns", "limit"), [(0, 9), (3, 9), (9, 1)])
+def test_a_loop_keeps_its_count_its_condition_and_its_stacked_results(simulated, turns, limit):
+    model = parse(
+        """(float[3, 4] x, int64 turns, int64 limit) => (float[3, 4] y, float[T, 3, 4] all) {
+            y, all = Loop(turns, , x) <
+                body = turn (int64 i, bool go, float[3, 4] s)
+                    => (bool more, float[3, 4] t, float[3, 4] each) {
+                    more = Less(i, limit)
+                    first = Equal(i, zero)
+                    t = If(first) <
+                        then_branch = yes () => (float[3, 4] a) { a = MatMul(s, w) },
+                        else_branch = no () => (float[3, 4] a) { m = MatMul(x, v)  a = Add(m, s) }>
+                    each = Neg(t)
+                }>
+        }""",
+        w=W, v=V, zero=np.int64(0),
+    )  # fmt: skip
+    private = simulated(model, X, np.array(turns), np.array(limit))
+    assert len(pcmm.summary(private).layers) == 2
+
+
+def test_a_scan_keeps_its_axes_and_directions(simulated):
+    model = parse(
+        """(float[3, T, 4] x) => (float[3, 4] y, float[3, 4, T] all) {
+            y, all = Scan(start, x) <
+                num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+                scan_output_axes = [-1], scan_output_directions = [0],
+                body = turn (float[3, 4] s, float[3, 4] item) => (float[3, 4] t, float[3, 4] each) {
+                    each = MatMul(s, w)
+                    t = Add(each, item)
+                }>
+        }""",
+        w=W, start=X,
+    )  # fmt: skip
+    assert len(pcmm.summary(simulated(model, normal(3, 2, 4))).layers) == 1
+
+
+CHOICE = """y = If(c) <
+    then_branch = yes () => (float[N, 4] a) { [fc] a = MatMul(x, w) },
+    else_branch = no () => (float[N, 4] b) { b = Neg(x) }>"""
+REPEATED = """y = Loop(n, , x) <body = turn (int64 i, bool go, float[N, 4] s)
+    => (bool more, float[N, 4] t) {{ [fc] t = MatMul(s, w)  {} }}>"""
+PICKED = "m = ReduceMax<keepdims = 0>(x, one)  c = Greater(m, half)"
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        (f"m = ReduceMax(x)  c = Greater(m, half)  {CHOICE}", "If node .* whether layer 'fc'"),
+        (f"n = Size(x)  c = Greater(n, one)  {CHOICE}", None),
+        ("n = Size(x) " + REPEATED.format("m = ReduceMax(s)  more = Less(m, half)"), "how often"),
+        ("n = Size(x) " + REPEATED.format("more = Less(i, one)"), None),
+        (f"{PICKED}  r = Compress<axis = 0>(x, c)  [fc] y = MatMul(r, w)", "how many rows"),
+        (
+            f"""{PICKED}  p = NonZero(c)  q = Transpose(p)  r = GatherND(x, q)  u = Neg(r)
+            s = ScatterND(x, q, u)  y = MatMul(s, w)""",
+            None,
+        ),
+    ],
+)
+def test_a_path_that_follows_the_values_of_the_input_gives_one_warning(bundle, steps, message):
+    text = f"(float[N, 4] x) => (float[M, 4] y) {{ {steps} }}"
+    pcmm.export(parse(text, w=W, half=np.float32(0.5), one=[1]), bundle)
+    client = pcmm.Client(bundle, simulate=True)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        client(X), client(X)
+    assert [warning.category for warning in caught] == [PrivacyWarning] * bool(message)
+    assert all(re.search(f"{message}.*server sees", str(warning.message)) for warning in caught)
+
+
+@pytest.mark.parametrize("body", ["", "more = Identity(go)  t = Neg(s)"])
+def test_an_endless_loop_obeys_ctrl_c(bundle, body):
+    results = "bool more, float[N, 4] t" if body else "bool go, float[N, 4] s"
+    model = parse(
+        f"""(float[N, 4] x) => (float[N, 4] y) {{
+            h = MatMul(x, w)
+            y = Loop(turns, , h) <body = turn (int64 i, bool go, float[N, 4] s) => ({results}) {{
+                {body}
+            }}>
+        }}""",
+        w=W, turns=np.int64(2**62),
+    )  # fmt: skip
+    pcmm.export(model, bundle)
+    client = pcmm.Client(bundle, simulate=True)
+    threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        client(X)
+    assert not any(thread.name.startswith("pcmm-onnx") for thread in threading.enumerate())
