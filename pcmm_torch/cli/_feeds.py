@@ -87,10 +87,10 @@ def _split(source: Source, port: Port) -> tuple[list[NDArray[Any]], int | None]:
     )
 
 
-def cast(source: Source, port: Port, *, gaps: bool) -> Source:
+def cast(source: Source, port: Port, gaps: Sequence[bool]) -> Source:
     """The values in the input's dtype, if that changes none by more than a float's rounding.
 
-    With `gaps`, NaN is a missing value, for the model's imputer.
+    `gaps` is empty, or says for each value of a sample whether an imputer takes NaN there.
     """
     values = source.values
     dtype: np.dtype[Any] = np.dtype(port.dtype)
@@ -103,9 +103,9 @@ def cast(source: Source, port: Port, *, gaps: bool) -> Source:
         found = "text" if text else "numbers"
         raise ValueError(f"{source.name} holds {found}, but {takes} {wanted}")
     if values.dtype.kind == "f":
-        source.refuse_any(
-            np.isinf(values) if gaps else ~np.isfinite(values), "where a finite number belongs"
-        )
+        allowed = np.resize(np.array(gaps, bool), values.shape) if any(gaps) else False
+        wrong = np.where(allowed, np.isinf(values), ~np.isfinite(values))
+        source.refuse_any(wrong, "where a finite number belongs")
     if dtype.kind == "f":
         most = np.array([float(np.finfo(dtype).max)], object if values.dtype == object else float)
         huge = ((values > most) | (values < -most)).reshape(values.shape)
@@ -155,6 +155,18 @@ def in_batches(calls: list[Call], ports: Sequence[Port]) -> list[Call]:
     size = min(max(_BATCH_VALUES * count // sum(array.size for array in arrays), 16), 4096)
     starts = range(0, count, size)
     return [Call(tuple(a[i : i + size] for a in arrays), min(size, count - i)) for i in starts]
+
+
+def refuse_unfilled(call: Call, outputs: Sequence[NDArray[Any]], before: int) -> None:
+    """A missing value that slips past the imputers makes NaN scores, and so an arbitrary label."""
+    if any(array.dtype.kind == "f" and np.isnan(array).any() for array in call.inputs):
+        for output in outputs:
+            if output.dtype.kind == "f" and (lost := np.isnan(output)).any():
+                sample = before + 1 + lost.argmax() * (call.samples or 1) // lost.size
+                raise ValueError(
+                    f"sample {sample} has a missing value that the model does not fill in, and so "
+                    "its result is NaN. Fill it in, or remove the sample."
+                )
 
 
 def join_outputs(

@@ -159,8 +159,8 @@ class Inputs:
                 content = from_picture(content, file.name, port, self._pixels, notes)
             elif len(ports) == 1:
                 content = scale_array(content, port, self._stated, self._pixels, notes)
-            gaps = any(c.gap != c.gap for c in self._model.columns if c.port.name == port.name)
-            sources.append(cast(content, port, gaps=gaps))
+            gaps = [c.gap != c.gap for c in self._model.columns if c.port.name == port.name]
+            sources.append(cast(content, port, gaps))
         calls = calls_for(sources, ports)
         calls = in_batches(calls, ports) if self._model.legend.by_row else calls
         table = first.table if isinstance(first, Source) else None

@@ -58,7 +58,9 @@ def _channel_axis(port: Port, stated: str | None) -> int:
 def is_dark_on_light(grey: NDArray[Any]) -> bool:
     """Whether an image, from 0 to 255, has a light border and darker marks: MNIST's opposite."""
     border = np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]])
-    return bool((paper := np.median(border)) > 127 and grey.min() < paper - 64)
+    return bool(
+        (paper := np.sort(border)[len(border) // 10]) > 127 and grey.min() < float(paper) - 64
+    )
 
 
 def from_picture(

@@ -11,6 +11,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from skl2onnx import to_onnx
+from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
@@ -171,6 +172,18 @@ def test_gaps_in_a_matrix_go_to_its_imputer(sh, features):
     for file in ("t.csv", "x.npy"):
         y = np.loadtxt(io.StringIO(sh(f"infer m.pcmm {file}")))
         np.testing.assert_allclose(y, pipeline.predict(x), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("second", "words"), [([1], r"index \[1, 1\] .* nan"), ([0, 1], "sample 2 has a missing")]
+)
+def test_a_gap_that_no_imputer_fills_is_refused(sh, second, words):
+    columns = make_column_transformer((SimpleImputer(), [0]), ("passthrough", second))
+    pipeline = make_pipeline(columns, LinearRegression()).fit(x := np.eye(2, dtype="f4"), [1, 2])
+    pcmm.export(to_onnx(pipeline, x[:1]), "m.pcmm")
+    x[1, second[0]] = np.nan
+    np.save("x.npy", x)
+    assert re.search(words, sh.fails("infer m.pcmm x.npy"))
 
 
 def test_a_long_table_runs_in_batches_with_the_bits_of_one_call(sh, bundles):

@@ -58,7 +58,7 @@ def _values(series: Any, name: str, column: Column) -> NDArray[Any]:
         return values
     with np.errstate(invalid="ignore"):
         integers = values.astype(np.int64)
-    for row in np.flatnonzero(integers != values):
+    for row in np.flatnonzero(integers != values)[:1].tolist():
         raise FormatError(
             f"{place(row)} is {values[row]}, but the model takes whole numbers there."
         )

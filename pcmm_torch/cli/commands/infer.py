@@ -176,13 +176,15 @@ def _load(options: argparse.Namespace) -> Any:
 
 
 def _run_calls(model: Any, inputs: Inputs) -> dict[str, NDArray[Any]]:
-    from .._feeds import join_outputs
+    from .._feeds import join_outputs, refuse_unfilled
 
-    results, count = [], len(inputs.samples)
+    results, count, done = [], len(inputs.samples), 0
     with ProgressBar("Running", count, unit="calls") as bar:
         for call in inputs:
             result = model(*call.inputs)
             arrays = result if isinstance(result, tuple) else [result]
+            refuse_unfilled(call, arrays, done)
+            done += call.samples or 1
             results.append([a.astype(str) if a.dtype == object else a for a in arrays])
             if count > 1:  # a lone call has the bar of its forward pass
                 bar.advance()

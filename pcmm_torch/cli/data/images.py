@@ -71,6 +71,7 @@ class Picture:
         return _resized(np.vstack([_resized(s, len(s), width) for s in strips]), height, width)
 
     def _strip(self, image: Any, channels: int, background: int) -> Pixels:
+        colour: Pixels
         if image.mode.startswith("I"):  # deep grey, which Pillow's conversion would clip at 255
             levels = np.asarray(image, np.float32)[..., None]
             opacity = (levels != image.info.get("transparency", -1)).astype(np.float32)

@@ -97,13 +97,13 @@ def to_numbers(cells: Cells, words: Words, decimal: str | None, *, guess: bool) 
         raise cells.misfit([index for index in readings if isinstance(index, int)], decimal)
     values, other, most = fitting[0], fitting[-1], float(np.finfo(np.float64).max)
     with np.errstate(invalid="ignore"):
-        for index in np.flatnonzero((values != other) & (values == values)):
+        for index in np.flatnonzero((values != other) & (values == values))[:1].tolist():
             raise FormatError(
                 f"{cells.quote(index)}, which may mean {values[index]} or {other[index]}. Give "
                 "--decimal point for the first, or --decimal comma for the second."
             )
         if values.dtype == np.int64 or all(isinstance(value, int) for value in values):
             return values
-        for index in np.flatnonzero((values > most) | (values < -most)):
+        for index in np.flatnonzero((values > most) | (values < -most))[:1].tolist():
             raise FormatError(f"{cells.quote(index)}, which no float can hold. Correct it.")
     return values.astype(np.float64, copy=False)

@@ -19,7 +19,7 @@ def find_total(
     unread and new. A word may be a name, as in "Total Recall", so the numbers must bear it out.
     """
 
-    def agree(row: int, others: NDArray[Any], divisor: int = 1) -> NDArray[np.bool_]:
+    def agree(row: int, others: NDArray[Any], divisor: int = 1) -> Any:
         sums = np.sum(others, 0, np.float64, where=others == others) / divisor
         return np.isclose(x[row], sums, 1e-4, 0)[np.abs(x[row]) > 0] & (len(others) > 1)
 
@@ -28,11 +28,12 @@ def find_total(
     if x.dtype == object or last < 2:
         return None
     # A total covers the rows since the one before it, or those up to the next.
+    totals = []
     for before, row, after in zip([-1, *marked], marked, [*marked[1:], last + 1], strict=False):
-        if any(
-            (a := agree(row, y)).size and a.all() for y in (x[before + 1 : row], x[row + 1 : after])
-        ):
-            return row
+        sides = agree(row, x[before + 1 : row]), agree(row, x[row + 1 : after])
+        totals += [row] * any(side.size and side.all() for side in sides)
+    if 2 * len(totals) >= len(marked) > 0:  # among many mentions, a few add up by chance
+        return totals[0]
     sums, means = agree(last, x[:last]), agree(last, x[:last], last)
     if any(map(_HINT.search, labels)) or any(map(_LABEL.fullmatch, cells)):
         return last if 2 * (sums | means).sum() > sums.size else None
