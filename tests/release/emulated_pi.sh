@@ -14,6 +14,14 @@ apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Dir::
 for package in "$folder"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$root"; done
 rm -r "$folder/apt"
 
+# onnxruntime crashes if it reads the host's list of cores. qemu looks under the root first.
+mkdir -p "$root/proc"
+for core in $(seq 0 $(($(nproc --all) - 1))); do
+  printf '%s\t: %s\n' processor "$core" Features "fp asimd evtstrm crc32 cpuid" "CPU implementer" 0x41 \
+    "CPU architecture" 8 "CPU variant" 0x0 "CPU part" 0xd08 "CPU revision" 3
+  echo
+done > "$root/proc/cpuinfo"
+
 # With -0, sys.executable is this script, so the Pythons that it starts are emulated too. Its own
 # compiler is called aarch64-linux-gnu-g++, which here is the cross-compiler and runs at full speed.
 echo "home = $root/usr/bin" > "$folder/venv/pyvenv.cfg"

@@ -29,7 +29,9 @@ def main():
         pins = lowest([*settings["build-system"]["requires"], *project["dependencies"], *extras])
         print("Trying", *pins, flush=True)
         uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
-        subprocess.run([*uv, *pins, "--group", "test"], cwd=clone, check=True)
+        # torchao follows the newest torch. Its tests are skipped without it.
+        tools = ["--group", "test", "--excludes", "-"]
+        subprocess.run([*uv, *pins, *tools], input=b"torchao", cwd=clone, check=True)
         subprocess.run([*uv, "--no-deps", "--no-build-isolation", "-e", clone], check=True)
         variables = {"PCMM_TEST_DATA": str(ROOT.parent / "shared" / "data"), **os.environ}
         tests = subprocess.run([python, "-m", "pytest", *sys.argv[1:]], cwd=clone, env=variables)
