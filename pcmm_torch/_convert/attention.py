@@ -24,7 +24,7 @@ def _identity_for(x: Tensor) -> Tensor:
     return torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
 
 
-@handles(F.multi_head_attention_forward)
+@handles("multi_head_attention_forward")
 def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     call = _SIGNATURE.bind(*args, **kwargs).arguments
     if isinstance(packed := call["in_proj_weight"], SealedWeight):

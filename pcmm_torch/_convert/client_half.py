@@ -1,7 +1,9 @@
 """A converted model to its client half, which is every tensor but the sealed ones, and back."""
 
+import dataclasses
+import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,12 @@ from .._display.terminal import inert
 from .._errors import UnsupportedError
 from .._io.container import DTYPE_NAMES, Container, RawArray
 from .._io.plain import to_numpy, torch_memory
+from .._io.record import Record
+from .forms import Form
 from .outline import check_outline, has_fixed_shape, outline
+from .replica import loose_tensors, replacing_tensors
 from .sealed import SealedWeight
-from .sites import joined
+from .sites import Site, bare_sites, find_sites, is_ordinary, joined, with_forms
 from .surgery import client_layers, install, plain_parts, plain_tensors, sealed_weights, uncompiled
 
 _CODES = {getattr(torch, name): code for code, name in DTYPE_NAMES.items()}
@@ -47,13 +52,16 @@ def cut_module(private: nn.Module, commit: bool) -> Cut:
     description = {
         "modules": outline(private),
         "aliases": {n: first_names[id(t)] for n, t in tensors.items() if n not in stored},
-        "dtypes": {w.layers[0].name: str(w.dtype).removeprefix("torch.") for w in weights},
+        "dtypes": {w.source.name: str(w.dtype).removeprefix("torch.") for w in weights},
     }
+    optional = {"forms": _other_forms(private), "loose": _loose_digest(private)}
+    description |= {name: value for name, value in optional.items() if value}
     arrays = {name: _raw(name, tensor) for name, tensor in stored.items()}
     whole = [layer.whole(committed=commit) for layer in layers]
     plain = plain_parts(private) | {name: "Tensor" for name in attributes if name in stored}
     floats = ((n, to_numpy(t, n)) for n, t in stored.items() if t.is_floating_point())
-    exposed = find_exposed(([layer.whole() for layer in w.layers] for w in weights), floats)
+    cuts = (layers for weight in weights for layers in weight.source.layers.values())
+    exposed = find_exposed(([layer.whole() for layer in layers] for layers in cuts), floats)
     return Cut(
         "pytorch",
         whole,
@@ -61,6 +69,41 @@ def cut_module(private: nn.Module, commit: bool) -> Cut:
         plain,
         exposed,
     )
+
+
+def _other_forms(model: nn.Module) -> list[dict[str, Any]]:
+    """The forms that do not follow from a module's class. A skeleton's code is not run for them."""
+    records = []
+    for path, weight in sealed_weights(model).items():
+        source = weight.source
+        if forms := [form.to_json() for form in source.layers][not source.is_bare :]:
+            records.append({"tensor": path, "name": source.name, "forms": forms})
+    return records
+
+
+def _sites_in(skeleton: nn.Module, records: Sequence[Record], most: int) -> list[Site]:
+    """The inverse of `_other_forms`. No form has more than `most` layers."""
+    usual = find_sites(skeleton)
+    sites = {joined(site.paths[0], site.attribute): site for site in usual}
+    tensors = [record.get("tensor", str) for record in records]
+    bare = {joined(s.paths[0], s.attribute): s for s in bare_sites(skeleton, usual, tensors)}
+    for tensor, record in zip(tensors, records, strict=True):
+        forms = [Form.parse(each) for each in record.records("forms")]
+        if not forms or sum(form.count for form in forms) > most:
+            raise record.error("forms", "does not fit the manifest's layers")
+        if site := sites.get(tensor) or bare.get(tensor):  # the outline says if it is missing
+            named = dataclasses.replace(site, names=(record.get("name", str),))
+            sites[tensor] = with_forms(named, forms)
+    return list(sites.values())
+
+
+def _loose_digest(model: nn.Module) -> str:
+    """That of the parameters that are not registered, such as those of layers in a plain list."""
+    loose = (t for t, _ in loose_tensors(model) if type(t) is nn.Parameter and is_ordinary(t))
+    digests = sorted(
+        hashlib.sha256(b"" if t.is_meta else _raw("a parameter", t).data).digest() for t in loose
+    )
+    return hashlib.sha256(b"".join(digests)).hexdigest() if digests else ""
 
 
 def _raw(name: str, tensor: Tensor) -> RawArray:
@@ -129,13 +172,22 @@ def restore_module(skeleton: nn.Module, manifest: Manifest, data: bytes, link: L
     arrays = container.layer_arrays(manifest.layers)
     layers = [ClientLayer.of(facts, arrays[name], link) for name, facts in manifest.layers.items()]
     dtypes = description.record("dtypes")
+    forms = description.records("forms") if "forms" in description.fields else []
     model = install(
         skeleton,
         layers,
         dtypes={name: _DTYPES[dtypes.choice(name, _DTYPES)] for name in dtypes.fields},
+        sites_in=lambda original: _sites_in(original, forms, len(layers)),
         check=lambda replica: check_outline(replica, description.records("modules")),
     )
-    _fill(model, container, description.map_of("aliases", str))
+    with replacing_tensors(model):
+        _fill(model, container, description.map_of("aliases", str))
+    if "loose" in description.fields and _loose_digest(model) != description.get("loose", str):
+        raise ValueError(
+            "the exported model used parameters that it had not registered, as in a plain list of "
+            "layers or a closure, so the bundle lacks them, and those of model= differ. Register "
+            "them, with nn.ModuleList for example, and export again."
+        )
     return model
 
 

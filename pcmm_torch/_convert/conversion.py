@@ -13,7 +13,6 @@ from .._bundle.selection import (
     Bits,
     Only,
     bits_for,
-    choose,
 )
 from .._client.layer import ClientLayer
 from .._client.link import Link
@@ -21,9 +20,12 @@ from .._client.product import Compactness
 from .._client.rounding import round_layer
 from .._display.progress import ProgressBar
 from .._display.terminal import inert
+from .._export import is_onnx
 from .._io.plain import to_numpy
 from .._tensor.keys import BaseSecretKey
-from .sites import Site, find_sites
+from .choice import choose_sites
+from .replica import replacing_tensors
+from .sites import Site
 from .surgery import finish, float_model, prepare, seal
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -35,6 +37,7 @@ def convert(
     weight_bits: Bits = DEFAULT_WEIGHT_BITS,
     activation_bits: Bits = DEFAULT_ACTIVATION_BITS,
     only: Only = None,
+    exclude: Only = None,
     method: str = "auto",
     key: BaseSecretKey | None = None,
     simulate: bool = False,
@@ -53,21 +56,25 @@ def convert(
         activation_bits: The same, for each layer's input.
         only: The layers to convert: a list of module names or glob patterns, which also choose
             all that is inside a module, or a function `(name, module) -> bool`.
+        exclude: The layers to leave plain, in the same forms.
         method: The planner, as in `Plan.compile`.
         key: The secret key. By default a fresh one, which lives as long as the copy.
         simulate: Do the same integer arithmetic with no encryption. The results are identical.
         compact: Whether a layer sends one point for each value and not two, after a set-up. With
             "auto" it does once its inputs so far would have paid for that. Results are identical.
     """
-    original = float_model(model)
     link = Link(key=key, simulate=simulate, compact=compact)
-    sites = find_sites(original)
-    if not sites:
-        raise ValueError(
-            f"nothing to convert: this {type(original).__name__} has no linear, convolution or "
-            "attention module. If it was scripted, traced or exported, pass the nn.Module "
-            "that it came from."
-        )
+    if is_onnx(model):
+        from .onnx_module import convert_onnx
+
+        rounding = {
+            "weight_bits": weight_bits,
+            "activation_bits": activation_bits,
+            "method": method,
+        }
+        return convert_onnx(model, link, only=only, exclude=exclude, **rounding)
+    original = float_model(model)
+    sites, chosen = choose_sites(original, only, exclude)
     layers = [names for site in sites for names in site.layers]
     names = [names[0] for names in layers]
     for_weights = bits_for("weight_bits", weight_bits, layers, default=DEFAULT_WEIGHT_BITS)
@@ -75,27 +82,13 @@ def convert(
         "activation_bits", activation_bits, layers, default=DEFAULT_ACTIVATION_BITS
     )
     bits = dict(zip(names, zip(for_weights, for_inputs, strict=True), strict=True))
-    sites = _chosen(original, sites, only)
 
     with torch.inference_mode(False):  # tensors made under it could not be used outside it
-        private = prepare(original, sites)
-        _seal_all(private, sites, link, bits, method)
+        private = prepare(original, chosen)
+        with replacing_tensors(private):
+            _seal_all(private, chosen, link, bits, method)
         finish(private)
     return cast(_Model, private)
-
-
-def _chosen(model: nn.Module, sites: Sequence[Site], only: Only) -> list[Site]:
-    if callable(only):
-        marks = choose(only, [s.paths for s in sites], [s.module(model) for s in sites])
-        return [site for site, mark in zip(sites, marks, strict=True) if mark]
-    layers = [names for site in sites for names in site.layers]
-    picked = {names for names, mark in zip(layers, choose(only, layers, []), strict=True) if mark}
-    chosen = [site for site in sites if picked.intersection(site.layers)]
-    for site in chosen:
-        if not picked.issuperset(site.layers):
-            together = ", ".join(f"'{inert(names[0])}'" for names in site.layers)
-            raise ValueError(f"{together} share one weight, so only= must choose all or none.")
-    return chosen
 
 
 def _seal_all(
@@ -110,18 +103,19 @@ def _seal_all(
     rounded: dict[object, ClientLayer] = {}
     with ProgressBar("Converting", sum(site.weight(model).numel() for site in sites)) as bar:
         for site, identity in zip(sites, identities, strict=True):
-            weight, geometry = site.weight(model).detach(), site.geometry(model)
+            weight = site.weight(model).detach()
             if weight.is_meta:
                 raise ValueError(
                     f"layer '{inert(site.name)}' is on the meta device and has no weights. Load "
                     "them, then convert the model."
                 )
             site.check_no_copy(model)
-            blocks = (weight.T if site.flipped else weight).chunk(len(site.layers))
+            forms = site.forms(model)
+            blocks = ((form, *each) for form in forms for each in enumerate(form.blocks(weight)))
             layers = []
-            for index, ((name, *_), block) in enumerate(zip(site.layers, blocks, strict=True)):
+            for (name, *_), (form, index, block) in zip(site.layers, blocks, strict=True):
                 bar.note(name)
-                tie = (identity, index, site.flipped, geometry, bits[name])
+                tie = (identity, form, index, bits[name])
                 if twin := rounded.get(tie):
                     link.kernels[name] = link.kernels[twin.name]
                     link.residuals[name] = link.residuals[twin.name]
@@ -129,10 +123,15 @@ def _seal_all(
                 else:
                     options = dict(zip(("weight_bits", "activation_bits"), bits[name], strict=True))
                     rounded[tie] = round_layer(
-                        name, geometry, to_numpy(block, "a weight"), link, method=method, **options
+                        name,
+                        form.geometry,
+                        to_numpy(block, "a weight"),
+                        link,
+                        method=method,
+                        **options,
                     )
                     layers.append(rounded[tie])
                 if not link.simulate:
                     link.kernels[name].matrix.compiled()  # now, under the bar
-                bar.advance(block.numel())
+                bar.advance(block.numel() if form is forms[0] else 0)
             seal(model, site, layers)

@@ -35,11 +35,11 @@ def check_still_sealed(module: nn.Module, inputs: object) -> None:
     """Stop a layer whose weight was swapped for a plain one, as `tie_weights` would do."""
     for part in (module, *module.children()):  # attention never calls its `out_proj`
         for attribute, name in getattr(part, SEALED, {}).items():
-            if not hasattr(getattr(part, attribute), "layers"):
+            if not hasattr(getattr(part, attribute), "sources"):
                 raise UnsupportedError(
                     f"the weight of the encrypted layer '{inert(name)}' was replaced, so the layer "
-                    "would run in the clear. Change the float model and convert it again, or leave "
-                    "the layer out of only=."
+                    "would run in the clear. Change the float model and convert it again, or name "
+                    "the layer in exclude=."
                 )
 
 

@@ -1,205 +1,195 @@
-"""torch's products, for when one operand is a sealed weight: each becomes a layer's call."""
+"""torch's matrix products, for when one operand is a sealed weight."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+import string
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._client.layer import ClientLayer
-from .._display.terminal import inert
-from .._errors import UnsupportedError
-from .._plan.geometry import Array, ConvGeometry
-from .sealed import HANDLERS, SealedWeight, handles
-
-Sizes = int | Sequence[int]
+from .._plan.geometry import LinearGeometry
+from .calls import call
+from .contraction import contract
+from .sealed import SealedWeight, handles, surveyor
+from .views import unrepeated
 
 
-class _InferenceOnly(torch.autograd.Function):
-    """Stands in the autograd graph, so that `backward` fails and does not skip the layer."""
-
-    @staticmethod
-    def forward(ctx: Any, name: str, compute: Callable[[], Tensor], *_: Tensor | None) -> Tensor:
-        ctx.layer = name
-        return compute()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise UnsupportedError(
-            f"backward reached the encrypted layer '{inert(ctx.layer)}', but a converted model is "
-            "for inference only. Train the float model, then convert it again."
-        )
-
-
-def _call(layer: ClientLayer, weight: SealedWeight, x: Tensor, bias: Tensor | None) -> Tensor:
-    if x.is_nested or x.layout != torch.strided:
-        raise UnsupportedError(
-            f"layer '{inert(layer.name)}' takes dense tensors, not nested or sparse ones. Make the "
-            "input dense, or leave the layer out of only=."
-        )
-    if torch._C._is_tracing():
-        raise UnsupportedError(
-            f"a trace would record this one result of layer '{inert(layer.name)}' as a constant. "
-            "Call the converted model as it is, or deploy it with pcmm_torch.export."
-        )
-    if torch._C._are_functorch_transforms_active():
-        raise UnsupportedError(
-            f"the encrypted layer '{inert(layer.name)}' cannot run under vmap or another "
-            "torch.func transform. Give it the whole batch, or leave the layer out of only=."
-        )
-    if not x.is_floating_point():
-        raise TypeError(
-            f"layer '{inert(layer.name)}' takes floating-point input, not {x.dtype}. "
-            "Call .float() on it first."
-        )
-
-    def compute() -> Tensor:
-        narrow = x.dtype == torch.float32
-        y = layer(_array(x), None if bias is None else _array(bias), "f4" if narrow else "f8")
-        return torch.from_numpy(y).to(x.device, x.dtype)
-
-    if not torch.is_grad_enabled():
-        return compute()
-    for_weight = torch.empty(0, requires_grad=weight.requires_grad)
-    result: Tensor = _InferenceOnly.apply(layer.name, compute, x, bias, for_weight)
-    return result
-
-
-def _array(tensor: Tensor) -> Array:
-    return (tensor if tensor.itemsize >= 4 else tensor.float()).numpy(force=True)
-
-
-def _is_only_sealed(weight: object, *others: object) -> bool:
-    return isinstance(weight, SealedWeight) and not any(isinstance(o, SealedWeight) for o in others)
-
-
-@handles(F.linear)
-def _linear(input: Tensor, weight: SealedWeight, bias: Tensor | None = None) -> Any:
-    if not _is_only_sealed(weight, input, bias) or weight.flipped or weight.dim() != 2:
+@handles("linear")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not isinstance(weight, SealedWeight) or SealedWeight in (type(input), type(bias)):
         return NotImplemented
-    if bias is not None and bias.shape != weight.shape[:1]:
-        return _linear(input, weight) + bias
-    sizes = [layer.geometry.weight_shape[0] for layer in weight.layers]
-    biases = [None] * len(sizes) if bias is None else bias.split(sizes)
-    parts = [_call(layer, weight, input, b) for layer, b in zip(weight.layers, biases, strict=True)]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+    layer = weight.usual
+    if layer is not None and isinstance(layer.geometry, LinearGeometry):
+        if bias is None or bias.shape == layer.geometry.channel_shape:
+            return call(layer, weight, input, bias)
+        return call(layer, weight, input) + bias
+    if weight.dim() > 2:
+        return NotImplemented
+    if bias is None or surveyor.get() or (weight.dim() == 2 and bias.shape == weight.shape[:1]):
+        return contract(input, weight, bias)
+    product = contract(input, weight)
+    return product if product is NotImplemented else product + bias
 
 
-@handles(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm, torch.mv, Tensor.mv)
-def _matmul(input: Any, other: Any, **unsupported: object) -> Any:
-    if unsupported:
+@handles("matmul", "__matmul__", "linalg_matmul", "mm", "mv", "bmm", "dot", "vdot")
+def _matmul(input: Any, other: Any = None, **named: Any) -> Any:
+    other = named.pop("mat2", named.pop("vec", named.pop("tensor", other)))
+    if any(value is not None for value in named.values()):
         return NotImplemented
     if isinstance(other, SealedWeight):
-        return _linear(input, other.t())
-    if other.dim() == 1:
-        return _linear(other, input)
-    product = _linear(other.mT, input)
-    return product if product is NotImplemented else product.mT.contiguous()
+        return _rows_times(input, other.mT if other.dim() > 1 else other)
+    if surveyor.get() or other.dim() == 1:
+        return _rows_times(other, input)
+    product = _rows_times(other.mT, input)
+    return product if product is NotImplemented or input.dim() == 1 else product.mT.contiguous()
 
 
-@handles(torch.addmm, Tensor.addmm)
+@handles("__rmatmul__")
+def _reflected_matmul(other: Any, input: Any) -> Any:
+    return _matmul(input, other)
+
+
+def _rows_times(x: Tensor, weight: Any) -> Any:
+    """`x @ weight.mT`."""
+    batch = max(weight.dim() - 2, 0)
+    if not batch or surveyor.get() or isinstance(x, SealedWeight):
+        return contract(x, weight, batch=batch)
+    rows = x.reshape((1,) * (weight.dim() - x.dim()) + x.shape)
+    extra = rows.dim() - weight.dim()
+    own, front = tuple(range(extra, extra + batch)), tuple(range(batch))
+    product = contract(rows.movedim(own, front), weight, batch=batch)
+    if product is NotImplemented:
+        return product
+    return product.movedim(front, own).contiguous() if x.dim() > 1 else product.squeeze(-2)
+
+
+@handles("addmm", "addmv", "baddbmm")
 def _addmm(
-    input: Tensor, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1, **unsupported: object
+    input: Tensor, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1, out: None = None
 ) -> Any:
-    if unsupported or isinstance(input, SealedWeight):
+    if isinstance(input, SealedWeight):
         return NotImplemented
-    if isinstance(mat2, SealedWeight) and beta == alpha == 1:
-        return _linear(mat1, mat2.t(), input)
+    if isinstance(mat2, SealedWeight) and mat2.dim() == 2 and beta == alpha == 1:
+        return linear(mat1, mat2.t(), input)
     product = _matmul(mat1, mat2)
     if product is NotImplemented:
         return product
     return alpha * product + beta * input if beta else alpha * product
 
 
-def _per_axis(sizes: Sizes, dims: int) -> tuple[int, ...]:
-    sizes = (sizes,) if isinstance(sizes, int) else tuple(sizes)
-    return sizes * dims if len(sizes) == 1 else sizes
-
-
-def _geometry(weight: object, dims: int, transposed: bool, *call: Any) -> ConvGeometry | None:
-    """The weight's geometry, if a call has its kind, stride, dilation and groups."""
-    stride, dilation, groups = call
-    own = weight.layers[0].geometry if isinstance(weight, SealedWeight) else None
-    if not isinstance(own, ConvGeometry):
-        return None
-    asked = (transposed, _per_axis(stride, dims), _per_axis(dilation, dims), groups)
-    fits = asked == (own.transposed, own.stride, own.dilation, own.groups)
-    return own if fits and len(own.stride) == dims else None
-
-
-def _convolve(
-    x: Tensor,
-    weight: SealedWeight,
-    bias: Tensor | None,
-    own: ConvGeometry,
-    padding: Sequence[tuple[int, int]],
-) -> Tensor:
-    """The convolution under `padding`, which a subclass or `output_size=` may have changed.
-
-    The evaluator knows the layer's own padding only. Zeros are added here until the outputs that
-    are wanted lie among those that it gives, and the others are cut away.
-    """
-    layer = weight.layers[0]
-    if tuple(padding) == own.padding:
-        return _call(layer, weight, x, bias)
-    lengths = dataclasses.replace(own, padding=tuple(padding)).output_shape(tuple(x.shape))
-    zeros: list[int] = []
-    window: list[Any] = [...]
-    for stride, (own_before, own_after), (before, after), length in zip(
-        own.stride, own.padding, padding, lengths[-len(padding) :], strict=True
-    ):
-        strides = max(-((before - own_before) // stride), 0)
-        shift = strides * stride + before - own_before
-        if own.transposed:
-            zeros[:0] = strides, max(-((after - own_after) // stride), 0)
-            window.append(slice(shift, shift + length))
-        else:
-            zeros[:0] = shift, max(after - own_after, 0)
-            window.append(slice(strides, strides + length))
-    return _call(layer, weight, F.pad(x, zeros), bias)[tuple(window)].contiguous()
-
-
-def _conv(
-    dims: int,
-    input: Tensor,
-    weight: SealedWeight,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
+@handles("_grouped_mm", "grouped_mm", "grouped_mm_fallback")
+def _experts(
+    mat_a: Tensor, mat_b: Any, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:
-    if (own := _geometry(weight, dims, False, stride, dilation, groups)) is None:
+    """The rows of `mat_a` up to each of `offs` are for one expert. One with none is not asked."""
+    if isinstance(mat_a, SealedWeight) or offs is None or bias is not None or mat_b.dim() != 3:
         return NotImplemented
-    if padding == "same":
-        spans = [d * (k - 1) for d, k in zip(own.dilation, own.kernel_size, strict=True)]
-        return _convolve(input, weight, bias, own, [(s // 2, s - s // 2) for s in spans])
-    if isinstance(padding, str) and padding != "valid":
+    if (survey := surveyor.get()) is not None:
+        return survey.product(mat_b.mT, 1, 1, apart=True)
+    y = mat_a.new_zeros(len(mat_a), mat_b.shape[2], dtype=out_dtype)
+    for expert, (start, stop) in zip(mat_b.mT.unbind(), pairwise([0, *offs.tolist()]), strict=True):
+        if start < stop:
+            y[start:stop] = mat_a[start:stop] @ expert.T
+    return y
+
+
+@handles("bilinear")
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if SealedWeight in map(type, (input1, input2, bias)):
         return NotImplemented
-    sizes = _per_axis(0 if isinstance(padding, str) else padding, dims)
-    return _convolve(input, weight, bias, own, [(size, size) for size in sizes])
+    halfway = contract(input2, weight)  # type: ignore[arg-type]
+    if halfway is NotImplemented:
+        return halfway
+    product = (halfway @ input1.unsqueeze(-1)).squeeze(-1)
+    return product if bias is None else product + bias
 
 
-def _conv_transpose(
-    dims: int,
-    input: Tensor,
-    weight: SealedWeight,
-    bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Any:
-    if (own := _geometry(weight, dims, True, stride, dilation, groups)) is None:
+@handles("inner")
+def _inner(input: Any, other: Any) -> Any:
+    return _tensordot(input, other, ([-1], [-1]))
+
+
+@handles("tensordot")
+def _tensordot(a: Any, b: Any, dims: Any = 2, of_b: Any = None, out: None = None) -> Any:
+    if isinstance(dims, int):
+        dims = range(-dims, 0), range(dims)
+    of_a, of_b = dims if of_b is None else (dims, of_b)
+    sides = (a, list(of_a)), (b, list(of_b))
+    (x, of_x), (weight, own) = sides if isinstance(b, SealedWeight) else sides[::-1]
+    last = list(range(-len(own), 0))
+    product = contract(x.movedim(of_x, last), weight.movedim(own, last), summed=len(own))
+    if product is NotImplemented or weight is b:
+        return product
+    outputs = weight.dim() - len(own)
+    return product.movedim(list(range(-outputs, 0)), list(range(outputs)))
+
+
+@handles("einsum")
+def _einsum(equation: str, *operands: Any, path: object = None) -> Any:
+    """Each weight in turn meets the plain operands that share a subscript with it."""
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = tuple(operands[0])
+    given, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
+    if not arrow:
+        once = (letter for letter in string.ascii_letters if given.count(letter) == 1)
+        result = "." * ("." in given) + "".join(sorted(once))
+    terms = list(zip(given.split(","), operands, strict=True))
+    plain = [term for term in terms if not isinstance(term[1], SealedWeight)]
+    weights = [term for term in terms if isinstance(term[1], SealedWeight)]
+    while weights:
+        known = {letter for letters, _ in plain for letter in letters}
+        weights.sort(key=lambda term: not known & set(term[0]) - set(result))
+        own, weight = weights.pop(0)
+        own = own.replace(".", "") if len(own) > weight.dim() else own
+        met = [term for term in plain if set(term[0]) & set(own)]
+        plain = [term for term in plain if not set(term[0]) & set(own)]
+        theirs = "".join(dict.fromkeys("".join(letters for letters, _ in met)))
+        needed = result + "".join(letters for letters, _ in (*plain, *weights))
+        batch = "".join(letter for letter in own if letter in theirs and letter in needed)
+        outputs = "".join(letter for letter in own if letter not in theirs)
+        summed = "".join(letter for letter in own if letter in theirs and letter not in needed)
+        free = "".join(letter for letter in theirs if letter not in own and letter in needed)
+        if "." in own or len(set(own)) < len(own) or not summed:
+            return NotImplemented
+        arranged = weight.permute([own.index(letter) for letter in batch + outputs + summed])
+        x = _plain_einsum(met, batch + free + summed)
+        product = contract(x, arranged, batch=len(batch), summed=len(summed))
+        if product is NotImplemented:
+            return product
+        plain.append((batch + free + outputs, product))
+    return _plain_einsum(plain, result).contiguous()
+
+
+def _plain_einsum(terms: Sequence[tuple[str, Tensor]], result: str) -> Tensor:
+    equation = f"{','.join(letters for letters, _ in terms)}->{result}".replace(".", "...")
+    return torch.einsum(equation, *(operand for _, operand in terms))
+
+
+@handles("sum")
+def _sum(input: SealedWeight, dim: Any = None, keepdim: bool = False, **named: Any) -> Any:
+    """`(x * weight).sum(dim)`, which is a product by another name."""
+    dim, keepdim = named.pop("axis", dim), named.pop("keepdims", keepdim)
+    if input.factor is None or any(value is not None for value in named.values()):
         return NotImplemented
-    sizes = zip(_per_axis(padding, dims), _per_axis(output_padding, dims), strict=True)
-    return _convolve(input, weight, bias, own, [(size, size - extra) for size, extra in sizes])
+    rank, x = input.dim(), unrepeated(input.factor)
+    axes = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim or range(rank)
+    places = torch.broadcast_tensors(*map(unrepeated, input.terms))[0].shape
+    gone = sorted(range(rank)[axis] for axis in axes)
+    letters = string.ascii_letters[:rank]
+    own = [axis for axis in range(rank) if places[axis] > 1]
+    weight = input._altered(factor=None)[tuple(slice(None) if a in own else 0 for a in range(rank))]
+    theirs = [a for a in range(rank) if x.shape[a] > 1 or a in gone or a not in own]
+    x = x.expand([input.shape[a] if a in theirs else 1 for a in range(rank)])
+    kept = [axis for axis in range(rank) if axis not in gone]
+    spelt = ["".join(letters[axis] for axis in each) for each in (theirs, own, kept)]
+    product = _einsum("{},{}->{}".format(*spelt), x.reshape([x.shape[a] for a in theirs]), weight)
+    if product is NotImplemented or not keepdim:
+        return product
+    return product.reshape([1 if axis in gone else size for axis, size in enumerate(input.shape)])
 
 
-for _dims in (1, 2, 3):
-    HANDLERS[getattr(F, f"conv{_dims}d")] = functools.partial(_conv, _dims)
-    HANDLERS[getattr(F, f"conv_transpose{_dims}d")] = functools.partial(_conv_transpose, _dims)
+@handles("mean")
+def _mean(input: SealedWeight, *args: Any, **kwargs: Any) -> Any:
+    total = _sum(input, *args, **kwargs)
+    return total if total is NotImplemented else total * (total.numel() / max(input.numel(), 1))

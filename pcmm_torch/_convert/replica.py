@@ -1,7 +1,11 @@
 """A copy of a model that shares nothing with it, and whose derived weights can be fixed."""
 
+import contextlib
 import copy
-import types
+import inspect
+import warnings
+import weakref
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +15,9 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from .._display.terminal import inert
 from .._errors import UnsupportedError
+from .references import Reach, redirect
 
 # The hooks that recompute a tensor before each call, and the suffixes of what they compute it from.
 _DERIVING_HOOKS = {
@@ -22,69 +28,84 @@ _DERIVING_HOOKS = {
 _DERIVING_MODULES = ("parametrizations", "spectral_norm", "weight_norm")
 
 
-def replicate(model: nn.Module) -> nn.Module:
-    """A deep copy in eval mode."""
+def replicate(model: nn.Module, given: Mapping[int, Any] | None = None) -> nn.Module:
+    """A deep copy in eval mode. `given` has the copies of some tensors, by their identities."""
     # deepcopy refuses the result of a computation, which pruning and weight norm leave behind.
     memo: dict[int, Any] = {
         id(value): value.detach().clone()
-        for module in model.modules()
-        for value in (*vars(module).values(), *module.buffers(recurse=False))
-        if isinstance(value, torch.Tensor) and not value.is_leaf
+        for value in held_tensors(model)
+        if type(value) is torch.Tensor and not value.is_leaf
     }
+    memo |= given or {}
     try:
-        replica = copy.deepcopy(model, memo)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's own
+            replica = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise UnsupportedError(
             f"the model cannot be copied ({error}). Remove the attribute that copy.deepcopy "
             "refuses, and set it again on the result."
         ) from error
-    for module in replica.modules():
-        _rebind_functions(vars(module), memo)
-        for value in vars(module).values():
-            if isinstance(value, dict | list):  # such as the hooks
-                _rebind_functions(value, memo)
-    replica.eval()
+    originals = {id(part): part for part in (*model.modules(), *held_tensors(model))}
+    _check_classes(replica, originals)
+    redirect(replica, {identity: memo[identity] for identity in originals if identity in memo})
+    try:
+        replica.eval()
+    except NotImplementedError:  # the module of an exported program, whose mode is fixed
+        for module in replica.modules():
+            module.training = False
     return replica
 
 
-def _rebind_functions(holder: dict[Any, Any] | list[Any], copies: dict[int, Any]) -> None:
-    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-        if isinstance(value, types.FunctionType):
-            holder[key] = _rebound(value, copies)
+def held(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Its own parameters and buffers, and the tensors that it holds without registering them."""
+    for holder in (module._parameters, module._buffers, vars(module)):
+        yield from ((n, value) for n, value in holder.items() if isinstance(value, torch.Tensor))
 
 
-def _rebound(value: Any, copies: dict[int, Any]) -> Any:
-    """`value`, referring to copies in place of the original's modules and tensors.
+def held_tensors(model: nn.Module) -> Iterator[torch.Tensor]:
+    return (tensor for module in model.modules() for _, tensor in held(module))
 
-    deepcopy keeps functions as they are. One such as `self.step = lambda x: self.fc(x)` would go
-    on calling the original layer, in the clear.
-    """
-    if isinstance(value, nn.Module | torch.Tensor):
-        return copies.get(id(value), value)
-    if isinstance(value, types.MethodType):
-        owner = _rebound(value.__self__, copies)
-        return value if owner is value.__self__ else types.MethodType(value.__func__, owner)
-    if not isinstance(value, types.FunctionType) or not (value.__closure__ or value.__defaults__):
-        return value
-    if (known := copies.get(id(value))) is not None:
-        return known
-    copies[id(value)] = value  # ends the recursion of a function that refers to itself
 
-    def cell_for(cell: types.CellType) -> types.CellType:
-        if cell == types.CellType():  # not yet assigned
-            return cell
-        contents = _rebound(cell.cell_contents, copies)
-        return cell if contents is cell.cell_contents else types.CellType(contents)
+def loose_tensors(model: nn.Module) -> Iterator[tuple[torch.Tensor, Reach]]:
+    """Those that the model reaches in other ways: through a list, a closure or a global."""
+    reach, own = Reach(model), set(map(id, held_tensors(model)))
+    for identity, value in reach.objects.items():
+        if issubclass(type(value), torch.Tensor) and identity not in own and reach.is_held(value):
+            yield value, reach
 
-    cells = tuple(map(cell_for, value.__closure__ or ()))
-    defaults = tuple(_rebound(default, copies) for default in value.__defaults__ or ())
-    before = (*(value.__closure__ or ()), *(value.__defaults__ or ()))
-    if any(new is not old for new, old in zip((*cells, *defaults), before, strict=True)):
-        function = types.FunctionType(value.__code__, value.__globals__, None, defaults, cells)
-        function.__kwdefaults__ = value.__kwdefaults__
-        vars(function).update(vars(value))
-        copies[id(value)] = function
-    return copies[id(value)]
+
+@contextlib.contextmanager
+def replacing_tensors(model: nn.Module) -> Iterator[None]:
+    """Afterwards, a closure or a list that held one of the model's tensors holds its successor."""
+    before = [(m, name, weakref.ref(tensor)) for m in model.modules() for name, tensor in held(m)]
+    yield
+    present = set(map(id, held_tensors(model)))
+    olds = [(module, name, reference()) for module, name, reference in before]
+    successors = {
+        id(old): getattr(module, name)
+        for module, name, old in olds
+        if old is not None and id(old) not in present and hasattr(module, name)
+    }
+    if successors:
+        redirect(model, successors)
+
+
+def _check_classes(replica: nn.Module, originals: Container[int]) -> None:
+    """Refuse what no copy can mend: a class is shared, and a `__deepcopy__` may share anything."""
+    for path, module in replica.named_modules():
+        if id(module) in originals:
+            raise UnsupportedError(
+                f"the {type(module).__name__} at '{inert(path)}' is shared with its copies, so "
+                "converting it would change the original. Remove the `__deepcopy__` that shares it."
+            )
+    forwards = {type(m): inspect.getattr_static(type(m), "forward") for m in replica.modules()}
+    leading = Reach([*forwards.values()], originals).leading_to(originals)
+    for kind, forward in forwards.items():
+        if id(forward) in leading:
+            raise UnsupportedError(
+                f"{kind.__name__}.forward reaches the original model through a global or a "
+                "closure, so it could run in the clear. Have it reach its layers through `self`."
+            )
 
 
 def fix_derived_weights(module: nn.Module) -> None:

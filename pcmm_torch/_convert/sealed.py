@@ -5,27 +5,34 @@ encrypted, and since there are no values to read, nothing can compute it in the 
 """
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from .._client.layer import ClientLayer
 from .._display.terminal import inert
 from .._errors import UnsupportedError
+from .._plan.geometry import Geometry, Shape
+from .forms import Source, usual_form
 from .hooks import eager
 
 Handler = Callable[..., Any]
 
-HANDLERS: dict[object, Handler] = {}
-"""What each torch function does with a sealed weight. NotImplemented refuses the call."""
+HANDLERS: dict[str, Handler] = {}
+"""What torch's operations do with a sealed weight, by name. NotImplemented refuses the call."""
+
+GIVEN_THE_FUNCTION: dict[str, Handler] = {}
+"""The same, for handlers that take torch's own function before its arguments."""
 
 
-def handles(*functions: object) -> Callable[[Handler], Handler]:
+def handles(*names: str, table: dict[str, Handler] = HANDLERS) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
-        HANDLERS.update(dict.fromkeys(functions, handler))
+        table.update(dict.fromkeys(names, handler))
         return handler
 
     return register
@@ -33,42 +40,85 @@ def handles(*functions: object) -> Callable[[Handler], Handler]:
 
 # Questions about a tensor that its shape, dtype and device answer. So do most of its properties.
 _INSPECTIONS = {
-    *("__dir__", "__get__", "__hash__", "__len__", "_is_view", "dim", "element_size", "get_device"),
+    *("__dir__", "__hash__", "__len__", "_is_view", "dim", "element_size", "get_device"),
     *("is_complex", "is_conj", "is_contiguous", "is_floating_point", "is_inference", "is_neg"),
     *("is_shared", "is_signed", "ndimension", "nelement", "numel", "requires_grad_", "result_type"),
     *("size", "storage_offset", "stride"),
 }
+_VIEWING_PROPERTIES = ("T", "mT", "data")
+
+
+class Surveyor(Protocol):
+    """Takes the place of the layers while `convert` learns how a model uses its weights."""
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def product(self, weight: "SealedWeight", batch: int, summed: int, *, apart: bool) -> Any:
+        """A product that keeps the first `batch` axes of `weight` and sums over the last `summed`.
+
+        With `apart`, each input meets only some entries of the batch, as with experts.
+        """
+
+    def convolution(self, weight: "SealedWeight", geometry: Geometry) -> Any: ...
+
+
+surveyor: ContextVar[Surveyor | None] = ContextVar("pcmm_surveyor", default=None)
 
 
 class SealedWeight(Tensor):
-    """The weights of `layers`, one below another, or the transpose of that if `flipped`."""
+    """The whole of one source, or values picked from several.
 
-    layers: tuple[ClientLayer, ...]
-    flipped: bool
+    Attributes:
+        sources: Seen as flat, one after another. A concatenation may have plain tensors in it.
+        places: Two tensors whose sum is each value's position in those, or None for the whole.
+            Each repeats along some axes, so that a view of a large weight takes no memory.
+        factor: A plain tensor by which the values have been multiplied, if any.
+    """
+
+    sources: tuple[Source | Tensor, ...]
+    places: tuple[Tensor, Tensor] | None
+    factor: Tensor | None
 
     @staticmethod
     def __new__(
         cls: type["SealedWeight"],
-        layers: Sequence[ClientLayer],
-        flipped: bool,
+        sources: tuple[Source | Tensor, ...],
         dtype: torch.dtype,
         device: torch.device,
-        requires_grad: bool,
+        requires_grad: bool = False,
+        places: tuple[Tensor, Tensor] | None = None,
+        factor: Tensor | None = None,
     ) -> "SealedWeight":
-        shapes = [layer.geometry.weight_shape for layer in layers]
-        shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        shape = (sources if places is None else places)[0].shape
         weight: SealedWeight = Tensor._make_wrapper_subclass(
-            cls,
-            shape[::-1] if flipped else shape,
-            dtype=dtype,
-            device=device,
-            requires_grad=requires_grad,
+            cls, shape, dtype=dtype, device=device, requires_grad=requires_grad
         )
-        weight.layers, weight.flipped = tuple(layers), flipped
+        weight.sources, weight.places, weight.factor = sources, places, factor
         return weight
 
+    @property
+    def source(self) -> Source:
+        return next(source for source in self.sources if isinstance(source, Source))
+
+    @property
+    def layers(self) -> tuple[ClientLayer, ...]:
+        return tuple(layer for layers in self.source.layers.values() for layer in layers)
+
+    @functools.cached_property
+    def usual(self) -> ClientLayer | None:
+        """The layer whose weight this is just as it stands, if there is one."""
+        if self.places is None:
+            for form, layers in self.source.layers.items():
+                if layers and form.is_in_order and form.geometry.weight_shape == self.source.shape:
+                    return layers[0]
+        return None
+
+    @property
+    def terms(self) -> tuple[Tensor, Tensor]:
+        return self.places or terms_of(self.source.shape)
+
     def _arguments(self) -> dict[str, Any]:
-        names = ("layers", "flipped", "dtype", "device", "requires_grad")
+        names = ("sources", "dtype", "device", "requires_grad", "places", "factor")
         return {name: getattr(self, name) for name in names}
 
     def _altered(self, **changes: Any) -> "SealedWeight":
@@ -76,9 +126,9 @@ class SealedWeight(Tensor):
 
     def _refuse(self, action: str) -> NoReturn:
         raise UnsupportedError(
-            f"layer '{inert(self.layers[0].name)}' is encrypted, so its weight can multiply an "
-            f"input but cannot {action}. Leave the layer out of only= to keep it plain, or do "
-            "this to the float model before converting it."
+            f"layer '{inert(self.source.name)}' is encrypted, so its weight can multiply an "
+            f"input but cannot {action}. Name the layer in exclude=, or leave it out of only=, to "
+            "keep it plain; or do this to the float model before converting it."
         )
 
     @classmethod
@@ -86,27 +136,22 @@ class SealedWeight(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", str(func))
-        if (handler := HANDLERS.get(func)) is not None:
-            if (result := handler(*args, **kwargs)) is not NotImplemented:
-                return result
-            _first_sealed(args, kwargs)._refuse(f"be used in this form of `{name}`")
-        if name not in _INSPECTIONS:
-            _first_sealed(args, kwargs)._refuse(f"be used in `{name}`")
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+        if _is_inspection(func):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        survey = surveyor.get()
+        return (dispatch if survey is None else survey.call)(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> NoReturn:
         """Reached by what skips `__torch_function__`, such as TorchScript."""
-        _first_sealed(args, kwargs)._refuse(f"be used in `{func}`")
+        next(sealed_in((args, kwargs)))._refuse(f"be used in `{func}`")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        names = ", ".join(f"'{inert(layer.name)}'" for layer in self.layers)
-        return f"<weight of the encrypted layer {names}: {tuple(self.shape)}, {self.dtype}>"
+        name = inert(self.source.name)
+        return f"<weight of the encrypted layer '{name}': {tuple(self.shape)}, {self.dtype}>"
 
     def __format__(self, format_spec: str) -> str:
         return format(repr(self), format_spec)
@@ -118,11 +163,66 @@ class SealedWeight(Tensor):
         return _rebuild(self._arguments(), copy.deepcopy(vars(self), memo))
 
 
+def terms_of(shape: Shape) -> tuple[Tensor, Tensor]:
+    """The position of each value's row in a flat tensor, and its position within that row."""
+    *leading, last = shape or (1,)
+    rows = torch.arange(math.prod(leading), device="cpu").reshape(*leading, 1) * last
+    within = torch.arange(last, device="cpu").expand(*leading, last)
+    return rows.expand(*leading, last).reshape(shape), within.reshape(shape)
+
+
+def name_of(func: Any) -> str:
+    """One name for a function, its method and its ATen operator. Setting `x` is "x="."""
+    name: str = getattr(func, "__name__", None) or str(func)
+    if name in ("__get__", "__set__"):
+        return str(getattr(func.__self__, "__name__", "")) + "=" * (name == "__set__")
+    return name.partition(".")[0]
+
+
+def _is_inspection(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name_of(func) not in _VIEWING_PROPERTIES if name == "__get__" else name in _INSPECTIONS
+
+
+def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name, result = name_of(func), NotImplemented
+    if kwargs.get("out") is None:
+        if name in HANDLERS:
+            result = HANDLERS[name](*args, **kwargs)
+        elif name in GIVEN_THE_FUNCTION:
+            result = GIVEN_THE_FUNCTION[name](func, *args, **kwargs)
+    if result is NotImplemented:
+        weight = next(sealed_in((args, kwargs)))
+        form = "this form of " if is_handled(name) else ""
+        after = "" if weight.factor is None else ", once multiplied value by value"
+        weight._refuse(f"be used in {form}`{name}`{after}")
+    return result
+
+
+def is_handled(name: str) -> bool:
+    return name in HANDLERS or name in GIVEN_THE_FUNCTION
+
+
+def leaves(value: object) -> Iterator[Any]:
+    if isinstance(value, slice):
+        yield from (value.start, value.stop, value.step)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def sealed_in(value: object) -> Iterator[SealedWeight]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, SealedWeight))
+
+
 def _rebuild(arguments: dict[str, Any], attributes: dict[str, Any]) -> SealedWeight:
+    if "layers" in arguments:  # the first release kept layers, one below another
+        layers, flipped = arguments.pop("layers"), arguments.pop("flipped")
+        attributes = {k: v for k, v in attributes.items() if k not in ("layers", "flipped")}
+        form = usual_form(layers[0].geometry, len(layers), flipped)
+        arguments["sources"] = (Source(layers[0].name, form.shape, {form: layers}),)
     weight = SealedWeight(**arguments)
     vars(weight).update(attributes)
     return weight
-
-
-def _first_sealed(*arguments: object) -> SealedWeight:
-    return next(leaf for leaf in tree_leaves(arguments) if isinstance(leaf, SealedWeight))

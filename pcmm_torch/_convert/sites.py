@@ -1,21 +1,26 @@
 """Finds the weights in a model that can be encrypted, and the layers that each one holds."""
 
 import dataclasses
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .._display.terminal import inert
 from .._errors import UnsupportedError
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry
+from .forms import Form, usual_form
 
 _ROOT_NAME = "model"
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
+_WITH_ONE_WEIGHT = (nn.Linear, nn.Bilinear, *_CONVOLUTIONS)
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
@@ -33,18 +38,26 @@ def _is_hugging_face_conv1d(module: nn.Module) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One weight. It holds one layer, or the three input projections of an attention module."""
+    """One tensor of weights. Most hold one layer, but attention's and experts' hold several."""
 
     paths: tuple[str, ...]
     """Every name under which the model holds the module."""
     attribute: str
     layers: tuple[tuple[str, ...], ...]
     """For each layer, the name that the evaluator knows, then its other names."""
-    flipped: bool
+    names: tuple[str, ...]
+    """The same for the site as a whole."""
+    usual: int = 0
+    """How many layers the module's class makes of the weight: 0 for a bare parameter."""
+    flipped: bool = False
+    optional: bool = True
+    """Whether it stays plain, and is not refused, where it cannot be encrypted."""
+    others: tuple[Form, ...] = ()
+    """The forms of the remaining layers."""
 
     @property
     def name(self) -> str:
-        return self.layers[0][0]
+        return self.names[0]
 
     def module(self, model: nn.Module) -> nn.Module:
         return model.get_submodule(self.paths[0])
@@ -69,7 +82,7 @@ class Site:
         return weight
 
     def geometry(self, model: nn.Module) -> Geometry:
-        """The geometry of each of the site's layers."""
+        """The geometry of each of the usual layers."""
         module, shape = self.module(model), tuple(self.weight(model).shape)
         if isinstance(module, _CONVOLUTIONS):
             geometry = ConvGeometry.of(module)
@@ -78,15 +91,20 @@ class Site:
                 geometry = dataclasses.replace(geometry, padding=none, padding_mode="zeros")
             if tuple(geometry.weight_shape) == shape:
                 return geometry
-        elif len(shape) == 2 and all(shape):
-            outputs, inputs = shape[::-1] if self.flipped else shape
-            return LinearGeometry(inputs, outputs // len(self.layers))
+        elif len(shape) == 2 + isinstance(module, nn.Bilinear) and all(shape):
+            *outputs, inputs = shape[::-1] if self.flipped else shape
+            return LinearGeometry(inputs, math.prod(outputs) // self.usual)
         raise self._unsupported(f"has the shape {shape}, which does not fit the layer")
+
+    def forms(self, model: nn.Module) -> list[Form]:
+        """In the order of `layers`."""
+        usual = [usual_form(self.geometry(model), self.usual, self.flipped)] if self.usual else []
+        return [*usual, *self.others]
 
     def check_no_copy(self, model: nn.Module) -> None:
         """Refuse a subclass that keeps a copy of its weight, and so may multiply in the clear."""
         module, weight = self.module(model), self.weight(model)
-        if type(module).forward.__module__.startswith("torch.nn.modules."):
+        if self.optional or type(module).forward.__module__.startswith("torch.nn.modules."):
             return
         forms = (weight, weight.transpose(0, 1))
         for name, value in (vars(module) | module._buffers | module._parameters).items():
@@ -98,7 +116,7 @@ class Site:
     def _unsupported(self, reason: str) -> UnsupportedError:
         return UnsupportedError(
             f"the weight of layer '{inert(self.name)}' {reason}, so it cannot be encrypted. "
-            "Leave the layer out of only= to keep it plain."
+            "Name the layer in exclude=, or leave it out of only=, to keep it plain."
         )
 
 
@@ -110,28 +128,82 @@ def _weights(module: nn.Module) -> Iterator[tuple[str, tuple[str, ...]]]:
             yield "in_proj_weight", _PROJECTIONS
         else:
             yield from ((f"{projection}_weight", (projection,)) for projection in _PROJECTIONS)
-    elif isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or _is_hugging_face_conv1d(module):
+    elif isinstance(module, _WITH_ONE_WEIGHT) or _is_hugging_face_conv1d(module):
         yield "weight", ("",)
+    elif isinstance(module, nn.RNNCellBase):
+        yield from ((name, (name,)) for name in ("weight_ih", "weight_hh"))
+    elif isinstance(module, nn.RNNBase):
+        names = (name for direction in module._all_weights for name in direction)
+        yield from ((name, (name,)) for name in names if name.startswith("weight"))
 
 
-def find_sites(model: nn.Module) -> list[Site]:
-    """Every weight that could be encrypted, in the order of the model's modules."""
+def is_ordinary(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    if tensor is None or type(tensor) not in (Tensor, nn.Parameter) or not tensor.numel():
+        return False
+    return tensor.is_floating_point() and tensor.layout == torch.strided
+
+
+def _is_stored(module: nn.Module, attribute: str) -> bool:
+    """Whether the weight is a parameter, or is derived from some in one of torch's own ways."""
+    held = (module._parameters.get(attribute + suffix) for suffix in ("", "_orig", "_v"))
+    return any(map(is_ordinary, held)) or parametrize.is_parametrized(module, attribute)
+
+
+def _modules(model: nn.Module) -> Iterator[tuple[tuple[str, ...], nn.Module]]:
+    """Each module, with every name under which the model holds it."""
     paths_of: dict[int, list[str]] = defaultdict(list)
     for path, module in model.named_modules(remove_duplicate=False):
         if "parametrizations" not in path.split("."):  # these compute weights, not activations
             paths_of[id(module)].append(path)
+    return ((tuple(paths), model.get_submodule(paths[0])) for paths in paths_of.values())
+
+
+def _names(paths: Sequence[str], suffix: str, taken: set[str]) -> tuple[str, ...]:
+    name, *others = (joined(path, suffix) or _ROOT_NAME for path in paths)
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name, *others
+
+
+def find_sites(model: nn.Module) -> list[Site]:
+    """The weights of torch's own kinds of layer, in the order of the model's modules."""
     sites = []
-    taken = set()
-    for paths in paths_of.values():
-        module = model.get_submodule(paths[0])
+    taken: set[str] = set()
+    for paths, module in _modules(model):
+        optional = isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.Bilinear)
         for attribute, suffixes in _weights(module):
-            layers = []
-            for suffix in suffixes:
-                name, *others = (joined(path, suffix) or _ROOT_NAME for path in paths)
-                while name in taken:
-                    name += "_"
-                taken.add(name)
-                layers.append((name, *others))
-            flipped = _is_hugging_face_conv1d(module)
-            sites.append(Site(tuple(paths), attribute, tuple(layers), flipped))
+            if not optional or _is_stored(module, attribute):
+                layers = tuple(_names(paths, suffix, taken) for suffix in suffixes)
+                flipped = _is_hugging_face_conv1d(module)
+                sites.append(
+                    Site(paths, attribute, layers, layers[0], len(layers), flipped, optional)
+                )
     return sites
+
+
+def bare_sites(model: nn.Module, sites: Sequence[Site], buffers: Iterable[str] = ()) -> list[Site]:
+    """A site with no layers for each parameter that is not in `sites`, and for these `buffers`."""
+    known = {(site.paths[0], site.attribute) for site in sites}
+    taken, buffers = {names[0] for site in sites for names in site.layers}, set(buffers)
+    bare = []
+    for paths, module in _modules(model):
+        named = {n: t for n, t in module._buffers.items() if joined(paths[0], n) in buffers}
+        for attribute, tensor in (dict(module._parameters.items()) | named).items():
+            if (paths[0], attribute) not in known and is_ordinary(tensor):
+                # A module's `weight` goes by the module's name, as that of a linear layer does.
+                names = _names(paths, "" if attribute == "weight" else attribute, taken)
+                full = (joined(path, attribute) for path in paths)
+                bare.append(Site(paths, attribute, (), tuple(dict.fromkeys((*names, *full)))))
+    return bare
+
+
+def with_forms(site: Site, forms: Sequence[Form]) -> Site:
+    """`site` with the layers of these forms too."""
+    layers = list(site.layers)
+    for index, form in enumerate(forms, bool(site.usual)):
+        label = "" if not index else "T" if index == 1 and form.order == (1, 0) else f"form{index}"
+        for block in range(form.count):
+            suffix = joined(label, str(block) if form.count > 1 else "")
+            layers.append(tuple(joined(name, suffix) for name in site.names))
+    return dataclasses.replace(site, layers=tuple(layers), others=tuple(forms))

@@ -1,7 +1,8 @@
 """Puts sealed weights into a copy of a model, and finds them there again."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 from .._client.layer import ClientLayer
 from .._client.rounding import rounded_weight
 from .._display.terminal import inert
-from . import attention, products, views  # noqa: F401 (they fill the table of handlers)
+from . import attention, convolutions, products, recurrent, views  # noqa: F401 (the handlers)
+from .forms import Source
 from .hooks import SEALED, check_still_sealed, show_progress
-from .replica import fix_derived_weights, replicate
+from .replica import fix_derived_weights, replacing_tensors, replicate
 from .sealed import SealedWeight
 from .sites import Site, find_sites, joined
 
@@ -37,8 +39,9 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def prepare(model: nn.Module, sites: Sequence[Site]) -> nn.Module:
     """A copy of `model` in which each of `sites` holds a stored weight."""
     replica = replicate(model)
-    for site in sites:
-        fix_derived_weights(site.module(replica))
+    with replacing_tensors(replica):
+        for site in sites:
+            fix_derived_weights(site.module(replica))
     return replica
 
 
@@ -46,12 +49,12 @@ def seal(
     model: nn.Module, site: Site, layers: Sequence[ClientLayer], *, like: Tensor | None = None
 ) -> None:
     """Replace a site's weight. The new one has the dtype and device of the old, or of `like`."""
-    module, old = site.module(model), site.weight(model)
+    module, old, rest = site.module(model), site.weight(model), iter(layers)
     like = old if like is None else like
-    weight = SealedWeight(layers, site.flipped, like.dtype, like.device, False)
-    if site.attribute not in module._parameters:
-        delattr(module, site.attribute)
-    module.register_parameter(site.attribute, nn.Parameter(weight, old.requires_grad))
+    by_form = {form: tuple(islice(rest, form.count)) for form in site.forms(model)}
+    source = Source(site.name, tuple(old.shape), by_form, is_bare=not site.usual)
+    weight = SealedWeight((source,), like.dtype, like.device)
+    setattr(module, site.attribute, nn.Parameter(weight, old.requires_grad))
     if SEALED not in vars(module):
         vars(module)[SEALED] = {}
         module.register_forward_pre_hook(check_still_sealed)
@@ -75,6 +78,7 @@ def install(
     layers: Sequence[ClientLayer],
     *,
     dtypes: Mapping[str, torch.dtype] | None = None,
+    sites_in: Callable[[nn.Module], list[Site]] = find_sites,
     check: Callable[[nn.Module], None] | None = None,
 ) -> nn.Module:
     """A copy of `skeleton` with `layers` in place of the layers of the same names.
@@ -83,7 +87,7 @@ def install(
     """
     skeleton = float_model(skeleton)
     by_name = {layer.name: layer for layer in layers}
-    sites = [s for s in find_sites(skeleton) if all(names[0] in by_name for names in s.layers)]
+    sites = [s for s in sites_in(skeleton) if all(names[0] in by_name for names in s.layers)]
     model = prepare(skeleton, sites)
     if check is not None:
         check(model)
@@ -93,17 +97,22 @@ def install(
         raise ValueError(
             f"the model has no linear or convolution layer '{inert(missing[0])}'. {remedy}"
         )
-    for site in sites:
-        own = [by_name[names[0]] for names in site.layers]
-        geometry = site.geometry(model)
-        for layer in own:
-            if layer.geometry != geometry:
+    with replacing_tensors(model):
+        for site in sites:
+            own, size = [by_name[names[0]] for names in site.layers], site.weight(model).numel()
+            if any(math.prod(form.shape) != size for form in site.others):
                 raise ValueError(
-                    f"layer '{inert(layer.name)}' is {geometry} in the model, where "
-                    f"{layer.geometry} was converted. {remedy}"
+                    f"layer '{inert(site.name)}' has another size in the model. {remedy}"
                 )
-        dtype = (dtypes or {}).get(site.name, site.weight(model).dtype)
-        seal(model, site, own, like=torch.empty(0, dtype=dtype, device="cpu"))
+            geometries = (form.geometry for form in site.forms(model) for _ in range(form.count))
+            for layer, geometry in zip(own, geometries, strict=True):
+                if layer.geometry != geometry:
+                    raise ValueError(
+                        f"layer '{inert(layer.name)}' is {geometry} in the model, where "
+                        f"{layer.geometry} was converted. {remedy}"
+                    )
+            dtype = (dtypes or {}).get(site.name, site.weight(model).dtype)
+            seal(model, site, own, like=torch.empty(0, dtype=dtype, device="cpu"))
     finish(model)
     return model
 
@@ -149,7 +158,7 @@ def plain_parts(model: nn.Module) -> dict[str, str]:
 
 
 def _is_bias(name: str) -> bool:
-    return name in ("bias", "in_proj_bias")
+    return name in ("bias", "in_proj_bias") or name.startswith(("bias_ih", "bias_hh"))
 
 
 def _own_sealed(module: nn.Module, prefix: str) -> Iterator[tuple[str, SealedWeight]]:
@@ -162,10 +171,9 @@ def _values(weight: SealedWeight) -> Tensor | None:
     """The rounded weights as floats, or None where only the evaluator has them."""
     if not all(layer.name in layer.link.kernels for layer in weight.layers):
         return None
-    values = torch.cat(
-        [torch.from_numpy(rounded_weight(layer)).to(weight.dtype) for layer in weight.layers]
-    )
-    return values.T.contiguous() if weight.flipped else values
+    form, layers = next(iter(weight.source.layers.items()))
+    blocks = [torch.from_numpy(rounded_weight(layer)).to(weight.dtype) for layer in layers]
+    return form.joined(torch.stack(blocks)).reshape(weight.shape).contiguous()
 
 
 def _save_rounded_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -1,52 +1,73 @@
-"""What models do to a weight on the way to a product: cast, detach, transpose and split it."""
+"""What models do to a weight on the way to a product: cast, scale, rearrange and join it.
+
+torch itself runs each rearrangement, on the values' positions, so its rules hold exactly.
+"""
 
 import functools
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .sealed import HANDLERS, SealedWeight, handles
+from .forms import Source
+from .sealed import GIVEN_THE_FUNCTION, SealedWeight, handles, name_of, sealed_in, terms_of
+
+given_the_function = functools.partial(handles, table=GIVEN_THE_FUNCTION)
+
+MOVES = (
+    *("T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis"),
+    *("view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel"),
+    *("squeeze", "unsqueeze", "expand", "expand_as", "broadcast_to"),
+    *("__getitem__", "index", "index_select", "select", "slice", "narrow", "unbind"),
+    *("chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "vsplit"),
+    *("flip", "roll", "rot90", "repeat", "repeat_interleave", "tile"),
+)
+JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
+_TIMES = ("mul", "multiply", "__mul__", "__rmul__")
+_OVER = ("div", "divide", "true_divide", "__truediv__")
+SCALINGS = (*_TIMES, *_OVER)
+CASTS = ("bfloat16", "cpu", "cuda", "double", "float", "half", "to", "_to_copy", "type", "type_as")
 
 
-def _both(*names: str) -> list[Any]:
-    """The methods with these names, and the functions."""
-    return [getattr(home, name) for name in names for home in (Tensor, torch) if name in dir(home)]
-
-
-def _property(name: str) -> Any:
-    return getattr(Tensor, name)
-
-
-@handles(*_both("detach"), _property("data").__get__)
+@handles("detach", "data")
 def _detach(weight: SealedWeight) -> SealedWeight:
     return weight._altered(requires_grad=False)
 
 
-@handles(*_both("clone", "contiguous"))
+@handles("clone", "contiguous", "alias")
 def _clone(weight: SealedWeight, **_: object) -> SealedWeight:
     return weight._altered()
 
 
-@handles(_property("requires_grad").__set__)
+@handles("requires_grad=")
 def _set_requires_grad(weight: SealedWeight, value: bool) -> None:
     weight.requires_grad_(value)
 
 
-@handles(_property("grad").__set__)
+@handles("grad=")
 def _set_grad(weight: object, value: object) -> Any:
     return None if value is None else NotImplemented
 
 
-@handles(torch._has_compatible_shallow_copy_type)
+@handles("_has_compatible_shallow_copy_type")
 def _never_updated_in_place(*_: object) -> bool:
     """`Module.to` then makes a new parameter, and does not assign to `.data`."""
     return False
 
 
-@handles(Tensor.copy_)
+@handles("data_ptr")
+def _no_address(weight: SealedWeight) -> int:
+    """As for a tensor on the meta device. Models ask in order to learn the alignment."""
+    return 0
+
+
+@handles("_assert_tensor_metadata")
+def _no_check(*_: object, **__: object) -> None:
+    """An exported program has this before each cast."""
+
+
+@handles("copy_")
 def _copy(target: object, source: object, non_blocking: bool = False) -> Any:
     return target if target is source else NotImplemented
 
@@ -59,6 +80,7 @@ def _like(value: Any, *, whole: bool) -> Any:
     )
 
 
+@given_the_function(*CASTS)
 def _cast(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Either the weight is cast, or it is the pattern for another tensor's cast."""
     if isinstance(tensor, SealedWeight):
@@ -71,67 +93,85 @@ def _cast(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return tensor._altered(dtype=result.dtype, device=result.device)
 
 
+@given_the_function(
+    *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
+    *("empty_like", "full_like", "ones_like", "zeros_like"),
+)
 def _create(func: Any, pattern: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(value, SealedWeight) for value in (*args, *kwargs.values())):
+    if any(True for _ in sealed_in((args, kwargs))):
         return NotImplemented
     return func(_like(pattern, whole=True), *args, **kwargs)
 
 
-for _name in ("bfloat16", "cpu", "cuda", "double", "float", "half", "to", "type", "type_as"):
-    HANDLERS[getattr(Tensor, _name)] = functools.partial(_cast, getattr(Tensor, _name))
-for _func in _both(
-    *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
-    *("empty_like", "full_like", "ones_like", "zeros_like"),
-):
-    HANDLERS[_func] = functools.partial(_create, _func)
-
-
-@handles(*_both("t"), _property("T").__get__, _property("mT").__get__)
-def _flip(weight: SealedWeight) -> Any:
-    return weight._altered(flipped=not weight.flipped) if weight.dim() == 2 else NotImplemented
-
-
-@handles(*_both("transpose", "swapaxes", "swapdims"))
-def _transpose(weight: SealedWeight, dim0: int, dim1: int) -> Any:
-    return weight if (dim0 - dim1) % weight.dim() == 0 else _flip(weight)
-
-
-@handles(*_both("permute"))
-def _permute(weight: SealedWeight, *order: Any, dims: Sequence[int] = ()) -> Any:
-    first = (dims or (order if isinstance(order[0], int) else order[0]))[0]
-    return _transpose(weight, 0, first) if weight.dim() == 2 else NotImplemented
-
-
-def _rows(weight: SealedWeight, edges: Sequence[int], dim: int) -> Any:
-    """The parts between `edges`, which must be where one layer ends and the next begins."""
-    joints = [0, *accumulate(layer.geometry.weight_shape[0] for layer in weight.layers)]
-    if dim % weight.dim() != int(weight.flipped) or not set(edges) <= set(joints):
+@given_the_function(*MOVES)
+def _move(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    name = name_of(func)
+    if name.endswith("_as"):
+        args = tuple(_like(pattern, whole=True) for pattern in args)
+    if any(isinstance(a, SealedWeight | torch.dtype) for a in (*args, *kwargs.values())):
         return NotImplemented
-    spans = list(pairwise(map(joints.index, edges)))
-    if any(start >= stop for start, stop in spans):
+    if not isinstance(input, SealedWeight):
+        return func(input, *args, **kwargs) if name.endswith("_as") else NotImplemented
+    # Positions repeat in memory, so they have no view in shapes where the values would have one.
+    func = {"view": Tensor.reshape, "_unsafe_view": Tensor.reshape}.get(name, func)
+    func = Tensor.reshape_as if name == "view_as" else func
+    parts = (*input.terms, *(() if input.factor is None else (input.factor,)))
+    moved = [func(part, *args, **kwargs) for part in parts]
+
+    def picked(rows: Tensor, within: Tensor, factor: Tensor | None = None) -> SealedWeight:
+        return input._altered(places=(rows, within), factor=factor)
+
+    return picked(*moved) if isinstance(moved[0], Tensor) else tuple(map(picked, *moved))
+
+
+@given_the_function(*JOINS)
+def _join(func: Any, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+    sources: list[Source | Tensor] = []
+    rows, within = [], []
+    for part in tensors:
+        start = sum(source.numel() for source in sources)
+        if not isinstance(part, SealedWeight):
+            sources.append(part)
+            terms = terms_of(tuple(part.shape))
+        elif part.factor is None:
+            sources += part.sources
+            terms = part.terms
+        else:
+            return NotImplemented
+        rows.append(terms[0] + start)
+        within.append(terms[1])
+    places = func(rows, *args, **kwargs), func(within, *args, **kwargs)
+    return next(sealed_in(tensors))._altered(sources=tuple(sources), places=places)
+
+
+@handles(*_TIMES)
+def _scaled(input: Any, other: Any) -> Any:
+    """Nothing is computed yet. A sum or a product may follow, which then takes in the factor."""
+    weight, factor = (input, other) if isinstance(input, SealedWeight) else (other, input)
+    if isinstance(factor, SealedWeight):
         return NotImplemented
-    return tuple(weight._altered(layers=weight.layers[start:stop]) for start, stop in spans)
-
-
-@handles(*_both("split", "split_with_sizes"))
-def _split(weight: SealedWeight, split_size: int | Sequence[int], dim: int = 0) -> Any:
-    if isinstance(split_size, int):
-        return _rows(weight, [*range(0, weight.shape[dim], split_size), weight.shape[dim]], dim)
-    return _rows(weight, [0, *accumulate(split_size)], dim)
-
-
-@handles(*_both("chunk"))
-def _chunk(weight: SealedWeight, chunks: int, dim: int = 0) -> Any:
-    return _split(weight, -(-weight.shape[dim] // chunks), dim)
-
-
-@handles(Tensor.__getitem__)
-def _slice(weight: object, index: Any) -> Any:
-    first, *rest = index if isinstance(index, tuple) and index else (index,)
-    if not isinstance(weight, SealedWeight) or not isinstance(first, slice):
+    dtype = torch.result_type(torch.empty(1, dtype=weight.dtype), factor)
+    if not dtype.is_floating_point:
         return NotImplemented
-    start, stop, step = first.indices(len(weight))
-    if step != 1 or not all(isinstance(part, slice) and part == slice(None) for part in rest):
+    factor = torch.as_tensor(factor, dtype=dtype)
+    if weight.factor is not None:
+        factor = unrepeated(weight.factor) * factor
+    rows, within, factor = torch.broadcast_tensors(*weight.terms, factor)
+    return weight._altered(places=(rows, within), factor=factor, dtype=dtype)
+
+
+@handles(*_OVER)
+def _divided(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    if isinstance(other, SealedWeight) or rounding_mode is not None:
         return NotImplemented
-    parts = _rows(weight, [start, stop], 0)
-    return parts if parts is NotImplemented else parts[0]
+    return _scaled(input, 1 / other)
+
+
+@handles("neg", "negative", "__neg__")
+def _negated(input: SealedWeight) -> Any:
+    return _scaled(input, -1)
+
+
+def unrepeated(tensor: Tensor) -> Tensor:
+    """The inverse of `expand`: an axis along which the memory repeats gets the size 1."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]

@@ -7,7 +7,6 @@ import threading
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -96,8 +95,8 @@ def test_a_subclass_keeps_its_own_forward(check):
         def forward(self, x, gate):
             return gate * super().forward(x.tanh()) + self.down(x) @ self.up
 
-    assert check(LowRankAdapted(), torch.randn(2, 4), gate=3) == ["model", "down"]
-    assert pcmm.summary(pcmm.convert(LowRankAdapted())).plain == ["up"]
+    assert check(LowRankAdapted(), torch.randn(2, 4), gate=3) == ["model", "down", "up"]
+    assert pcmm.summary(pcmm.convert(LowRankAdapted())).plain == []
 
 
 class Symmetric(nn.Module):
@@ -318,7 +317,8 @@ class Computed(nn.Linear):
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: nn.Sequential(nn.ReLU(), nn.LSTM(2, 2)), ValueError, "nothing to convert"),
+        (lambda: nn.Sequential(nn.ReLU(), nn.LayerNorm(2)), ValueError, "nothing to.*'1.weight'"),
+        (nn.ReLU, ValueError, "nothing to convert: this ReLU has no weights"),
         (lambda: nn.Linear(2, 2).state_dict(), TypeError, "OrderedDict"),
         (lambda: pcmm.convert(nn.Linear(2, 2)), ValueError, "converted already"),
         (lambda: nn.LazyLinear(2), ValueError, "lazy"),
@@ -366,17 +366,3 @@ def test_a_skeleton_that_differs_is_refused(head, message):
     skeleton.head = head
     with pytest.raises(ValueError, match=message):
         install(skeleton, weightless_layers(pcmm.convert(Net())))
-
-
-def test_a_functional_product_with_a_bare_parameter_is_listed_as_plain():
-    class Functional(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.fc, self.mix = nn.Linear(4, 4), nn.Parameter(torch.randn(12, 4))
-
-        def forward(self, x):
-            return F.linear(self.fc(x), self.mix)
-
-    report = pcmm.summary(pcmm.convert(Functional()), torch.randn(4))
-    assert report.plain == ["mix"]
-    assert report.totals.encrypted_share == 0.25

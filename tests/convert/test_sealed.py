@@ -67,17 +67,13 @@ def test_a_product_with_the_weight_runs_encrypted(use, check):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda x, w, b: F.linear(x, w * 2),
+        lambda x, w, b: F.linear(x, w * x),
+        lambda x, w, b: F.linear(x, w + 1),
         lambda x, w, b: F.linear(x, F.normalize(w)),
-        lambda x, w, b: F.linear(x, w[:2]),
-        lambda x, w, b: F.linear(x, w.t()),
-        lambda x, w, b: x @ w,
         lambda x, w, b: w @ w.T,
-        lambda x, w, b: w.T @ x,
-        lambda x, w, b: torch.einsum("bi,oi->bo", x, w),
-        lambda x, w, b: torch.cat([w, w]),
+        lambda x, w, b: (w * x).relu(),
+        lambda x, w, b: torch.einsum("oi,oi->oi", x, w),
         lambda x, w, b: F.embedding(torch.tensor([0]), w),
-        lambda x, w, b: F.conv1d(x[None], w[..., None]),
         lambda x, w, b: x.new_tensor(w),
         lambda x, w, b: x.clone().copy_(w),
         lambda x, w, b: w.data.zero_(),
@@ -88,9 +84,9 @@ def test_a_product_with_the_weight_runs_encrypted(use, check):
     ],
 )
 def test_any_other_use_names_the_layer_and_the_remedy(use, simulate):
-    private = pcmm.convert(Uses(nn.Linear(4, 4), use), simulate=simulate)
-    with pytest.raises(pcmm.UnsupportedError, match=r"layer 'fc'.*only="):
-        private(torch.randn(4, 4))
+    layer = pcmm.convert(nn.ModuleDict({"fc": nn.Linear(4, 4)}), simulate=simulate).fc
+    with pytest.raises(pcmm.UnsupportedError, match=r"layer 'fc'.*exclude="):
+        use(torch.randn(4, 4), layer.weight, layer.bias)
 
 
 def test_a_function_transform_is_refused():
@@ -134,10 +130,10 @@ def test_a_subclass_may_choose_its_padding_at_each_call(transposed, stride, own,
     assert torch.equal(converted(own)(x), converted(asked)(x))
 
 
-def test_a_convolution_with_another_stride_is_refused():
-    private = pcmm.convert(Uses(nn.Conv1d(1, 1, 2), lambda x, w, b: F.conv1d(x, w, b, stride=2)))
-    with pytest.raises(pcmm.UnsupportedError, match=r"layer 'fc'.*conv1d.*only="):
-        private(torch.randn(1, 1, 4))
+def test_a_convolution_may_take_a_stride_that_convert_did_not_see():
+    conv, x = nn.Conv1d(2, 2, 2), torch.randn(1, 2, 6)
+    got, expected = (F.conv1d(x, each.weight, stride=2) for each in (pcmm.convert(conv), conv))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0.02)
 
 
 def test_a_converted_model_can_be_cast_and_frozen(requests_of):

@@ -1,0 +1,84 @@
+"""Settles which weights of a model `convert` encrypts, or says why it cannot."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import nn
+
+from .._bundle.selection import Only, choose
+from .._display.terminal import inert
+from .._errors import UnsupportedError
+from .replica import loose_tensors
+from .sites import Site, find_sites, is_ordinary
+from .survey import survey
+
+
+def choose_sites(model: nn.Module, only: Only, exclude: Only) -> tuple[list[Site], list[Site]]:
+    """All the sites that could be encrypted, and those that the options choose."""
+    if isinstance(only, Iterator):
+        only = list(only)
+    named = [only] if isinstance(only, str) else only if isinstance(only, Iterable) else ()
+    sites, refusals = survey(model, find_sites(model), [n for n in named if isinstance(n, str)])
+    if not sites:
+        raise ValueError(f"nothing to convert: this {type(model).__name__} {_cause(model)}")
+    owners = [site for site in sites for _ in site.layers]
+    layers = [names for site in sites for names in site.layers]
+    modules, paths = [site.module(model) for site in owners], [site.paths for site in owners]
+    marks = choose(only, layers, modules, exclude, paths=paths)
+    picked = {names for names, mark in zip(layers, marks, strict=True) if mark}
+    chosen = [site for site in sites if picked.intersection(site.layers)]
+    for site in chosen:
+        if not picked.issuperset(site.layers):
+            together = ", ".join(f"'{inert(names[0])}'" for names in site.layers[:4])
+            more = " and others" if len(site.layers) > 4 else ""
+            raise ValueError(
+                f"{together}{more} share one weight, so only= and exclude= must take all or none."
+            )
+    if refused := [site.name for site in chosen if site.name in refusals]:
+        others = ", ".join(f"'{inert(name)}'" for name in refused[1:4])
+        rest = f" and {len(refused) - 4} more" if len(refused) > 4 else ""
+        also = f" The same goes for {others}{rest}." if others else ""
+        raise UnsupportedError(f"{refusals[refused[0]]}{also}")
+    _check_no_alias(model, chosen)
+    return sites, chosen
+
+
+def _cause(model: nn.Module) -> str:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        return (
+            "has its layers in TorchScript, whose calls cannot be diverted. Pass the nn.Module "
+            "that was scripted or traced, a torch.export program, or an ONNX file."
+        )
+    for tensor, reach in loose_tensors(model):
+        if isinstance(tensor, nn.Parameter):
+            return (
+                f"has no registered layer, but {reach.way_to(model, tensor)} a parameter. Keep "
+                "layers in an nn.ModuleList or an nn.ModuleDict."
+            )
+    if matrices := [name for name, buffer in model.named_buffers() if buffer.dim() > 1]:
+        return (
+            f"multiplies by no parameter. Buffers stay plain unless only= names them, as in "
+            f"only=[{inert(matrices[0])!r}]."
+        )
+    if names := [name for name, _ in model.named_parameters()]:
+        some = ", ".join(f"'{inert(name)}'" for name in names[:3])
+        return (
+            f"has no parameter that is used in matrix products or convolutions alone. It has {some}"
+            f"{' and others' if len(names) > 3 else ''}, and look-ups, norms and other uses of a "
+            "parameter's values stay plain."
+        )
+    return "has no weights."
+
+
+def _check_no_alias(model: nn.Module, sites: Sequence[Site]) -> None:
+    """Refuse a closure over `weight.detach()`, say, which sealing the weight would not reach."""
+    weights = ((site.module(model)._parameters.get(site.attribute), site) for site in sites)
+    names = {w.untyped_storage().data_ptr(): s.name for w, s in weights if is_ordinary(w)}
+    for tensor, reach in loose_tensors(model):
+        address = tensor.untyped_storage().data_ptr() if is_ordinary(tensor) else 0
+        if address and address in names:
+            raise UnsupportedError(
+                f"{reach.way_to(model, tensor)} a view of the weight of layer "
+                f"'{inert(names[address])}', which would be used in the clear. Have the code read "
+                "the layer's weight at each call, or name the layer in exclude=."
+            )
