@@ -8,6 +8,7 @@ from torch import nn
 from .._bundle.selection import Only, choose
 from .._display.terminal import inert
 from .._errors import UnsupportedError
+from ..nn._layer import EncryptedLayer
 from .replica import loose_tensors
 from .sites import Site, find_sites, is_ordinary
 from .survey import survey
@@ -48,6 +49,11 @@ def _cause(model: nn.Module) -> str:
         return (
             "has its layers in TorchScript, whose calls cannot be diverted. Pass the nn.Module "
             "that was scripted or traced, a torch.export program, or an ONNX file."
+        )
+    if any(isinstance(module, EncryptedLayer) for module in model.modules()):
+        return (
+            "has a secret key, and so is taken to encrypt the inputs of its layers by itself. "
+            "Remove the key and those steps from it: a converted model takes them on."
         )
     for tensor, reach in loose_tensors(model):
         if isinstance(tensor, nn.Parameter):

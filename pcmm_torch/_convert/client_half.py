@@ -21,12 +21,14 @@ from .._errors import UnsupportedError
 from .._io.container import DTYPE_NAMES, Container, RawArray
 from .._io.plain import to_numpy, torch_memory
 from .._io.record import Record
+from .conversion import convert
 from .forms import Form
 from .outline import check_outline, has_fixed_shape, outline
 from .replica import loose_tensors, replacing_tensors
 from .sealed import SealedWeight
 from .sites import Site, bare_sites, find_sites, is_ordinary, joined, with_forms
 from .surgery import client_layers, install, plain_parts, plain_tensors, sealed_weights, uncompiled
+from .twins import swapped_layers
 
 _CODES = {getattr(torch, name): code for code, name in DTYPE_NAMES.items()}
 _DTYPES = {
@@ -37,6 +39,8 @@ _DTYPES = {
 
 def cut_module(private: nn.Module, commit: bool) -> Cut:
     private = uncompiled(private)
+    if not client_layers(private) and (swapped := swapped_layers(private)):
+        private = convert(private, only=lambda path, _: path in swapped, simulate=True)
     _check_exportable(private)
     layers, weights = client_layers(private), sealed_weights(private).values()
     attributes = dict(_tensor_attributes(private))
@@ -139,8 +143,8 @@ def _check_exportable(model: nn.Module) -> None:
         )
     if not sealed_weights(model):
         raise UnsupportedError(
-            "this module was loaded from an ONNX bundle. Copy that bundle's folder, or export the "
-            "ONNX file again."
+            "this module holds a model that was made from ONNX, and a bundle has one or the other. "
+            "Export that model by itself."
         )
     names: set[str] = set()
     for layer in layers:

@@ -13,6 +13,7 @@ from .sites import joined
 
 # Settings of torch's modules that change nothing in eval mode, or that conversion itself sets.
 _IDLE_SETTINGS = {"dropout", "inplace", "momentum", "sparse", "training", "use_nested_tensor"}
+_TORCH = ("torch.nn.", "torch.ao.nn.")
 
 
 def outline(model: nn.Module) -> list[dict[str, Any]]:
@@ -30,7 +31,7 @@ def _kind(module: nn.Module) -> str:
 
 def _settings(module: nn.Module) -> dict[str, str]:
     """Of torch's own modules only: in other classes an attribute may be a counter or a cache."""
-    if not type(module).__module__.startswith("torch.nn.") or "Dropout" in type(module).__name__:
+    if not type(module).__module__.startswith(_TORCH) or "Dropout" in type(module).__name__:
         return {}
     public = ((name, value) for name, value in vars(module).items() if not name.startswith("_"))
     texts = {name: _text(value) for name, value in public if name not in _IDLE_SETTINGS}

@@ -17,10 +17,13 @@ from .hooks import SEALED, check_still_sealed, show_progress
 from .replica import fix_derived_weights, replacing_tensors, replicate
 from .sealed import SealedWeight
 from .sites import Site, find_sites, joined
+from .twins import PRIORS, with_twins
 
 
 def float_model(model: object) -> nn.Module:
-    """`model`, checked to be a module that is not yet converted, and without torch.compile."""
+    """`model` as a module of ordinary float layers, checked not to be converted yet."""
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
     if layers := client_layers(model):
@@ -28,7 +31,7 @@ def float_model(model: object) -> nn.Module:
             f"the model's layer '{inert(layers[0].name)}' is converted already. Pass the original "
             "float model."
         )
-    return uncompiled(model)
+    return with_twins(uncompiled(model))
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -66,6 +69,7 @@ def seal(
 def finish(model: nn.Module) -> None:
     """The changes that a model needs as a whole, once its weights are sealed."""
     for module in model.modules():
+        vars(module).pop(PRIORS, None)
         # An encoder looks at its first layer alone before it packs the batch for the fused path.
         if isinstance(module, nn.TransformerEncoder) and client_layers(module):
             module.use_nested_tensor = False

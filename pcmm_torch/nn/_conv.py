@@ -20,7 +20,7 @@ _TORCH_CLASSES: dict[tuple[int, bool], Any] = {
 }
 
 
-def _torch_arguments(conv: Any) -> dict[str, Any]:
+def torch_arguments(conv: Any) -> dict[str, Any]:
     """What builds a torch convolution like `conv`, with no weights."""
     names = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"]
     names += ["groups", "output_padding" if conv.transposed else "padding_mode"]
@@ -83,7 +83,7 @@ class EncryptedConv(EncryptedLayer):
             )
         require_standard(conv, _TORCH_CLASSES[found[0]])
         layer = cls(
-            **_torch_arguments(conv),
+            **torch_arguments(conv),
             dims=found[0][0],
             transposed=found[0][1],
             weight_bits=weight_bits,
@@ -120,7 +120,7 @@ class EncryptedConv(EncryptedLayer):
         return [size - low for size, low, _ in wanted]
 
     def _twin(self) -> nn.Module:
-        twin: nn.Module = _TORCH_CLASSES[self.dims, self.transposed](**_torch_arguments(self))
+        twin: nn.Module = _TORCH_CLASSES[self.dims, self.transposed](**torch_arguments(self))
         return twin
 
     def to_float(self) -> nn.Module:

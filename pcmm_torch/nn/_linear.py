@@ -96,9 +96,12 @@ class EncryptedLinear(EncryptedLayer):
     def forward(self, input: EncryptedTensor) -> EncryptedTensor:
         return self._evaluate(input, self._geometry)
 
+    def _twin(self) -> nn.Linear:
+        return nn.Linear(self.in_features, self.out_features, self.bias is not None, device="meta")
+
     def to_float(self) -> nn.Linear:
         """The torch layer with the rounded weights."""
-        twin = nn.Linear(self.in_features, self.out_features, self.bias is not None, device="meta")
+        twin = self._twin()
         self._fill(twin)
         return twin
 
