@@ -1,9 +1,7 @@
 """Layers inside `If`, `Loop` and `Scan`, against onnxruntime."""
 
-import re
 import signal
 import threading
-import warnings
 
 import numpy as np
 import onnx
@@ -11,10 +9,7 @@ import pytest
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
-from pcmm_torch._errors import PrivacyWarning
 from tests.onnx.models import client_holds, half_version, normal, parse
-
-pytestmark = pytest.mark.filterwarnings("ignore::pcmm_torch._errors.PrivacyWarning")
 
 W, V, X = normal(4, 4) / 2, normal(4, 4).T + 1, normal(3, 4)
 
@@ -99,39 +94,6 @@ def test_a_scan_keeps_its_axes_and_directions(simulated):
         w=W, start=X,
     )  # fmt: skip
     assert len(pcmm.summary(simulated(model, normal(3, 2, 4))).layers) == 1
-
-
-CHOICE = """y = If(c) <
-    then_branch = yes () => (float[N, 4] a) { [fc] a = MatMul(x, w) },
-    else_branch = no () => (float[N, 4] b) { b = Neg(x) }>"""
-REPEATED = """y = Loop(n, , x) <body = turn (int64 i, bool go, float[N, 4] s)
-    => (bool more, float[N, 4] t) {{ [fc] t = MatMul(s, w)  {} }}>"""
-PICKED = "m = ReduceMax<keepdims = 0>(x, one)  c = Greater(m, half)"
-
-
-@pytest.mark.parametrize(
-    ("steps", "message"),
-    [
-        (f"m = ReduceMax(x)  c = Greater(m, half)  {CHOICE}", "If node .* whether layer 'fc'"),
-        (f"n = Size(x)  c = Greater(n, one)  {CHOICE}", None),
-        ("n = Size(x) " + REPEATED.format("m = ReduceMax(s)  more = Less(m, half)"), "how often"),
-        ("n = Size(x) " + REPEATED.format("more = Less(i, one)"), None),
-        (f"{PICKED}  r = Compress<axis = 0>(x, c)  [fc] y = MatMul(r, w)", "how many rows"),
-        (
-            f"""{PICKED}  p = NonZero(c)  q = Transpose(p)  r = GatherND(x, q)  u = Neg(r)
-            s = ScatterND(x, q, u)  y = MatMul(s, w)""",
-            None,
-        ),
-    ],
-)
-def test_a_path_that_follows_the_values_of_the_input_gives_one_warning(bundle, steps, message):
-    text = f"(float[N, 4] x) => (float[M, 4] y) {{ {steps} }}"
-    pcmm.export(parse(text, w=W, half=np.float32(0.5), one=[1]), bundle)
-    client = pcmm.Client(bundle, simulate=True)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        client(X), client(X)
-    assert [warning.category for warning in caught] == [PrivacyWarning] * bool(message)
-    assert all(re.search(f"{message}.*server sees", str(warning.message)) for warning in caught)
 
 
 @pytest.mark.parametrize("body", ["", "more = Identity(go)  t = Neg(s)"])

@@ -1,7 +1,6 @@
 """A client half with its layers in place, as a function of the model's inputs."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -9,7 +8,6 @@ from ..._bundle.manifest import Manifest
 from ..._client.layer import ClientLayer
 from ..._client.link import Link
 from ..._display.progress import forward_pass
-from ..._errors import PrivacyWarning
 from ..._plan.geometry import Geometry
 from ..graphs import named
 from .calls import Step
@@ -18,7 +16,6 @@ from .columns import columns_of
 from .frames import frame_inputs, is_frame
 from .legend import Legend
 from .ports import Port
-from .routing import first_routed
 
 
 class Graph:
@@ -56,7 +53,6 @@ class Graph:
         self.columns = columns_of(half.model, self.inputs, self.legend.features)
         self._calls = half.calls(geometries)
         self._stages = half.stages(self._calls)
-        self._routed = first_routed(half.model.graph, self._calls)
         self._products: dict[str, Step] = {}
 
     def with_layers(self, layers: Sequence[ClientLayer]) -> Self:
@@ -78,13 +74,6 @@ class Graph:
                 f"given {len(args)} in order{by_name}."
             )
         feeds = {port.name: port.feed(given[port.name]) for port in self.inputs}
-        if routed := vars(self).pop("_routed", None):
-            warnings.warn(
-                f"{routed}, and the server sees that. If it must not, name those layers in "
-                "exclude=, so that the client runs them.",
-                PrivacyWarning,
-                stacklevel=2,
-            )
         with forward_pass(len(self.layers)):
             results = tuple(map(copy.copy, self._stages.run(feeds, self._products)))
         return results[0] if len(results) == 1 else results
