@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from . import _released
 from ._errors import (
+    AccuracyWarning,
     DecryptionError,
     FormatError,
     KeyMismatchError,
     PcmmError,
+    PrivacyWarning,
     RangeError,
     ServerError,
     UnsupportedError,
@@ -58,6 +60,7 @@ _TORCH_HOMES = {
 }
 
 __all__ = [
+    "AccuracyWarning",
     "Client",
     "CompactTensor",
     "DecryptionError",
@@ -69,6 +72,7 @@ __all__ = [
     "KeyMismatchError",
     "PcmmError",
     "Plan",
+    "PrivacyWarning",
     "PublicKey",
     "RangeError",
     "SecretKey",

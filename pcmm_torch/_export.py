@@ -11,7 +11,8 @@ from ._client.balancing import Balance
 from ._client.link import Link
 from ._io.atomic import StrPath
 from ._io.extras import loaded_torch
-from ._summary.report import Report, bundle_report
+from ._summary.report import Report
+from ._summary.stored import bundle_report
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -83,7 +84,7 @@ def export(
         raise TypeError(
             f"export takes a converted model or an ONNX file's path, not a {type(model).__name__}."
         )
-    return bundle_report(write_bundle(cut, path, overwrite))
+    return bundle_report(path, write_bundle(cut, path, overwrite))
 
 
 def is_onnx(model: object) -> bool:

@@ -56,7 +56,8 @@ def _onnx_module(module: Any, **state: Any) -> None:
         dataclasses.replace(layer, input_bound=bounds.get(layer, layer.input_bound))
         for layer in state["_client_layers"]
     ]
-    module.__init__(_today("_onnx.run.graph:Graph")(state["_client_half"], layers, state["_plain"]))
+    reopened = _today("_onnx.run.graph:_reopened")
+    module.__init__(reopened(state["_client_half"], state["_plain"], layers))
     ours = ("_client_half", "_calls", "_stages", "_client_layers", "inputs", "outputs")
     module.__setstate__({name: value for name, value in state.items() if name not in ours})
 

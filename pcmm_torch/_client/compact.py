@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from .. import _native
-from .._display.progress import current_pass
 from .._display.terminal import inert
 from .._elgamal import commitment
 from .._elgamal.compact import CompactTensor, SecretBase
@@ -23,6 +22,7 @@ from .._plan.geometry import Shape
 from .._plan.patches import patch_places
 from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
+from .passes import current_pass
 from .product import BadReply, Layer, Product, Transport
 from .set_up import cheapest_set_up
 
@@ -68,7 +68,9 @@ class Compact:
         self._require_alive()
         if layer.name not in self.keys:
             self._prepare(link, layer)
-        return functools.partial(self._guarded, self._exchange, link)
+        product = functools.partial(self._guarded, self._exchange, link)
+        vars(product)["is_compact"] = True  # a server takes more such samples at once
+        return product
 
     def _prepare(self, link: Asker, layer: Layer) -> None:
         plan = cheapest_set_up(layer.geometry, layer.gain)

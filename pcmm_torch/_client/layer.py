@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike
 
 from .._bundle.manifest import LayerFacts
 from .._bundle.writing import WholeLayer
-from .._display.progress import forward_pass
 from .._display.terminal import inert
 from .._elgamal.commitment import commit
 from .._errors import RangeError
@@ -23,6 +22,7 @@ from .._plan.limbs import WHOLE, Limbs, join_products
 from .._plan.quantize import group_count
 from .link import Link
 from .noise import Noise, Tally, noise_of, warn_once
+from .passes import forward_pass
 from .product import Layer, rehearsal
 from .spoiled import outputs_reached
 from .stored import read_fields, stored_arrays
@@ -144,7 +144,7 @@ class ClientLayer(Layer):
                 progress.begin(self.name, (done + part.start) / total, (done + part.stop) / total)
                 replies.append(product(served, columns[part], self.request_bound))
 
-            self.link.in_requests(served, columns.shape, most, ask)
+            self.link.in_requests(served, columns.shape, most, ask, product)
             parts = replies[0] if len(replies) == 1 else np.concatenate(replies)
             return parts if whole else join_products(parts, self.input_limbs, self.weight_limbs)
 

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._display.progress import current_pass
 from .._display.terminal import inert
 from .._elgamal.keys import SecretKey
 from .._errors import KeyMismatchError, UnsupportedError
@@ -18,6 +17,7 @@ from .._tensor.keys import BasePublicKey, BaseSecretKey
 from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
 from .compact import Compact
+from .passes import current_pass
 from .product import BadReply, Compactness, Fit, Layer, Product, Resize, Transport, rehearsal
 from .set_up import cheapest_set_up, saving
 
@@ -96,6 +96,8 @@ class Link:
         """The product for a whole call on a batch of `shape`. Nothing else diverts a call."""
         if (rehearsed := rehearsal.get()) is not None:
             return rehearsed
+        if (running := current_pass.get()) is not None:
+            running.path.append((layer.name, shape))
         if self.simulate:
             return self.simulated
         if (compact := self.compact) is None:
@@ -108,13 +110,18 @@ class Link:
         return compact.product_for(self, layer)
 
     def in_requests(
-        self, layer: Layer, shape: Shape, most: int, ask: Callable[[slice], None]
+        self,
+        layer: Layer,
+        shape: Shape,
+        most: int,
+        ask: Callable[[slice], None],
+        product: Product | None = None,
     ) -> None:
         """Call `ask` on the samples of a batch, `most` at a time or as many as the server takes."""
-        done, key_bits = 0, self._scheme.key_bits
+        done, key_bits, compact = 0, self._scheme.key_bits, hasattr(product, "is_compact")
         while count := min(shape[0] - done, most):
             if self.fit is not None:
-                count = self.fit(layer.name, (count, *shape[1:]), key_bits)
+                count = self.fit(layer.name, (count, *shape[1:]), key_bits, compact)
             try:
                 ask(slice(done, done + count))
             except Resize:

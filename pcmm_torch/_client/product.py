@@ -31,8 +31,8 @@ Compactness = bool | Literal["auto"]
 Transport = Callable[[str, Any], Any]
 """Below an encrypted product: from a layer's name and a request to the unchecked reply."""
 
-Fit = Callable[[str, Shape, int], int]
-"""For a layer's name, a batch's shape and a key's bits: the samples that one request may have."""
+Fit = Callable[[str, Shape, int, bool], int]
+"""The samples that a request may have, by layer name, batch shape, key bits and compactness."""
 
 
 class Resize(ServerError):

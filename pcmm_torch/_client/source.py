@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .._bundle.folder import read_half, read_manifest
 from .._bundle.manifest import Manifest, check_digest
@@ -13,6 +13,9 @@ from .._tensor.keys import BaseSecretKey
 from .link import Link, is_required
 from .product import Compactness, Transport
 
+if TYPE_CHECKING:
+    from .remote import Remote
+
 _Model = TypeVar("_Model")
 Build = Callable[[Manifest, bytes, Link], _Model]
 """Makes the key holder's model of the manifest, the client half and the link."""
@@ -22,10 +25,10 @@ def is_url(source: object) -> bool:
     return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
 
 
-def offered(remote: Any, compact: Compactness, verify: bool) -> Compactness:
+def offered(remote: "Remote", compact: Compactness, verify: bool) -> Compactness:
     """`compact`, as far as a server takes compact ciphertexts."""
     required = is_required(compact, verify)
-    if getattr(remote, "takes_compact", False):
+    if remote.takes_compact:
         return compact
     if required:
         raise UnsupportedError(

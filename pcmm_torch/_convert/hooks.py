@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 from torch import nn
 from torch._compile import _disable_dynamo
 
-from .._display.progress import begin_pass, end_pass
+from .._client.passes import Paths, begin_pass, end_pass
 from .._display.terminal import inert
 from .._errors import UnsupportedError
 
@@ -44,20 +44,23 @@ def check_still_sealed(module: nn.Module, inputs: object) -> None:
 
 
 class BeginPass:
+    _paths: Paths | None = None  # in a pickle of the first release
+
     def __init__(self, layers: int) -> None:
-        self._layers = layers
+        self._layers, self._paths = layers, Paths()
 
     @eager
-    def __call__(self, *_: object) -> None:
-        begin_pass(self._layers)
+    def __call__(self, module: nn.Module, *inputs: object) -> None:
+        self._paths = self._paths or Paths()
+        begin_pass(self._layers, self._paths, inputs)
 
 
 @eager
-def after_pass(*_: object) -> None:
-    end_pass()
+def after_pass(module: nn.Module, inputs: object, result: object) -> None:
+    end_pass(completed=result is not None)
 
 
 def show_progress(model: nn.Module, layers: int) -> None:
-    """Give each call of `model`, which has that many encrypted layers, a progress bar."""
-    model.register_forward_pre_hook(BeginPass(layers))
+    """Give each call of `model`, which has that many encrypted layers, a `Pass`."""
+    model.register_forward_pre_hook(BeginPass(layers), with_kwargs=True)
     model.register_forward_hook(after_pass, always_call=True)

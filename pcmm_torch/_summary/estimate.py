@@ -33,7 +33,6 @@ class Request(NamedTuple):
     bound: int
     additions: int
     columns: int
-    macs: int
 
 
 class Estimate(NamedTuple):

@@ -2,11 +2,12 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,14 +29,37 @@ def _recurrence(_: Any, x: Tensor, from_input: Tensor, from_state: Tensor, *opti
     return math.prod(x.shape[:-1]) * (from_input.numel() + from_state.numel())
 
 
+def _grouped(result: Tensor, a: Tensor, b: Tensor, *options: Any) -> int:
+    """Each row of `a` meets one of the matrices in `b`, as a token meets one expert."""
+    return result.numel() * a.shape[-1] if b.dim() == 3 else _product(a, b)
+
+
+def _spread_weight(result: Tensor, *operands: Any) -> int:
+    """A matrix product that is spelled as a multiplication by broadcasting, and then a sum."""
+    sizes = [getattr(operand, "shape", torch.Size()).numel() for operand in operands]
+    weights = (x for x in operands if isinstance(x, nn.Parameter) and x.squeeze().dim() > 1)
+    return result.numel() if result.numel() > max(sizes) and any(True for _ in weights) else 0
+
+
 # By the name of an ATen operator; each takes the operator's result, then its arguments.
 _FORMULAS: dict[str, Callable[..., int]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), lambda _, a, b, *more: _product(a, b)),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), lambda _, c, a, b: _product(a, b)),
     **dict.fromkeys(("convolution", "_convolution"), _convolution),
+    **dict.fromkeys(("_int_mm", "_scaled_mm", "vdot"), lambda _, a, b, *more: _product(a, b)),
+    "_grouped_mm": _grouped,
+    "mul": _spread_weight,
     "mkldnn_rnn_layer": _recurrence,
     "_trilinear": lambda result, x, weight, *more: len(x) * weight.numel(),
 }
+
+
+_CORE = ("aten", "prim", "prims", "profiler")
+# torch's other operators that may hide a product. Outside its core, any operator may.
+_MAY_MULTIPLY = re.compile(
+    r"mm$|mm_|mv$|mv_|matmul|(?<!bi)(?<!tri)linear(?![0-9]d)|conv(?!ert)|attention|transformer|rnn"
+    r"|lstm|gru|dot|dist(?!rib)|einsum|addr|embedding_bag|solve"
+)
 
 
 class _NoFusedPaths(TorchFunctionMode):
@@ -46,11 +70,15 @@ class _NoFusedPaths(TorchFunctionMode):
 
 
 class PlainWork(TorchDispatchMode):
-    """Adds up matrix products, convolutions, attention and recurrences, in this thread."""
+    """Adds up matrix products, convolutions, attention and recurrences, in this thread.
+
+    `unknown` names the operators that may have done such work, and for which it has no formula.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.macs = 0
+        self.unknown: set[str] = set()
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
@@ -69,6 +97,8 @@ class PlainWork(TorchDispatchMode):
         result = func(*args, **kwargs)
         if formula is not None:
             self.macs += formula(result, *args)
+        elif func.namespace not in _CORE or _MAY_MULTIPLY.search(name):
+            self.unknown.add(name if func.namespace == "aten" else f"{func.namespace}.{name}")
         return result
 
 

@@ -3,15 +3,11 @@
 import dataclasses
 import math
 import textwrap
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
-from .._bundle.manifest import Manifest
-from .._client.layer import ClientLayer
-from .._display.progress import ProgressBar
 from .._display.terminal import format_bytes, format_count, format_seconds, format_table, inert
-from .._plan.matrix import Matrix
 
 _NAME_WIDTH = 48
 _NAMES_SHOWN = 4
@@ -38,6 +34,16 @@ class LayerReport:
     bytes_sent: int | None = None
     bytes_received: int | None = None
     error: float | None = None
+    balanced: bool = False
+    limbs: tuple[int, int] = (1, 1)
+    """The parts in which the weights and the inputs are sent, where they are too wide for one."""
+    rounded_again: bool = False
+    """Whether weights that the model had quantized by groups were rounded anew."""
+
+    @property
+    def queries(self) -> int:
+        """How many samples of a client's own choice reveal the weights, at most."""
+        return self.weight_shape[1] if len(self.weight_shape) == 2 else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +74,8 @@ class Totals:
     backend: str
     threads: int
     compact: CompactCost | None = None
+    uncounted: tuple[str, ...] = ()
+    """The operators that ran in the clear and whose work is unknown, so is not in `plain_macs`."""
 
     @property
     def estimated_seconds(self) -> float:
@@ -75,8 +83,40 @@ class Totals:
 
     @property
     def encrypted_share(self) -> float:
-        """The share of the model's multiply-accumulates that is done on ciphertexts."""
+        """The share of the model's multiply-accumulates that is done on ciphertexts.
+
+        It is NaN if some are `uncounted`.
+        """
+        return math.nan if self.uncounted else self._counted_share
+
+    @property
+    def _counted_share(self) -> float:
         return self.encrypted_macs / max(self.encrypted_macs + self.plain_macs, 1)
+
+
+class Holdings(NamedTuple):
+    """Which weights the client has: `Report`'s `exposed`, `held` and `held_share`."""
+
+    exposed: dict[str, str]
+    held: dict[str, int] | None
+    share: float | None
+
+    @classmethod
+    def of(
+        cls,
+        held: Mapping[str, int] | None,
+        served: Iterable[tuple[object, str, Sequence[int]]],
+        exposed: Mapping[str, str],
+    ) -> Self:
+        """`served` has each layer's plan, name and weights' shape. Tied weights count once."""
+        if held is None:
+            return cls(dict(exposed), None, None)
+        layers = list(served)
+        shared = {plan for plan, name, _ in layers if name in exposed}
+        kept = {plan: math.prod(shape) for plan, _, shape in layers if plan not in shared}
+        count = sum(held.values())
+        parts = dict(Counter(held).most_common())
+        return cls(dict(exposed), parts, count / max(count + sum(kept.values()), 1))
 
 
 class Report:
@@ -89,33 +129,52 @@ class Report:
             purpose, such as a tied embedding, the client's tensor that holds them.
         unused: The names of converted layers that the input did not reach.
         totals: The cost of the forward pass, or None if there was no input.
+        error: The relative L2 distance of the worst output from the float model's, on the input.
+        equal_labels: For a classifier, the share of labels that equal the float model's.
+        held: The count of weights in each part of the client half, largest first.
+        held_share: Their share of all the weights. Each of these four is None if it is unknown.
     """
+
+    # Defaults for a report that was pickled without them.
+    error: float | None = None
+    equal_labels: float | None = None
+    held: dict[str, int] | None = None
+    held_share: float | None = None
 
     def __init__(
         self,
         layers: Sequence[LayerReport],
         plain: Mapping[str, str],
         *,
-        exposed: Mapping[str, str] | None = None,
         unused: Sequence[str] = (),
         totals: Totals | None = None,
+        holdings: Holdings | None = None,
     ) -> None:
         self.layers = list(layers)
         self.plain = list(plain)
-        self.exposed = dict(exposed or {})
+        self.exposed: dict[str, str] = {}
         self.unused = list(unused)
         self.totals = totals
         self._kinds = dict(plain)
+        if holdings is not None:
+            self.exposed, self.held, self.held_share = holdings
+
+    @property
+    def queries(self) -> int:
+        """How many samples of a client's own choice reveal any encrypted layer, at most."""
+        return max((layer.queries for layer in self.layers), default=0)
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report, in types that `json.dumps` takes."""
 
         def as_json(layer: LayerReport) -> dict[str, Any]:
-            return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(layer).items()}
+            fields = vars(layer) | {"error": _finite(layer.error)}
+            return {k: list(v) if isinstance(v, tuple) else v for k, v in fields.items()}
 
         totals = self.totals and dataclasses.asdict(self.totals) | {
             "estimated_seconds": self.totals.estimated_seconds,
-            "encrypted_share": self.totals.encrypted_share,
+            "encrypted_share": _finite(self.totals.encrypted_share),
+            "uncounted": list(self.totals.uncounted),
         }
         return {
             "layers": [as_json(layer) for layer in self.layers],
@@ -123,6 +182,11 @@ class Report:
             "exposed": dict(self.exposed),
             "unused": list(self.unused),
             "totals": totals,
+            "error": _finite(self.error),
+            "equal_labels": self.equal_labels,
+            "held": self.held,
+            "held_share": self.held_share,
+            "queries": self.queries,
         }
 
     def __repr__(self) -> str:
@@ -130,6 +194,7 @@ class Report:
             lines = [self._static_table(), ""]
         else:
             lines = [self._table(self.totals), "", *_cost_lines(self.totals)]
+        lines += self._rounding_lines()
         if self.unused:
             lines += _paragraph("Not run", _some(self.unused))
         for index, (layer, tensor) in enumerate(self.exposed.items()):
@@ -141,14 +206,48 @@ class Report:
         for index, (kind, names) in enumerate(by_kind.items()):
             text = f"{len(names)} {inert(kind, limit=_NAME_WIDTH)}: {_some(names)}"
             lines += _paragraph("" if index else "Stays plain", text)
-        return "\n".join(lines if by_kind else [*lines, *_paragraph("Stays plain", "no weights")])
+        if not by_kind:
+            lines += _paragraph("Stays plain", "no weights, bar any biases")
+        return "\n".join([*lines, *self._holding_lines()])
+
+    def _rounding_lines(self) -> list[str]:
+        lines = []
+        if self.error is not None:
+            lines += _paragraph("Output error", describe_error(self.error, self.equal_labels))
+        for title, marked, meaning in (
+            ("Balanced", lambda x: x.balanced, "the client holds each column's rough size"),
+            ("In limbs", lambda x: max(x.limbs) > 1, "wide integers are sent in parts"),
+            ("Rounded again", lambda x: x.rounded_again, "the model had a scale for each group"),
+        ):
+            if names := [layer.name for layer in self.layers if marked(layer)]:
+                lines += _paragraph(title, f"{_some(names)}: {meaning}")
+        return lines
+
+    def _holding_lines(self) -> list[str]:
+        text = "an unknown share of the weights"
+        if self.held is not None and self.held_share is not None:
+            # Rounded up, so that 0% is never shown while it holds any.
+            share = math.ceil(self.held_share * 1000) / 1000
+            parts = [
+                f"{inert(n, limit=_NAME_WIDTH)} {format_count(c)}" for n, c in self.held.items()
+            ]
+            text = f"{sum(self.held.values()):,} weights, {share:.1%} of all"
+            text += f": {_some(parts, 2 * _NAME_WIDTH)}" if parts else ""
+        samples = f"{self.queries:,} chosen sample{'s' * (self.queries != 1)}"
+        return [
+            *_paragraph("Client holds", text),
+            *_paragraph("Queries", f"a client can recover any layer from at most {samples}"),
+        ]
 
     def _static_table(self) -> str:
         rows = [
             [*_first_cells(layer, _shape(layer.weight_shape)), _count(layer.additions)]
             for layer in self.layers
         ]
-        header = ("layer", "weight", "bits", "method", "additions a row or patch")
+        header = ["layer", "weight", "bits", "method", "additions a row or patch"]
+        if any(layer.error is not None for layer in self.layers):
+            header.append("error")
+            rows = [[*row, _percent(x.error)] for row, x in zip(rows, self.layers, strict=True)]
         return format_table(header, rows, align="<<<<")
 
     def _table(self, totals: Totals) -> str:
@@ -160,7 +259,7 @@ class Report:
             [
                 *_first_cells(layer, f"{_shape(layer.input_shape)} > {_shape(layer.output_shape)}"),
                 *costs(layer),
-                "-" if layer.error is None else f"{layer.error:.2%}",
+                _percent(layer.error),
             ]
             for layer in self.layers
         ]
@@ -169,8 +268,24 @@ class Report:
         return format_table(header, rows, align="<<<<", footer=footer)
 
 
+def describe_error(error: float, equal_labels: float | None) -> str:
+    text = f"{error:.2%} from the float model's" if math.isfinite(error) else "past all measure"
+    if equal_labels is None:
+        return text
+    return f"{text}; {math.floor(equal_labels * 1000) / 1000:.1%} of labels are equal"
+
+
+def _finite(value: float | None) -> float | None:
+    """JSON has no NaN or infinity."""
+    return value if value is not None and math.isfinite(value) else None
+
+
 def _shape(shape: Sequence[int] | None) -> str:
     return "x".join(map(str, shape or ()))
+
+
+def _percent(error: float | None) -> str:
+    return "-" if error is None else f"{error:.2%}"
 
 
 def _count(count: int | None) -> str:
@@ -182,8 +297,8 @@ def _first_cells(layer: LayerReport, shape: str) -> list[str]:
     return [inert(layer.name, limit=_NAME_WIDTH), shape, bits, layer.method or "-"]
 
 
-def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(inert(name, limit=_NAME_WIDTH) for name in names[:_NAMES_SHOWN])
+def _some(names: Sequence[str], width: int = _NAME_WIDTH) -> str:
+    shown = ", ".join(inert(name, limit=width) for name in names[:_NAMES_SHOWN])
     return shown + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
 
 
@@ -202,9 +317,11 @@ def _cost_lines(totals: Totals) -> list[str]:
     )
     # Rounded down, so that 100% is never shown while anything is plain.
     share = (
-        f"{math.floor(totals.encrypted_share * 1000) / 1000:.1%} of "
+        f"{math.floor(totals._counted_share * 1000) / 1000:.1%} of "
         f"{format_count(totals.encrypted_macs + totals.plain_macs)} multiply-accumulates"
     )
+    if totals.uncounted:
+        share = f"unknown, as the work of {_some(totals.uncounted)} is not counted. At most {share}"
     return [
         *_paragraph("Rounds", str(totals.rounds)),
         *_paragraph("Estimated time", time),
@@ -224,39 +341,18 @@ def _compact_lines(cost: CompactCost) -> list[str]:
     ]
 
 
-def layer_report(layer: ClientLayer, matrix: Matrix | None) -> LayerReport:
-    """What can be said of a layer with no input."""
+def layer_report(
+    fields: Mapping[str, Any], method: str | None, additions: int | None
+) -> LayerReport:
+    """What can be said with no input of a layer that has the `fields` of a `ClientLayer`."""
     return LayerReport(
-        layer.name,
-        tuple(layer.geometry.weight_shape),
-        layer.weight_bits,
-        layer.activation_bits,
-        None if matrix is None else matrix.planner,
-        None if matrix is None else matrix.additions,
+        fields["name"],
+        tuple(fields["geometry"].weight_shape),
+        fields["weight_bits"],
+        fields["activation_bits"],
+        method,
+        additions,
+        balanced=fields.get("balance") is not None,
+        limbs=(fields["weight_limbs"].count, fields["input_limbs"].count),
+        rounded_again=fields["regrouped"],
     )
-
-
-def describe(layers: Sequence[ClientLayer], plain: Mapping[str, str]) -> Report:
-    """The report on a model with no input. `plain` gives the kind of each plain part, by name."""
-    reports = []
-    with ProgressBar("Planning", len(layers), unit="layers") as bar:
-        for layer in layers:
-            kernel = layer.link.kernels.get(layer.name)
-            reports.append(layer_report(layer, kernel.matrix.planned() if kernel else None))
-            bar.advance()
-    return Report(reports, plain)
-
-
-def bundle_report(manifest: Manifest) -> Report:
-    layers = [
-        LayerReport(
-            layer.name,
-            layer.geometry.weight_shape,
-            layer.weight_bits,
-            layer.activation_bits,
-            layer.method,
-            layer.additions,
-        )
-        for layer in manifest.layers.values()
-    ]
-    return Report(layers, manifest.plain, exposed=manifest.exposed)

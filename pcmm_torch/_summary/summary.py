@@ -1,85 +1,33 @@
 """`summary`: a simulated forward pass that learns what the encrypted one would cost."""
 
+import copy
 import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
+from .._bundle.exposure import find_exposed
 from .._bundle.manifest import COMPILING_COLUMNS
+from .._client.closeness import Closeness
 from .._client.layer import ClientLayer
-from .._client.product import Layer, rehearsal
-from .._client.rounding import float_weight
+from .._client.product import rehearsal
 from .._client.set_up import calls_to_repay, cheapest_set_up
-from .._convert.surgery import client_layers, plain_parts, uncompiled
+from .._convert.sealed import SealedWeight
+from .._convert.sites import joined
+from .._convert.surgery import client_layers, plain_parts, plain_tensors, uncompiled
 from .._display.progress import ProgressBar
-from .._display.terminal import inert
 from .._elgamal.compact import POINT_BYTES
-from .._errors import UnsupportedError
-from .._io.plain import Integers
-from .._plan.clear import float_product
-from .._plan.geometry import Array
+from .._io.plain import to_numpy
 from .._plan.kernel import Kernel
 from .estimate import Request, estimate
 from .plain_work import PlainWork
-from .report import CompactCost, LayerReport, Report, Totals, describe, layer_report
-
-Shape = tuple[int, ...]
-
-
-@dataclasses.dataclass
-class _Use:
-    """All that one layer was asked for in the pass."""
-
-    shape: Shape = ()
-    requests: list[tuple[Shape, int]] = dataclasses.field(default_factory=list)
-    distance: float = 0.0
-    length: float = 0.0
-    compared: bool = False
-
-    @property
-    def error(self) -> float | None:
-        if not self.compared:
-            return None
-        return self.distance / max(self.length, self.distance) if self.distance else 0.0
-
-
-class _Rehearsal:
-    def __init__(self, layers: Iterable[ClientLayer]) -> None:
-        self._owners = {layer.served: layer for layer in layers}
-        self.uses: defaultdict[ClientLayer, _Use] = defaultdict(_Use)
-        self.plain = PlainWork()
-        self.unknown: set[str] = set()
-
-    def __call__(self, served: Layer, integers: Integers, bound: int) -> Integers:
-        layer = self._owners.get(served) or cast(ClientLayer, served)
-        if layer.name not in layer.link.kernels:
-            raise UnsupportedError(
-                f"summary simulates the model, but only the evaluator has the weights of layer "
-                f"'{inert(layer.name)}'. Run it on the converted model, or on one loaded from a "
-                "folder with both halves."
-            )
-        self.uses[layer].requests.append((integers.shape, bound))
-        return layer.link.simulated(served, integers, bound)
-
-    def count_plain(self, macs: int) -> None:
-        self.plain.macs += macs
-
-    def count_unknown(self, kind: str) -> None:
-        self.unknown.add(kind)
-
-    def observe(self, layer: ClientLayer, x: Array, y: Array, bias: Array | None) -> None:
-        use = self.uses[layer]
-        use.shape = use.shape or x.shape
-        if (weight := float_weight(layer)) is not None:
-            exact = float_product(layer.geometry, x, weight) + (0 if bias is None else bias)
-            use.compared = True
-            use.distance = math.hypot(use.distance, np.linalg.norm(y - exact))
-            use.length = math.hypot(use.length, np.linalg.norm(exact))
+from .rehearsals import Counting, Unrounded, Use
+from .report import CompactCost, Holdings, LayerReport, Report, Totals, layer_report
+from .stored import held_by_module
 
 
 def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
@@ -87,7 +35,8 @@ def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
 
     The report prints as a table: each layer's shapes, bits (weights/activations), method,
     additions, bytes each way and rounding error, then the rounds, an estimate of the seconds on
-    this machine, the share of the work that is encrypted, and what stays plain. With no input it
+    this machine, the share of the work that is encrypted, the error of the model's own outputs,
+    and what stays plain. With no input it
     lists the layers alone.
     """
     if not isinstance(private, nn.Module):
@@ -98,36 +47,93 @@ def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
             f"this {type(private).__name__} has no encrypted layer. Pass the model that convert "
             "or load returned."
         )
+    plain, holdings = plain_parts(private), _holdings(private, layers)
     if not inputs and not kwargs:
-        return describe(layers, plain_parts(private))
+        with ProgressBar("Planning", len(layers), unit="layers") as bar:
+            return Report([_planned(layer, bar)[0] for layer in layers], plain, holdings=holdings)
 
-    observer = _Rehearsal(layers)
-    token = rehearsal.set(observer)
-    try:
-        with torch.no_grad(), observer.plain.counting():
-            private(*inputs, **kwargs)
-    finally:
-        rehearsal.reset(token)
+    def run(product: Counting) -> object:
+        """On copies of the inputs and under one seed, as a model may change the one or draw."""
+        token = rehearsal.set(product)
+        try:
+            with torch.no_grad(), torch.random.fork_rng([]):
+                return private(*_copied(inputs), **_copied(kwargs))
+        finally:
+            rehearsal.reset(token)
+
+    observer, work = Counting(layers), PlainWork()
+    with work.counting():
+        outputs = run(observer)
 
     reports, requests = [], []
     with ProgressBar("Planning", len(observer.uses), unit="layers") as bar:
         for layer, use in observer.uses.items():
-            report, its_requests = _costed(layer, use)
+            report, its_requests = _costed(layer, use, bar)
             reports.append(report)
             requests += its_requests
-            bar.advance()
     totals = Totals(
         additions=sum(request.additions for request in requests),
         rounds=len(requests),
         bytes_sent=sum(report.bytes_sent or 0 for report in reports),
         bytes_received=sum(report.bytes_received or 0 for report in reports),
-        encrypted_macs=sum(request.macs for request in requests),
-        plain_macs=observer.plain.macs,
+        encrypted_macs=sum(use.macs for use in observer.uses.values()),
+        plain_macs=work.macs + observer.plain_macs,
         **estimate(layers[0].link.key, requests)._asdict(),
         compact=_compact_cost(list(observer.uses), requests),
+        uncounted=tuple(sorted(work.unknown | observer.unknown)),
     )
     unused = [layer.name for layer in layers if layer not in observer.uses]
-    return Report(reports, plain_parts(private), unused=unused, totals=totals)
+    result = Report(reports, plain, unused=unused, totals=totals, holdings=holdings)
+    if all(layer.name in layer.link.residuals for layer in layers):
+        closeness = Closeness().add(outputs, run(Unrounded(layers)))
+        result.error, result.equal_labels = closeness.error, closeness.equal_labels
+    return result
+
+
+def _copied(inputs: Any) -> Any:
+    """Tensors that have a history are copied without it. What cannot be copied is shared."""
+    leaves = (x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor))
+    try:
+        return copy.deepcopy(inputs, {id(x): x.detach().clone() for x in leaves})
+    except (TypeError, RuntimeError, copy.Error):
+        return inputs
+
+
+def _holdings(model: nn.Module, layers: Sequence[ClientLayer]) -> Holdings:
+    """What the client half of this model would hold."""
+    modules = [(path, vars(module)) for path, module in model.named_modules()]
+    loose = {joined(path, name): value for path, own in modules for name, value in own.items()}
+    found = {**loose, **plain_tensors(model)}.items()
+    names = {id(x): name for name, x in reversed(found)}
+    tensors = {
+        name: x
+        for name, x in found
+        if isinstance(x, torch.Tensor) and not isinstance(x, SealedWeight) and names[id(x)] == name
+    }
+    held = held_by_module(
+        (n, str(x.dtype).removeprefix("torch."), x.shape) for n, x in tensors.items()
+    )
+    for graph in (own["_graph"] for _, own in modules if "_client_layers" in own):
+        from .._onnx.run.held import held_weights
+
+        held |= held_weights(graph.client_half)
+    at_hand = [layer.whole() for layer in layers if layer.name in layer.link.kernels]
+    floats = (n for n, x in tensors.items() if x.is_floating_point() and not x.is_meta)
+    exposed = find_exposed(([x] for x in at_hand), ((n, to_numpy(tensors[n], n)) for n in floats))
+    plans = {layer.name: id(layer.kernel.matrix) for layer in at_hand}
+    served = ((plans.get(x.name, x.name), x.name, x.geometry.weight_shape) for x in layers)
+    packed = any(isinstance(value, torch.ScriptObject) for value in loose.values())
+    return Holdings.of(None if packed else held, served, exposed)
+
+
+def _planned(layer: ClientLayer, bar: ProgressBar) -> tuple[LayerReport, Kernel | None]:
+    """The layer's kernel, to count additions with. A simulated model keeps no plan from this."""
+    bar.advance()
+    if (kernel := layer.link.kernels.get(layer.name)) is None:
+        return layer_report(vars(layer), None, None), None
+    matrix = kernel.matrix.planned()
+    report = layer_report(vars(layer), matrix.planner, matrix.additions)
+    return report, Kernel.from_matrix(kernel.geometry, matrix)
 
 
 def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) -> CompactCost | None:
@@ -143,7 +149,7 @@ def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) ->
         additions = columns * math.prod(geometry.weight_shape) * bits // 7
         outputs = math.prod(geometry.for_request(shape).output_shape(shape))
         bound = layer.gain << (plan.limb_bits - 1)
-        set_ups.append(Request(math.prod(shape), outputs, bound, additions, plan.limbs, 0))
+        set_ups.append(Request(math.prod(shape), outputs, bound, additions, plan.limbs))
     if not layers:
         return None
     key = layers[0].link.key
@@ -159,9 +165,9 @@ def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) ->
     )
 
 
-def _costed(layer: ClientLayer, use: _Use) -> tuple[LayerReport, list[Request]]:
-    geometry, matrix = layer.served.geometry, layer.link.kernels[layer.name].matrix.planned()
-    kernel = Kernel.from_matrix(geometry, matrix)
+def _costed(layer: ClientLayer, use: Use, bar: ProgressBar) -> tuple[LayerReport, list[Request]]:
+    geometry, (report, kernel) = layer.served.geometry, _planned(layer, bar)
+    assert kernel is not None
     requests = [
         Request(
             inputs=math.prod(shape),
@@ -169,19 +175,18 @@ def _costed(layer: ClientLayer, use: _Use) -> tuple[LayerReport, list[Request]]:
             bound=layer.gain * bound,
             additions=kernel.additions(shape),
             columns=geometry.columns(shape),
-            macs=geometry.work(shape),
         )
         for shape, bound in use.requests
     ]
     size = layer.link.key.public_key._scheme.ciphertext_bytes
     report = dataclasses.replace(
-        layer_report(layer, matrix),
+        report,
         additions=sum(request.additions for request in requests),
         input_shape=use.shape,
         output_shape=layer.geometry.output_shape(use.shape),
         rounds=len(requests),
         bytes_sent=size * sum(request.inputs for request in requests),
         bytes_received=size * sum(request.outputs for request in requests),
-        error=use.error,
+        error=use.closeness and min(use.closeness.error, 1.0),
     )
     return report, requests

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,16 +16,13 @@ from .._io.limits import read_file
 from .._io.plain import describe_integer, peak
 from .._plan import stored
 from .._plan.matrix import Matrix
-from .._summary.report import bundle_report
+from .._summary.stored import bundle_report
 from .._tensor import wire
 from .._tensor.scales import describe_scale
 from ._key_files import KeyKind, kind_of_key, load_public_key, load_secret_key
 from ._report import counted, format_lines, format_shape
 from ._samples import Samples
 from .data.sources import is_safetensors
-
-if TYPE_CHECKING:
-    from .._bundle.manifest import Manifest
 
 _BASELINES = ("cussen", "schoolbook")
 
@@ -153,7 +150,8 @@ def describe_bundle(folder: Path) -> Description:
     has_client = (folder / manifest.client.name).exists()
     client = read_half(folder, manifest.client) if has_client else None
 
-    report = bundle_report(manifest).to_dict()
+    whole = bundle_report(folder, manifest)
+    report = whole.to_dict()
     unknown = {f"{method}_additions": None for method in _BASELINES}
     layers = [
         {key: value for key, value in layer.items() if value is not None}
@@ -171,7 +169,7 @@ def describe_bundle(folder: Path) -> Description:
         "has_client": has_client,
         "layers": layers,
         "plain": report["plain"],
-        "exposed": report["exposed"],
+        **{key: report[key] for key in ("exposed", "held", "held_share", "queries")},
     }
     lines = [
         ("Kind", f"bundle from {manifest.source}, {counted(len(layers), 'encrypted layer')}"),
@@ -188,7 +186,8 @@ def describe_bundle(folder: Path) -> Description:
                 for port in ports
             ]
             lines += [(side.title(), _port_line(**port)) for port in facts[f"{side}s"]]
-    sections = [format_lines(lines), _layer_table(layers), _client_weights(manifest)]
+    below_its_table = str(whole).rpartition("\n\n")[2]
+    sections = [format_lines(lines), _layer_table(layers), below_its_table]
     return Description(facts, "\n\n".join(sections))
 
 
@@ -218,8 +217,3 @@ def _layer_table(layers: list[dict[str, Any]]) -> str:
     ]
     header = ["layer", "weight", "bits", "method", "additions", *_BASELINES]
     return f"{format_table(header, rows, align='<<<<')}\nAdditions are for one row or patch."
-
-
-def _client_weights(manifest: Manifest) -> str:
-    """The end of the export's report, which says what stays with the client."""
-    return str(bundle_report(manifest)).rpartition("\n\n")[2]

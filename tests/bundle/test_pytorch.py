@@ -19,7 +19,7 @@ from pcmm_torch._convert.client_half import restore_module
 from pcmm_torch._convert.surgery import client_layers
 from pcmm_torch._io.container import pack, read_container
 from pcmm_torch._plan.matrix import DenseMatrix
-from pcmm_torch._summary.report import bundle_report
+from pcmm_torch._summary.stored import bundle_report
 
 
 def on_meta(make):
@@ -54,7 +54,7 @@ def test_a_bundle_is_three_files_and_its_report_lists_what_is_where(private, tmp
     assert files == ["client.safetensors", "manifest.json", "server.safetensors"]
     assert report.to_dict() == pcmm.summary(private).to_dict()
     assert json.loads(json.dumps(report.to_dict()))["plain"] == ["1"]
-    assert str(bundle_report(read_manifest(tmp_path / "b"))) == str(report)
+    assert str(bundle_report(tmp_path / "b", read_manifest(tmp_path / "b"))) == str(report)
 
 
 @pytest.mark.parametrize("simulate", [False, True])

@@ -161,7 +161,7 @@ def test_decrypting_in_parts_does_not_escape_the_limit_on_work(sh, monkeypatch):
 
 def test_more_values_than_one_part_keep_their_order_and_show_progress(sh, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr(_progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(_progress, "DELAY_SECONDS", 0)
     x = np.arange(66000).reshape(-1, 3) % 1001
     encrypt(sh, x, 1000)
     assert "Encrypting" in sh.notes

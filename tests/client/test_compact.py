@@ -314,7 +314,7 @@ def test_a_set_up_is_sent_in_the_pieces_that_a_server_takes(bundle, x):
         return reply
 
     server.cheat = refuse_large
-    client_layers(private)[0].link.fit = lambda name, shape, bits: min(shape[0], most[0])
+    client_layers(private)[0].link.fit = lambda name, shape, *_: min(shape[0], most[0])
     assert torch.equal(private(x), pcmm.load(bundle, model=network(), simulate=True)(x))
 
 
@@ -370,8 +370,9 @@ def test_a_fork_never_repeats_its_parents_randomness(bundle, x, tmp_path):
 def test_set_up_shows_in_the_progress_bar(monkeypatch, x):
     private, notes = pcmm.convert(network(), compact=True), []
     monkeypatch.setattr(progress.ProgressBar, "note", lambda _, text: notes.append(text))
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
     private(x)
-    assert notes == ["0 (set-up)", "0", "3 (set-up)", "3"]
+    assert list(dict.fromkeys(notes)) == ["0 (set-up)", "0", "3 (set-up)", "3"]
 
 
 def test_a_compact_tensor_refuses_bytes_of_another_kind_or_shape():

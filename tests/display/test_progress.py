@@ -12,7 +12,7 @@ class Terminal(io.StringIO):
 
 def output_of_a_bar(monkeypatch, stream, delay):
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(_progress, "_DELAY_SECONDS", delay)
+    monkeypatch.setattr(_progress, "DELAY_SECONDS", delay)
     with ProgressBar("Work\x1b[2J", 4, unit="images") as bar:
         bar.note("first")
         bar.advance()

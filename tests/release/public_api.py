@@ -11,7 +11,13 @@ from pathlib import Path
 from pcmm_torch._summary.report import CompactCost, LayerReport, Report, Totals
 
 RECORD = Path(__file__).with_name("public_api.txt")
-MODULES = ("pcmm_torch", "pcmm_torch.paillier", "pcmm_torch.packed", "pcmm_torch.tfhe")
+MODULES = (
+    "pcmm_torch",
+    "pcmm_torch.paillier",
+    "pcmm_torch.packed",
+    "pcmm_torch.serve",
+    "pcmm_torch.tfhe",
+)
 
 # Their constructors take the package's own parts. Users get them from functions.
 MADE_BY_FUNCTIONS = {

@@ -8,7 +8,11 @@ from tests.isolation import ROOT
 
 from .public_api import MODULES, listing, recorded
 
-NEEDS = {"pcmm_torch.paillier": "gmpy2", "pcmm_torch.packed": "tenseal"}
+NEEDS = {
+    "pcmm_torch.paillier": "gmpy2",
+    "pcmm_torch.packed": "tenseal",
+    "pcmm_torch.serve": "fastapi",
+}
 
 
 def extends(new, old):

@@ -1,5 +1,6 @@
 import io
 import json
+import math
 import sys
 from collections import Counter
 
@@ -107,7 +108,7 @@ def test_the_report_prints_as_inert_text_and_converts_to_json(capsys):
 
 
 def test_the_estimate_grows_with_each_kind_of_work():
-    key, request = pcmm.SecretKey.generate(), Request(10, 10, 100, 1000, 1, 1000)
+    key, request = pcmm.SecretKey.generate(), Request(10, 10, 100, 1000, 1)
     base = estimate(key, [request])
     assert estimate(key, [request._replace(inputs=20)]).encrypt_seconds > base.encrypt_seconds
     assert estimate(key, [request, request]).evaluate_seconds > base.evaluate_seconds
@@ -133,7 +134,7 @@ def test_converting_and_running_show_progress_on_a_terminal_only(terminal, monke
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(_progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(_progress, "DELAY_SECONDS", 0)
     pcmm.convert(cnn())(torch.randn(1, 1, 4, 4))
     shown = stream.getvalue()
     assert ("Converting" in shown and "Forward pass" in shown) if terminal else not shown
@@ -154,3 +155,80 @@ def test_the_set_up_and_a_compact_call_have_the_traffic_of_a_real_pass():
     assert cost.bytes_sent + cost.bytes_received == 33 * values[pcmm.CompactTensor]
     assert "Its set-up" in str(report)
     assert pcmm.summary(pcmm.convert(cnn(), compact=False), x).totals.compact is None
+
+
+class Spectrum(nn.Module):
+    """A logarithm makes much of the small errors in a transform."""
+
+    def __init__(self):
+        super().__init__()
+        basis = torch.fft.rfft(torch.diag(torch.hann_window(64))).T
+        self.dft = nn.Linear(64, 66, bias=False)
+        self.dft.weight.data = torch.cat([basis.real, basis.imag])
+
+    def forward(self, x):
+        real, imaginary = self.dft(x).chunk(2, -1)
+        return {"db": 10 * torch.log10(real**2 + imaginary**2 + 1e-10), "copy": x.mul_(1.5)}
+
+
+def test_the_error_is_that_of_the_models_worst_output():
+    model, x = Spectrum(), torch.sin(torch.arange(256) * 0.3).reshape(4, 64)
+    x += 1e-4 * torch.randn(4, 64)
+    private = pcmm.convert(model, simulate=True)
+    got, want = (each(x.clone())["db"] for each in (private, model))
+    before, report = x.clone(), pcmm.summary(private, x)
+    assert report.error == pytest.approx(((got - want).norm() / want.norm()).item(), rel=0.02)
+    assert report.error > 10 * report.layers[0].error
+    assert f"Output error    {report.error:.2%}" in str(report)
+    assert torch.equal(x, before)
+
+
+def test_a_classifier_has_its_share_of_equal_labels_and_a_bundle_no_error(tmp_path):
+    model, x = nn.Linear(8, 5), torch.randn(200, 8)
+    private = pcmm.convert(model, weight_bits=3, simulate=True)
+    equal = (private(x).argmax(1) == model(x).argmax(1)).double().mean().item()
+    assert pcmm.summary(private, x).equal_labels == equal < 1
+    pcmm.export(private, tmp_path / "net.pcmm")
+    assert pcmm.summary(pcmm.load(tmp_path / "net.pcmm", model=model), x).error is None
+
+
+class Uses(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.table = step, nn.Parameter(torch.randn(5, 4))
+
+    def forward(self, x):
+        return self.step(x, self.table)
+
+
+def test_a_product_by_broadcasting_is_counted():
+    private = pcmm.convert(Mixed(Uses(lambda x, w: (x[..., None, :] * w).sum(-1))), only="fc")
+    assert pcmm.summary(private, torch.randn(3, 4)).totals.plain_macs == 3 * 20
+
+
+def test_work_that_cannot_be_counted_makes_the_share_unknown():
+    other = Uses(lambda x, w: torch.cdist(x, w, p=1))
+    report = pcmm.summary(pcmm.convert(Mixed(other), only="fc"), torch.randn(3, 4))
+    assert math.isnan(report.totals.encrypted_share)
+    assert "unknown, as the work of _cdist_forward" in str(report)
+    assert json.loads(json.dumps(report.to_dict(), allow_nan=False)) == report.to_dict()
+
+
+def test_limbs_do_not_count_as_more_encrypted_work():
+    private = pcmm.convert(nn.Linear(40, 3), weight_bits=24, activation_bits=32, simulate=True)
+    report = pcmm.summary(private, torch.randn(2, 40))
+    assert (report.totals.encrypted_macs, min(report.layers[0].limbs) > 1) == (240, True)
+    assert "In limbs" in str(report)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_weights_that_the_client_holds_are_counted_largest_first(tmp_path, tied):
+    model = nn.Sequential(nn.Embedding(10, 4), nn.LayerNorm(4), nn.Linear(4, 4), nn.Linear(4, 10))
+    if tied:
+        model[3].weight = model[0].weight
+    private = pcmm.convert(model, weight_bits=24, simulate=True)
+    for report in (pcmm.summary(private), pcmm.export(private, tmp_path / "net.pcmm")):
+        assert list(report.held.items()) == [("0", 40), ("3", 10), ("1", 8), ("2", 4)]
+        assert report.held_share == 62 / sum(p.numel() for p in model.parameters())
+        assert report.queries == 4
+        assert "Client holds    62 weights" in str(report)

@@ -13,11 +13,12 @@ from .graph import Graph
 class Client:
     """`load` without torch, for a bundle that was made from ONNX. It takes the same options.
 
-    Call it with the model's inputs, in order or by name. It returns a numpy array, or a tuple of
-    several.
+    Call it with the model's inputs, in order or by name, or with a pandas or polars frame. It
+    returns a numpy array, or a tuple of several.
 
     Attributes:
         inputs, outputs: The name, shape and dtype of each.
+        classes: For each output that scores classes, their names in order.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Client:
             verify=verify,
         )
         self.inputs, self.outputs = self._graph.inputs, self._graph.outputs
+        self.classes = dict(self._graph.legend.classes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._graph(*args, **kwargs)

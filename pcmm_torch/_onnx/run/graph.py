@@ -7,7 +7,7 @@ from typing import Any, Self
 from ..._bundle.manifest import Manifest
 from ..._client.layer import ClientLayer
 from ..._client.link import Link
-from ..._display.progress import forward_pass
+from ..._client.passes import Paths, forward_pass
 from ..._plan.geometry import Geometry
 from ..graphs import named
 from .calls import Step
@@ -48,6 +48,7 @@ class Graph:
     ) -> None:
         self.client_half, self.plain = data, dict(plain)
         self.layers: list[ClientLayer] = []
+        self._paths = Paths()
         self.inputs, self.outputs = half.ports()
         self.legend = Legend.of(half.model)
         self.columns = columns_of(half.model, self.inputs, self.legend.features)
@@ -59,7 +60,7 @@ class Graph:
         """A graph that shares this one's sessions."""
         graph, by_name = object.__new__(type(self)), {layer.name: layer for layer in layers}
         products = {call.output: call.bind(by_name) for call in self._calls}
-        vars(graph).update(vars(self), layers=list(layers), _products=products)
+        vars(graph).update(vars(self), layers=list(layers), _paths=Paths(), _products=products)
         return graph
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +75,7 @@ class Graph:
                 f"given {len(args)} in order{by_name}."
             )
         feeds = {port.name: port.feed(given[port.name]) for port in self.inputs}
-        with forward_pass(len(self.layers)):
+        with forward_pass(len(self.layers), self._paths, feeds):
             results = tuple(map(copy.copy, self._stages.run(feeds, self._products)))
         return results[0] if len(results) == 1 else results
 

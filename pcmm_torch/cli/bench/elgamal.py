@@ -50,5 +50,6 @@ class Compact:
     def trip(self, values: Matrix) -> Trip:
         link, samples = self._link, values.T
         link.reset()
+        link.seconds.clear()  # only the trip that does the set-up reports it
         result = link.product_for(self._layer, samples.shape)(self._layer, samples, LARGEST_INPUT)
         return Trip(result.T, link.seconds, link.bytes["up"], link.bytes["down"])

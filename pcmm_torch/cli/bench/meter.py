@@ -1,5 +1,6 @@
 """A link whose requests all go through bytes, and which meters their time and their size."""
 
+import functools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -46,6 +47,7 @@ class MeteredLink(Link):
             self._lap("set_up")
         self._setting_up = False
 
+        @functools.wraps(product)
         def timed(layer: Layer, integers: Integers, bound: int) -> Integers:
             self._clock = time.perf_counter()
             result = product(layer, integers, bound)

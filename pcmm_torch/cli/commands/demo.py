@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._display.terminal import format_bytes, format_seconds, inert
 from .. import _arguments, _serving
+from .._report import print_notes
 from .._token import add_token_file, read_token
 
 if TYPE_CHECKING:
@@ -165,9 +166,14 @@ def _classify(options: argparse.Namespace) -> None:
 
     from ..._elgamal.points import current_backend
     from ..._io.limits import thread_count
+    from .._pixels import is_dark_on_light
     from ..mnist.picture import side_by_side
     from ..mnist.trial import run_trial
 
+    if is_dark_on_light(images[0]):
+        print_notes(
+            ["the digits are dark on light, but the model learnt light on dark; invert them"]
+        )
     private, link, facts = _rounded(options) if options.server is None else _connected(options)
     (digit,) = private.digits(images[:1])  # which also builds the key's tables
     if not options.json:
