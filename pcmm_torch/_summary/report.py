@@ -229,7 +229,7 @@ class Report:
             # Rounded up, so that 0% is never shown while it holds any.
             share = math.ceil(self.held_share * 1000) / 1000
             parts = [
-                f"{inert(n, limit=_NAME_WIDTH)} {format_count(c)}" for n, c in self.held.items()
+                f"{format_count(c)} in {inert(n, limit=_NAME_WIDTH)}" for n, c in self.held.items()
             ]
             text = f"{sum(self.held.values()):,} weights, {share:.1%} of all"
             text += f": {_some(parts, 2 * _NAME_WIDTH)}" if parts else ""
