@@ -5,8 +5,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._io.plain import INT64_MAX, Dtype, Floats, Integers, describe_integer, peak, to_plain, widest
-from .scales import ScaleError, checked_scale, common_scale, compact, describe_scale, round_to_scale
+from .._io.plain import (
+    INT64_MAX,
+    Dtype,
+    Floats,
+    Integers,
+    describe_integer,
+    peak,
+    to_plain,
+    widen,
+    widest,
+)
+from .scales import (
+    MAX_MULTIPLIER,
+    ScaleError,
+    checked_scale,
+    common_scale,
+    compact,
+    describe_scale,
+    multiplier_for,
+    round_to_scale,
+)
 from .tensor import EncryptedTensor, implements, unsupported
 
 
@@ -50,6 +69,33 @@ def add_plain(x: EncryptedTensor, values: Integers | Floats, dtype: Dtype) -> En
     bound = x._checked(x.bound + largest, "adding a plain value")
     cipher = x._scheme.add_plain(x._cipher, _spread(integers, x), largest) if largest else x._cipher
     return x._with(cipher, bound=bound, dtype=dtype)
+
+
+def refined_for(
+    x: EncryptedTensor, values: Integers | Floats, *, bits: int | None = None
+) -> EncryptedTensor:
+    """An exact `x` in steps fine enough for `values` to be added. Any other is left as it is.
+
+    Floats were rounded when they were encrypted, so rounding an addend to their step costs no more
+    than that. With `bits`, the addend is a bias, and needs only the precision of the weights.
+    """
+    if not x._exact or not values.size or (values.dtype.kind != "f" and x._dtype == "int64"):
+        return x
+    with np.errstate(over="ignore"):
+        steps = values.astype(np.float64) / x._scale
+    largest = float(np.abs(steps).max())
+    if bits is None:
+        multiplier = multiplier_for(steps, min(largest, 1.0) / 2**20, 2**20)
+    else:
+        multiplier = multiplier_for(steps, largest / 2**bits, MAX_MULTIPLIER)
+    if multiplier == 1:
+        return x
+    x._checked(max(x.bound, 1) * multiplier, "adding a fraction of a step without rounding it")
+    return rescale(multiply_integers(x, widen(np.array(multiplier))), x._scale / multiplier)
+
+
+def add_exactly(x: EncryptedTensor, values: Integers | Floats, dtype: Dtype) -> EncryptedTensor:
+    return add_plain(refined_for(x, values), values, dtype)
 
 
 def try_aligning(x: EncryptedTensor, axes: tuple[int, ...]) -> EncryptedTensor | None:
@@ -115,15 +161,16 @@ def _combine(left: object, right: object, sign: int, alpha: float) -> EncryptedT
         values, dtype = to_plain(right, "the plain operand")
         if sign < 0 and dtype == "int64" and peak(values) > INT64_MAX:
             values = values.astype(object)  # int64 has no negative of its least value
-        return add_plain(left, np.asarray(values * sign, values.dtype), dtype)
+        return add_exactly(left, np.asarray(values * sign, values.dtype), dtype)
     term = right * (sign * alpha)
     if not isinstance(left, EncryptedTensor):
-        return add_plain(term, *to_plain(left, "the plain operand"))
+        return add_exactly(term, *to_plain(left, "the plain operand"))
     left._require_same_key(term)
     a = _broadcast(left, term.shape)
     a, b = _on_one_scale(a, _broadcast(term, a.shape))
     bound = a._checked(a.bound + b.bound, "this sum")
-    return a._with(a._scheme.add(a._cipher, b._cipher), bound=bound, dtype=b._dtype)
+    total = a._with(a._scheme.add(a._cipher, b._cipher), bound=bound, dtype=b._dtype)
+    return total._marked(exact=a._exact and b._exact)
 
 
 @implements("add")

@@ -10,7 +10,7 @@ from .._io.extras import is_tensor, torch_for
 from .._io.limits import check_shape
 from .._io.plain import to_plain, torch_memory, widest
 from .._scheme.scheme import Indices
-from .arithmetic import add_plain
+from .arithmetic import add_exactly
 from .tensor import EncryptedTensor, implements, require_encrypted, unsupported
 
 _MOVES = (
@@ -99,7 +99,7 @@ def joined(
         bound=max(part.bound for part in parts),
         dtype=widest(*(part._dtype for part in parts)),
     )
-    return whole._picked(order)
+    return whole._marked(exact=all(part._exact for part in parts))._picked(order)
 
 
 def _join(
@@ -135,4 +135,4 @@ def _pad(
     whole = float(value).is_integer()
     plain = to_plain(int(value) if whole else value, "the padding value")
     border = np.where(positions < 0, plain.values, 0)
-    return add_plain(padded, border, plain.dtype)
+    return add_exactly(padded, border, plain.dtype)

@@ -6,6 +6,7 @@ along which it is constant has size 1 and none such leads, so one scale for all 
 
 import math
 from fractions import Fraction
+from itertools import chain
 
 import numpy as np
 
@@ -17,6 +18,7 @@ UNIT: Floats = np.array(1.0)
 MAX_MULTIPLIER = 256
 """Aligning scales multiplies integers by at most this, so it costs at most 8 bits of range."""
 
+_MULTIPLIERS = sorted({*range(1, 257), *(10**k for k in range(7)), *(2**k for k in range(21))})
 _TOLERANCE = 1e-14  # a few roundings of float64; even at a bound of 2**40 it is under one step
 
 
@@ -70,6 +72,32 @@ def round_to_scale(values: Integers | Floats, scale: Floats) -> Integers:
             f"{scale.min():g}. Add it after decrypting."
         )
     return widen(steps)
+
+
+def multiplier_for(steps: Floats, slack: float, most: int) -> int:
+    """Into how many parts a step must be cut, for `steps` to be whole numbers of them.
+
+    Halves, thirds and decimals are kept exactly, with up to `most` parts. Any other fraction is
+    kept to within `slack` of a step.
+    """
+    steps = np.unique(np.abs(steps))
+    if not np.isfinite(steps).all():
+        return 1  # and rounding them says why they cannot be added
+    # What float32 may have done to a decimal, but never so much as to hide a real fraction.
+    noise = np.minimum(steps * 2.0**-23, 2.0**-16)
+    tries = chain(
+        ((m, noise) for m in _MULTIPLIERS if m <= most), ((m, None) for m in _MULTIPLIERS)
+    )
+    for multiplier, allowed in tries:
+        if all(
+            np.all(
+                np.abs(steps[part] - np.rint(steps[part] * multiplier) / multiplier)
+                <= (slack if allowed is None else allowed[part])
+            )
+            for part in (slice(16), slice(None))  # the first few rule out most multipliers
+        ):
+            return multiplier
+    return 1 << math.ceil(-math.log2(slack))
 
 
 def common_scale(scale: Floats, axes: tuple[int, ...]) -> tuple[Floats, Integers] | None:

@@ -86,6 +86,7 @@ class EncryptedTensor:
         scale: Floats,
         bound: int,
         dtype: Dtype,
+        exact: bool = False,
         *,
         fresh: bool = False,
     ) -> None:
@@ -96,6 +97,8 @@ class EncryptedTensor:
         self._scale = scale  # compact
         self._bound = bound
         self._dtype = dtype
+        self._exact = exact or dtype == "int64"  # nothing was ever rounded
+        self._normalised = False  # a batch norm set the scales, so a layer may fold them in
         self._fresh = fresh  # nothing was computed here, so the ciphertexts may leave as they are
 
     def _with(
@@ -108,7 +111,7 @@ class EncryptedTensor:
         dtype: Dtype = "int64",
     ) -> "EncryptedTensor":
         """A result under the same key, whose dtype is the wider of this one's and `dtype`."""
-        return EncryptedTensor(
+        result = EncryptedTensor(
             self._public_key,
             cipher,
             self._shape if shape is None else shape,
@@ -116,6 +119,13 @@ class EncryptedTensor:
             self._bound if bound is None else bound,
             widest(self._dtype, dtype),
         )
+        return result._marked(exact=self._exact, normalised=self._normalised)
+
+    def _marked(self, *, exact: bool, normalised: bool | None = None) -> Self:
+        """Only for a result that has just been made."""
+        self._exact = exact
+        self._normalised = self._normalised if normalised is None else normalised
+        return self
 
     @property
     def _scheme(self) -> Scheme:
@@ -148,7 +158,7 @@ class EncryptedTensor:
         check_shape(shape, "the product")
         bound = self._checked(kernel.gain * self._bound, "this layer")
         cipher = kernel.apply(self._scheme, self._cipher, self._shape, progress)
-        return EncryptedTensor(self._public_key, cipher, shape, self._scale, bound, self._dtype)
+        return self._with(cipher, shape=shape, bound=bound)
 
     def _checked(self, bound: int, operation: str) -> int:
         return check_bound(bound, self._scheme.max_bound, operation)
@@ -166,7 +176,8 @@ class EncryptedTensor:
         if not self._fresh:
             cipher = self._scheme.rerandomize(cipher)
             bound = min(power_of_two(bound), self._scheme.max_bound)
-        return wire.Stored(self._public_key, cipher, self._shape, self._scale, bound, self._dtype)
+        facts = self._shape, self._scale, bound, self._dtype, self._exact
+        return wire.Stored(self._public_key, cipher, *facts)
 
     @property
     def shape(self) -> "torch.Size":

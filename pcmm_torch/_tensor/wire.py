@@ -29,6 +29,7 @@ class Stored(NamedTuple):
     scale: Floats
     bound: int
     dtype: Dtype
+    exact: bool = False
 
 
 class Header(NamedTuple):
@@ -48,6 +49,8 @@ def store(x: Stored) -> tuple[dict[str, str], dict[str, NDArray[Any]]]:
         "bound": str(x.bound),
         "dtype": x.dtype,
     }
+    if x.exact and x.dtype != "int64":
+        fields["exact"] = "true"
     data = scheme.encode(x.cipher).reshape(*x.shape, *scheme.wire_shape)
     return fields, {SCHEMES[scheme.name].array: data, "scale": x.scale}
 
@@ -104,4 +107,6 @@ def restore(container: Container) -> Stored:
         raise container.error("scale", "is not 1, though the tensor holds integers")
     data = container.array(entry.array, np.uint8, (*shape, *scheme.wire_shape))
     cipher = scheme.decode(data.reshape(-1, *scheme.wire_shape))
-    return Stored(key, cipher, shape, compact(scale.copy()), bound, dtype)
+    return Stored(
+        key, cipher, shape, compact(scale.copy()), bound, dtype, "exact" in container.fields
+    )

@@ -11,11 +11,20 @@ from .._io.plain import Floats, peak, to_numpy, to_plain
 from .._plan.geometry import Geometry
 from .._plan.kernel import Kernel
 from .._plan.matrix import check_method
-from .._plan.quantize import check_weight_bits, quantize_weights
-from .._tensor.arithmetic import add_plain, rescale
+from .._plan.quantize import at_each_weight, check_weight_bits, quantize_weights
+from .._tensor.arithmetic import add_plain, refined_for, rescale
 from .._tensor.products import align_for, apply_kernel
 from .._tensor.scales import UNIT, broadcasts_to, checked_scale, compact, is_valid, round_to_scale
 from .._tensor.tensor import EncryptedTensor, require_encrypted
+
+_MOST_BITS = 16
+
+
+class _Folding(NamedTuple):
+    """The input's scales that go into the weights before they are rounded, and to how many bits."""
+
+    scales: Floats
+    bits: int
 
 
 class _Rounding(NamedTuple):
@@ -23,6 +32,7 @@ class _Rounding(NamedTuple):
 
     kernel: Kernel
     scale: Floats
+    exact: bool
     weight: torch.Tensor
     options: tuple[object, ...]
 
@@ -81,22 +91,17 @@ class EncryptedLayer(nn.Module):
             return np.zeros(self._geometry.channel_shape)
         return to_plain(self.bias, "the bias").values.reshape(self._geometry.channel_shape)
 
-    def _folded_scales(self) -> Floats:
-        """The input's scale at each weight, in torch's layout."""
-        geometry, scales = self._geometry, self._input_scale
-        if not scales.ndim:
-            return scales
-        taps = (1,) * (geometry.sample_dims - 1)
-        if getattr(geometry, "transposed", False):
-            return scales.reshape(-1, 1, *taps)
-        outputs, group_size = geometry.weight_shape[:2]
-        by_group = scales.reshape(-1, group_size, *taps)
-        return by_group.repeat(outputs // len(by_group), 0)
+    def _folded(self, scales: Floats) -> Floats:
+        """An input's scale at each weight, in torch's layout."""
+        return at_each_weight(self._geometry, scales.ravel()) if scales.ndim else scales
 
-    def _rounded(self, least_scale: Floats | None = None) -> _Rounding:
+    def _rounded(
+        self, folding: _Folding | None = None, least_scale: Floats | None = None
+    ) -> _Rounding:
         # Comparing values catches every change, even those through `.data` that torch cannot count.
+        folding = folding or _Folding(self._input_scale, self.weight_bits)
         floor = None if least_scale is None else least_scale.tobytes()
-        options = (self.weight_bits, self.per_channel, self.method, floor)
+        options = (folding.scales.tobytes(), folding.bits, self.per_channel, self.method, floor)
         if self.weight.is_meta:
             raise ValueError(
                 "the weights are on the meta device and have no values; load them first"
@@ -106,29 +111,47 @@ class EncryptedLayer(nn.Module):
         if known and known.options == options and torch.equal(known.weight, weight):
             return known
         values = to_numpy(weight, "the weight")
-        if not np.all(self._input_scale == 1):
-            values = values.astype(np.float64) * self._folded_scales()
+        if not np.all(folding.scales == 1):
+            values = values.astype(np.float64) * self._folded(folding.scales)
         integers, scale = quantize_weights(
             self._geometry,
             values,
-            self.weight_bits,
+            folding.bits,
             self.per_channel,
             None if least_scale is None else least_scale.ravel(),
         )
         kernel = Kernel(self._geometry, integers, self.method)
         scales = scale.reshape(self._geometry.channel_shape)
-        rounding = self._roundings[floor is None] = _Rounding(
-            kernel, scales, weight.clone(), options
-        )
+        steps = self._geometry.by_output(values) / scale[:, None]
+        exact = np.allclose(steps, self._geometry.by_output(integers), rtol=1e-6, atol=0)
+        rounding = _Rounding(kernel, scales, exact, weight.clone(), options)
+        self._roundings[floor is None] = rounding
         return rounding
 
-    def _fit_bias(self, usual: _Rounding, x: EncryptedTensor, bias: Floats) -> _Rounding:
+    def _folding_for(self, x: EncryptedTensor) -> _Folding:
+        """The layer's `input_scale`, or else the scales that a batch norm gave the features."""
+        dims, own = self._geometry.sample_dims, _Folding(self._input_scale, self.weight_bits)
+        if not x._normalised or self._input_scale.ndim or not x.numel():
+            return own
+        first = (0,) * (x.ndim - dims) + (slice(None),) + (slice(1),) * (dims - 1)
+        scales = np.broadcast_to(x._scale, x.shape)[first]
+        # With more bits, the feature of the smallest scale keeps those that the layer was given.
+        bits = self.weight_bits + int(np.log2(scales.max() / scales.min()))
+        depthwise = getattr(self._geometry, "groups", 0) == len(scales)
+        return (
+            own
+            if bits > _MOST_BITS or depthwise
+            else _Folding(compact(scales / scales.max()), bits)
+        )
+
+    def _fit_bias(self, folding: _Folding, x: EncryptedTensor, bias: Floats) -> _Rounding:
         """The rounding to use on `x`: the usual one, unless the bias would not survive it.
 
         Zero weights have no scale of their own. Tiny ones have a scale so fine that the bias would
         overflow. Where that is so, and all that the weights can add is under 2**-10 of the bias,
         the bias sets the scale.
         """
+        usual = self._rounded(folding)
         with np.errstate(over="ignore"):
             reach = np.abs(bias) / x._scale.min()
             steps = reach / usual.scale
@@ -139,25 +162,31 @@ class EncryptedLayer(nn.Module):
             return usual
         # 24 bits hold a float32 bias, and 8 more keep weights that could still show in it.
         bias_steps = np.where(steps >= product * 2**24, 2**24, 2**32)
-        return self._rounded(np.where(dwarfed, reach / bias_steps, 0.0))
+        return self._rounded(folding, np.where(dwarfed, reach / bias_steps, 0.0))
 
     def _evaluate(self, x: EncryptedTensor, geometry: Geometry) -> EncryptedTensor:
         geometry.output_shape(require_encrypted(x, type(self).__name__).shape)
         bias = self._bias_values()
-        usual = self._rounded()
-        x, carried = align_for(geometry, rescale(x, x._scale / self._input_scale))
-        rounding = self._fit_bias(usual, x, bias)
+        folding = self._folding_for(x)
+        x, carried = align_for(geometry, rescale(x, x._scale / folding.scales))
+        rounding = self._fit_bias(folding, x, bias)
         kernel = rounding.kernel.with_geometry(geometry)
         scale = checked_scale(carried * rounding.scale)
         bound = kernel.gain * x.bound + peak(round_to_scale(bias, scale))
         x._checked(bound, f"{type(self).__name__} with weight_bits={self.weight_bits}")
-        return add_plain(rescale(apply_kernel(kernel, x), scale), bias, "float32")
+        y = rescale(apply_kernel(kernel, x), scale)
+        # On integers, a step is a whole step of the weights, and may be too coarse for the bias.
+        steps = bias / scale
+        if rounding.exact or np.abs(steps - np.rint(steps)).max() > np.abs(steps).max() / 16:
+            y = refined_for(y, bias, bits=self.weight_bits)
+        return add_plain(y, bias, "float32")._marked(exact=False, normalised=False)
 
     def _fill(self, twin: nn.Module) -> None:
         """Give a float layer the rounded weights."""
         rounding, geometry = self._rounded(), self._geometry
         rows = geometry.by_output(rounding.kernel.weights)
-        weight = geometry.from_output(rows * rounding.scale.reshape(-1, 1)) / self._folded_scales()
+        weight = geometry.from_output(rows * rounding.scale.reshape(-1, 1))
+        weight = weight / self._folded(self._input_scale)
         twin.weight = nn.Parameter(torch.from_numpy(weight).to(self.weight).contiguous())
         if self.bias is not None:
             twin.bias = nn.Parameter(self.bias.detach().clone())

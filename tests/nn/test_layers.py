@@ -80,6 +80,43 @@ def test_a_bias_survives_zero_and_tiny_weights(size, per_channel):
     torch.testing.assert_close(result, weight @ x + bias, atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("weight", "bias", "tolerance"),
+    [([127.0, -1], 1000.5, 0), ([1.0, 1], 0.5, 0), ([90, 7.0], 0.2, 1e-3)],
+)
+def test_a_bias_is_not_lost_between_the_steps_of_integers(weight, bias, tolerance):
+    layer = pcmm.EncryptedLinear.from_float([weight], [bias])
+    result = KEY.decrypt(layer(encrypt([1, 0], max_abs=3)))
+    assert result.item() == pytest.approx(weight[0] + bias, abs=tolerance)
+
+
+def trained(norm):
+    for tensor in (norm.weight, norm.running_var):
+        tensor.data.uniform_(0.3, 2)
+    norm.weight.data[0] *= -1
+    norm.bias.data.normal_(), norm.running_mean.normal_()
+    return norm.eval()
+
+
+@pytest.mark.parametrize("dead", [1, 0, 1e-20])
+def test_batch_norm_runs_on_a_layers_ciphertexts(dead):
+    conv, norm, x = nn.Conv2d(1, 3, 2), trained(nn.BatchNorm2d(3)), torch.rand(2, 1, 3, 3)
+    norm.weight.data[1] *= dead
+    result = norm(pcmm.EncryptedConv.from_float(conv, weight_bits=12)(encrypt(x, max_abs=1.0)))
+    torch.testing.assert_close(KEY.decrypt(result), norm(conv(x)), atol=0.003, rtol=0)
+    with pytest.raises(pcmm.UnsupportedError, match=r"\.eval\(\)"):
+        norm.train()(result)
+
+
+def test_a_layer_takes_in_the_scales_of_a_batch_norm():
+    first, norm, last = nn.Conv1d(1, 3, 2), trained(nn.BatchNorm1d(3)), nn.Linear(6, 2)
+    model, x = nn.Sequential(first, norm, nn.Flatten(), last), torch.rand(2, 1, 3)
+    expected = model(x)
+    model[0], model[3] = pcmm.EncryptedConv.from_float(first), pcmm.EncryptedLinear.from_float(last)
+    result = KEY.decrypt(model(encrypt(x, max_abs=1.0, bits=8)))
+    torch.testing.assert_close(result, expected, atol=0.02, rtol=0)
+
+
 def test_tiny_weights_count_when_the_input_is_large():
     weight, bias, x = torch.randn(3, 4) * 1e-9, torch.ones(3), torch.rand(4) * 1e9
     result = KEY.decrypt(pcmm.EncryptedLinear.from_float(weight, bias)(encrypt(x, max_abs=1e9)))

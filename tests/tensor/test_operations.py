@@ -138,6 +138,42 @@ def test_a_plain_operand_is_rounded_to_the_scale():
     torch.testing.assert_close(KEY.decrypt(enc), torch.tensor([2 / 7, 9 / 7]))
 
 
+FRACTIONS = {
+    "half": lambda x: x + 0.5,
+    "on the left": lambda x: 0.25 - x,
+    "twice": lambda x: (x + 0.5) - 0.125,
+    "decimals": lambda x: x + torch.tensor([0.1, 0.37, -0.001]),
+    "irrational": lambda x: x + torch.tensor([2.0, 3, 5]).sqrt(),
+    "tiny": lambda x: x + 1e-5,
+    "after dividing": lambda x: x / 2 + 0.1,
+    "whole after scaling": lambda x: x * 10.0 + 3,
+    "after a mean": lambda x: x.sum() / 3 + 0.5,
+    "after joining": lambda x: torch.cat([x, x + x]) + 0.5,
+    "padding": lambda x: F.pad(x, (1, 1), value=0.5),
+    "bias": lambda x: F.linear(x, torch.tensor([[1, 2, 3]])) + torch.tensor([0.3]),
+}
+
+
+@pytest.mark.parametrize("operation", FRACTIONS.values(), ids=FRACTIONS)
+def test_a_fraction_added_to_integers_is_kept(operation):
+    x = torch.tensor([1, 2, -7])
+    expected = operation(x.float() if operation is FRACTIONS["padding"] else x)
+    got = KEY.decrypt(operation(encrypt(x, max_abs=10)))
+    torch.testing.assert_close(got, expected, rtol=2e-6, atol=0)
+
+
+def test_a_fraction_is_kept_after_a_journey_and_in_a_bias():
+    halves = pcmm.EncryptedTensor.from_bytes((encrypt([1, 2], max_abs=10) / 2).to_bytes())
+    assert KEY.decrypt(halves + 0.25).tolist() == [0.75, 1.25]
+    enc = encrypt([1, 2], max_abs=10)
+    assert KEY.decrypt(F.linear(enc, torch.tensor([[1, 1]]), torch.tensor([0.5]))).item() == 3.5
+
+
+def test_a_fraction_that_there_is_no_room_for_is_refused():
+    with pytest.raises(pcmm.RangeError, match="adding a fraction"):
+        encrypt([1], max_abs=2**39) + 0.1
+
+
 def test_the_dtype_is_the_widest_that_took_part():
     kinds = {torch.int64: 1, torch.float32: torch.ones(1), torch.float64: np.ones(1)}
     for (a, x), (b, y) in itertools.product(kinds.items(), repeat=2):
