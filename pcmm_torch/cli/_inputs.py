@@ -117,12 +117,12 @@ class Inputs:
 
     def _alone(self, file: InputFile, content: Content, notes: list[str]) -> _Part:
         ports = self._model.inputs
-        if isinstance(content, Source) and not (self._csv.columns or self._wanted.insist):
-            content = self._order.apply(content, notes)
         if isinstance(content, Source) and has_all_columns(content, self._wanted, self._csv):
             sources: Sequence[Content] = spread(content, ports, self._model.columns, notes)
         elif isinstance(content, dict) and len(ports) > 1:
             sources = [_member(file, content, port.name) for port in ports]
+        elif isinstance(content, Source) and not self._csv.columns:
+            sources = [self._order.apply(content, notes)]
         else:
             sources = [content]
         return self._part([file] * len(ports), sources, content, notes)
@@ -135,7 +135,7 @@ class Inputs:
             raise ValueError(
                 f"the model has {len(ports)} inputs: {listed(port.name for port in ports)}. Give "
                 "one file for each, in that order or as NAME=FILE, or an .npz with arrays of those "
-                "names."
+                f"names{', or a table with those columns' * bool(self._wanted.names)}."
             )
         files = [named.get(port.name) or others.pop(0) for port in ports]
         contents = [read[file] if file in read else self._read(file) for file in files]

@@ -15,6 +15,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 import pcmm_torch as pcmm
 from tests.cli.pipelines import KINDS, as_fitted, customers, fitted
@@ -106,7 +107,7 @@ def test_a_new_category_goes_to_an_encoder_that_ignores_it_with_a_note(sh, bundl
     np.testing.assert_allclose(
         predictions(sh, bundles / "logistic").iloc[:, 1:], expected, atol=0.01
     )
-    assert re.search("'gold' .* no category that the model knows", sh.notes)
+    assert re.search("'gold' .* not a category that the model knows", sh.notes)
 
 
 def test_columns_with_other_names_can_be_given_in_the_models_order(sh, bundles):
@@ -184,6 +185,18 @@ def test_a_gap_that_no_imputer_fills_is_refused(sh, second, words):
     x[1, second[0]] = np.nan
     np.save("x.npy", x)
     assert re.search(words, sh.fails("infer m.pcmm x.npy"))
+
+
+def test_a_table_of_text_alone_has_a_header_too(sh):
+    texts = TABLE[["home city", "plan"]].dropna()
+    columns = make_column_transformer((OneHotEncoder(), list(texts)), sparse_threshold=0)
+    pipeline = make_pipeline(columns, LinearRegression()).fit(texts, texts["plan"].str.len())
+    pcmm.export(to_onnx(pipeline, texts[:1]), "m.pcmm", weight_bits=14)
+    texts[:20].to_csv("t.csv", index=False)
+    y = np.loadtxt(io.StringIO(sh("infer m.pcmm t.csv")))
+    np.testing.assert_allclose(y, pipeline.predict(texts[:20]), atol=0.01)
+    texts[:20].to_csv("t.csv", index=False, header=["town", "tariff"])
+    assert "no column 'home_city', 'plan'" in sh.fails("infer m.pcmm t.csv")
 
 
 def test_a_long_table_runs_in_batches_with_the_bits_of_one_call(sh, bundles):

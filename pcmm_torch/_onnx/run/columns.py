@@ -100,7 +100,7 @@ class Column:
                 f"{first}, but the model takes only {listed(self.known)} there. Correct it, or "
                 "remove the row."
             )
-        notes.append(f"{first}{_more(count)}, and no category that the model knows")
+        notes.append(f"{first}{_more(count)}, which is not a category that the model knows")
 
 
 def _more(count: int) -> str:

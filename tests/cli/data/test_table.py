@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcmm_torch as pcmm
-from pcmm_torch.cli.data.table import CsvOptions, read_table
+from pcmm_torch.cli.data.table import CsvOptions, Wanted, read_table
 
 BODY = "21.5,40,1013.25\n-3.25,85,998.5\n0.5,62,1201.75\n"
 CLEAN = "temp,humidity,pressure\n" + BODY
@@ -278,3 +278,15 @@ def test_any_text_gives_finite_numbers_or_a_format_error(text):
         return
     assert table.values.shape == (len(table.lines), len(table.columns))
     assert np.isfinite(table.values.astype(float)).all()
+
+
+@settings(max_examples=300)
+@given(st.text('01.,;-"\n ab', max_size=20), st.sampled_from(["", "a,b\n", "b;c;a\n", "x\n"]))
+def test_any_text_gives_the_wanted_columns_or_a_format_error(text, header):
+    wanted = Wanted(["a", "b"], True, {1}, {"": np.nan}, ["a"])
+    try:
+        table = read_table(f"{header}{text}\n".encode(), "'f.csv'", CsvOptions(), wanted)
+    except pcmm.FormatError:
+        return
+    assert table.values.shape == (len(table.lines), 1)
+    assert [len(cells) for cells in table.texts] == [len(table.lines)] * 2
