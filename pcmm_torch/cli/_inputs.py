@@ -54,7 +54,7 @@ class _Part(NamedTuple):
     file: InputFile
     calls: list[Call] | None  # None for an image that is not held
     samples: list[int | None]  # of each call
-    kept: list[list[str]]
+    kept: list[str]  # the cells of each column, joined by NUL, which spares a string for each
 
 
 class Inputs:
@@ -96,7 +96,7 @@ class Inputs:
     def kept(self) -> list[list[str]]:
         """The cells of each column that `--keep` names."""
         columns = zip(*(part.kept for part in self._parts), strict=True)
-        return [[cell for cells in column for cell in cells] for column in columns]
+        return [[cell for cells in column for cell in cells.split("\0")] for column in columns]
 
     def paths(self) -> list[str]:
         """The file of each sample."""
@@ -165,7 +165,7 @@ class Inputs:
         calls = in_batches(calls, ports) if self._model.legend.by_row else calls
         table = first.table if isinstance(first, Source) else None
         kept = table.texts[len(table.texts) - len(self._wanted.keep) :] if table else []
-        return _Part(files[0], calls, [call.samples for call in calls], kept)
+        return _Part(files[0], calls, [call.samples for call in calls], [*map("\0".join, kept)])
 
 
 def _member(file: InputFile, arrays: dict[str, Source], name: str) -> Source:

@@ -110,11 +110,11 @@ def run(options: argparse.Namespace) -> None:
     for path in paths[1:]:
         check_output(path, sources)
     inputs = Inputs(files, model._graph, options)
+    # A vector from a model with no batch axis is one sample, and so one row.
+    outputs, one_row = _run_calls(model, inputs), inputs.samples == [None]
     kept = dict(zip(options.keep, inputs.kept(), strict=True))
     if options.top and inputs.several_files:
         kept = {"file": inputs.paths(), **kept}
-    # A vector from a model with no batch axis is one sample, and so one row.
-    outputs, one_row = _run_calls(model, inputs), inputs.samples == [None]
     count = sum(samples or 1 for samples in inputs.samples)
     as_csv = is_csv(output) and bool(output or not options.json)
     arrays, classes = present(outputs, count, model._graph.legend, kept, options.top, as_csv)

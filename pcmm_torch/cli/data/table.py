@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import sys
 import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -80,6 +79,7 @@ def read_table(data: bytes, name: str, options: CsvOptions, wanted: Wanted | Non
 
     lines, marked, blank, padded, commas = list[int](), list[int](), list[int](), False, False
     texts: list[list[str]] = [[] for _ in textual]
+    shared: dict[str, str] = {}  # one string for each category
     for record in (record for record in records if record.line >= start):
         if not record.filled:
             blank += [record.line] * (width == 1 or len(record.cells) > 1)
@@ -93,7 +93,7 @@ def read_table(data: bytes, name: str, options: CsvOptions, wanted: Wanted | Non
         padded |= len(record.cells) > width
         commas |= '"' in record.text and any("," in record.cells[column] for column in numeric)
         for cells, column in zip(texts, textual, strict=True):
-            cells.append(sys.intern(record.cells[column]))
+            cells.append(shared.setdefault(record.cells[column], record.cells[column]))
     count = len(lines) * len(chosen)
     check_limit("max_elements", count, f"{name} has {count} cells", "Split the file")
     sides = [f"before column {margin + 1}"] * bool(margin) + [f"after column {width}"] * padded
