@@ -121,7 +121,7 @@ class VariableBase {
 
   size_t vectors_;
   Adder<F> adder_;
-  Buffer<Point<F>> multiples_;  // row d holds 2d + 1 times each point
+  SecretBuffer<Point<F>> multiples_;  // row d holds 2d + 1 times each point
   SecretBuffer<Point<F>> sums_;
   SecretBuffer<Point<F>> terms_;
 };

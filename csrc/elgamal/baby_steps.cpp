@@ -61,7 +61,8 @@ LogTable::LogTable(const Job& job, const Backend& backend, const BaseTable& base
   fill_random(std::as_writable_bytes(seed_.all()));
   prefer_huge_pages(std::as_writable_bytes(buckets_.all()));
   std::ranges::fill(buckets_.all(), Bucket{});
-  std::vector<uint8_t> loads(buckets_.size());
+  const SecretBuffer<uint8_t> loads(buckets_.size());
+  std::ranges::fill(loads.all(), 0);
 
   // Each baby step is a centre plus or minus one of the first few.
   const size_t reach = size_t{1} << bits / 2;
@@ -69,7 +70,7 @@ LogTable::LogTable(const Job& job, const Backend& backend, const BaseTable& base
   for (size_t i = 0; i < reach; ++i) first[i] = {i};
   const SecretBuffer<Affine> offsets(reach);
   base.multiply_plus_half(first, bits / 2, offsets.data());
-  const SecretBuffer<Affine> centres((size_t{1} << bits) / reach / 2);
+  const SecretBuffer<Affine> centres(size_t{1} << (bits - bits / 2 - 1));
   odd_multiples(job, base, reach, centres.all());
 
   const size_t tile = 2 * kPairsAtOnce / reach;
