@@ -23,6 +23,7 @@ from ._io.extras import require as _require
 if TYPE_CHECKING:
     from ._bundle.evaluator import Evaluator
     from ._convert.conversion import convert
+    from ._convert.qat import prepare_qat
     from ._elgamal.backend import backends, use_backend
     from ._elgamal.compact import CompactTensor
     from ._elgamal.keys import PublicKey, SecretKey
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from ._load import load
     from ._onnx.run.client import Client
     from ._summary.summary import summary
+    from ._summary.trial import choose_bits
     from ._tensor.plan import Plan
     from ._tensor.tensor import EncryptedTensor
     from .nn import EncryptedConv, EncryptedLinear
@@ -46,6 +48,7 @@ _HOMES = {
     "PublicKey": "._elgamal.keys",
     "SecretKey": "._elgamal.keys",
     "backends": "._elgamal.backend",
+    "choose_bits": "._summary.trial",
     "export": "._export",
     "get_limits": "._io.limits",
     "set_limits": "._io.limits",
@@ -56,6 +59,7 @@ _TORCH_HOMES = {
     "EncryptedLinear": ".nn",
     "convert": "._convert.conversion",
     "load": "._load",
+    "prepare_qat": "._convert.qat",
     "summary": "._summary.summary",
 }
 
@@ -79,10 +83,12 @@ __all__ = [
     "ServerError",
     "UnsupportedError",
     "backends",
+    "choose_bits",
     "convert",
     "export",
     "get_limits",
     "load",
+    "prepare_qat",
     "set_limits",
     "summary",
     "use_backend",

@@ -1,6 +1,5 @@
 """`export`: from a model to a bundle. Each kind of model imports its own framework alone."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ from ._bundle.writing import Cut, write_bundle
 from ._client.balancing import Balance
 from ._client.link import Link
 from ._io.atomic import StrPath
-from ._io.extras import loaded_torch
+from ._io.extras import is_onnx, loaded_torch
 from ._summary.report import Report
 from ._summary.stored import bundle_report
 
@@ -85,11 +84,6 @@ def export(
             f"export takes a converted model or an ONNX file's path, not a {type(model).__name__}."
         )
     return bundle_report(path, write_bundle(cut, path, overwrite))
-
-
-def is_onnx(model: object) -> bool:
-    """Whether this is an ONNX model or a path, found out without importing onnx."""
-    return isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto"
 
 
 def _cut_onnx(

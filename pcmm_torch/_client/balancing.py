@@ -20,6 +20,7 @@ Balance = bool | Literal["auto"]
 # few columns of a thirtieth are usual, and do no harm. The features of a table are few and often
 # far from zero, so less is enough there, given three outputs to tell a small column from luck.
 _ANY_ONE = 200
+_IN_MOST_ROWS = 1000
 _MANY = 16
 _IN_A_TABLE = 4
 _TABLE_FEATURES = 100
@@ -68,6 +69,11 @@ def _differ_widely(geometry: Geometry, sizes: Array) -> bool:
     by_group = peaks.max((1, 2))
     if by_group.max() > _ANY_ONE * by_group[by_group > 0].min():
         return True
+    if sizes.shape[1] > 2:  # an output that needs only the largest feature would spoil a mean
+        some = slice(None, None, sizes.shape[1] // 32 + 1)
+        medians = np.median(_over(sizes[:, some], peaks[:, some]), 1)
+        if ((medians > 0) & (medians * _IN_MOST_ROWS < medians.max(1, keepdims=True))).any():
+            return True
     counts = np.count_nonzero(sizes, 1)
     columns = _over(np.einsum("go,goi->gi", _over(np.ones(1), peaks[..., 0]), sizes), counts)
     columns, counts = _over(columns, columns.max(1, keepdims=True)).ravel(), counts.ravel()

@@ -13,12 +13,16 @@ from .._plan.geometry import Array
 
 
 class Closeness:
-    """Over all the calls that have been added. Outputs are arrays or tensors, nested in any way."""
+    """Over all the calls that have been added. Outputs are arrays or tensors, nested in any way.
+
+    Attributes:
+        values: How many finite values have been expected.
+    """
 
     def __init__(self) -> None:
         self._distances: defaultdict[int, float] = defaultdict(float)
         self._lengths: defaultdict[int, float] = defaultdict(float)
-        self._labels = self._equal = 0
+        self.values = self._labels = self._equal = 0
 
     def add(self, outputs: object, expected: object) -> Self:
         """The labels are the first output of integers or text, or else each row's best score."""
@@ -30,12 +34,14 @@ class Closeness:
         for place, (got, want) in enumerate(zip(found, wanted, strict=True)):
             if want.dtype.kind not in "fc":
                 labels.append(got == want)
+                self.values += want.size
                 continue
             alike = (got == want) | (np.isnan(got) & np.isnan(want))
             with np.errstate(all="ignore"):
                 distance = _norm(got[~alike] - want[~alike])
             self._distances[place] = math.hypot(self._distances[place], distance)
-            self._lengths[place] = math.hypot(self._lengths[place], _norm(want[np.isfinite(want)]))
+            self.values += len(finite := want[np.isfinite(want)])
+            self._lengths[place] = math.hypot(self._lengths[place], _norm(finite))
             if len(wanted) == 1 and want.ndim in (1, 2) and want.shape[-1] > 1:
                 best.append(got.argmax(-1) == want.argmax(-1))
         for equal in (labels or best)[:1]:

@@ -23,7 +23,7 @@ from .._plan.quantize import group_count
 from .link import Link
 from .noise import Noise, Tally, noise_of, warn_once
 from .passes import forward_pass
-from .product import Layer, rehearsal
+from .product import Layer, Product, rehearsal
 from .spoiled import outputs_reached
 from .stored import read_fields, stored_arrays
 
@@ -106,20 +106,20 @@ class ClientLayer(Layer):
 
     def __call__(self, x: Array, bias: Array | None = None, dtype: DTypeLike = np.float64) -> Array:
         """The layer's output for real numbers, which are rounded sample by sample."""
-        return self._batched(x, bias, dtype, self._rounded)
+        return self._batched(None, x, bias, False, dtype)
 
     def exact(self, x: Array) -> Floats:
         """The same for an input that holds whole numbers already, and is encrypted as it is."""
-        return self._batched(x, None, np.float64, self._unrounded)
+        return self._batched(None, x, None, True, np.float64)
+
+    def through(self, product: Product, x: Array, bias: Array | None, exact: bool) -> Floats:
+        """Either of those by a given product, as a rehearsal needs."""
+        return self._batched(product, x, bias, exact, np.float64)
 
     def _batched(
-        self,
-        x: Array,
-        bias: Array | None,
-        dtype: DTypeLike,
-        run: Callable[[_Multiply, Floats, Array | None], Floats],
+        self, given: Product | None, x: Array, bias: Array | None, exact: bool, dtype: DTypeLike
     ) -> Array:
-        """Apply `run` to the samples of `x`, few enough at a time to keep memory in bounds."""
+        """The samples of `x` go few enough at a time to keep memory in bounds."""
         try:
             y = np.empty(self.geometry.output_shape(x.shape), dtype)
         except ValueError as error:
@@ -130,8 +130,12 @@ class ClientLayer(Layer):
         samples, results = x.reshape(-1, *x.shape[-dims:]), y.reshape(-1, *y.shape[-dims:])
         if bias is not None:
             bias = bias.reshape(self.geometry.channel_shape)
+        if given is None and (other := rehearsal.get()) is not None:
+            with np.errstate(all="ignore"):
+                y[...] = other(self, x, bias, exact)
+            return y
         values = max(x.size, y.size * self.weight_limbs.count) // len(samples)
-        if values > REQUEST_VALUES and not self.link.simulate:
+        if values > REQUEST_VALUES and not (given or self.link.simulate):
             check_shape((values,), "one sample, flat,")
         most, total = max(REQUEST_VALUES // values, 1), len(samples) * limbs
 
@@ -149,13 +153,12 @@ class ClientLayer(Layer):
             return parts if whole else join_products(parts, self.input_limbs, self.weight_limbs)
 
         with forward_pass(1) as progress, np.errstate(all="ignore"):
-            product = self.link.product_for(served, (total, *samples.shape[1:]))
+            run = self._unrounded if exact else self._rounded
+            product = given or self.link.product_for(served, (total, *samples.shape[1:]))
             for first in range(0, len(samples), step := max(most // limbs, 1)):
                 part = slice(first, first + step)
                 results[part] = run(multiply, samples[part].astype(np.float64), bias)
             progress(1, 1)
-        if (observer := rehearsal.get()) is not None:
-            observer.observe(self, x, y, bias)
         return y
 
     def _rounded(self, multiply: _Multiply, samples: Floats, bias: Array | None) -> Floats:

@@ -18,7 +18,7 @@ from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
 from .compact import Compact
 from .passes import current_pass
-from .product import BadReply, Compactness, Fit, Layer, Product, Resize, Transport, rehearsal
+from .product import BadReply, Compactness, Fit, Layer, Product, Resize, Transport
 from .set_up import cheapest_set_up, saving
 
 
@@ -93,9 +93,7 @@ class Link:
         return min(self._scheme.max_bound, INT64_MAX)
 
     def product_for(self, layer: Layer, shape: Shape) -> Product:
-        """The product for a whole call on a batch of `shape`. Nothing else diverts a call."""
-        if (rehearsed := rehearsal.get()) is not None:
-            return rehearsed
+        """The product for a whole call on a batch of `shape`."""
         if (running := current_pass.get()) is not None:
             running.path.append((layer.name, shape))
         if self.simulate:

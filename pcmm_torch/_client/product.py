@@ -1,9 +1,10 @@
 """The seam. All that lies above a layer asks for one thing: its integer weights times integers."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from .._errors import FormatError, ServerError
 from .._io.plain import Integers
@@ -43,19 +44,31 @@ class BadReply(ServerError, FormatError):
     """What a server sent is damaged, or is not what was asked for."""
 
 
-class Rehearsal(Protocol):
-    """A `Product` that takes the place of every other while `summary` runs a model."""
+class Rehearsal:
+    """Answers for every layer while `summary` or `choose_bits` runs a model. It may also count."""
 
-    def __call__(self, layer: Any, integers: Integers, bound: int, /) -> Integers: ...
-
-    def observe(self, layer: Any, x: Array, y: Array, bias: Array | None) -> None:
-        """A whole call of a layer, once it is made."""
+    def __call__(self, layer: Any, x: Array, bias: Array | None, exact: bool) -> Array:
+        """A `ClientLayer`'s output. If `exact`, its input holds whole numbers already."""
+        simulated: Array = layer.through(layer.link.simulated, x, bias, exact)
+        return simulated
 
     def count_plain(self, macs: int) -> None:
         """Correct the count of multiply-accumulates in the clear that torch has shown."""
+
+    def count_encrypted(self, macs: int) -> None:
+        """Correct that of the layers, as when the model uses only a part of a result."""
 
     def count_unknown(self, kind: str) -> None:
         """Note work in the clear that cannot be counted. `kind` is an operator, such as Loop."""
 
 
 rehearsal: ContextVar[Rehearsal | None] = ContextVar("pcmm_rehearsal", default=None)
+
+
+@contextlib.contextmanager
+def rehearsing(other: Rehearsal) -> Iterator[None]:
+    token = rehearsal.set(other)
+    try:
+        yield
+    finally:
+        rehearsal.reset(token)

@@ -1,6 +1,5 @@
 """`convert`: a copy of a model whose products with its weights run on ciphertexts."""
 
-import os
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
@@ -11,6 +10,7 @@ from .._client.balancing import Balance, check_balance
 from .._client.link import Link
 from .._client.product import Compactness
 from .._io.atomic import StrPath
+from .._io.extras import is_onnx
 from .._tensor.keys import BaseSecretKey
 from .choice import choose_sites
 from .sealing import seal_all
@@ -79,7 +79,7 @@ def convert(
     """
     check_balance(balance)
     link = Link(key=key, simulate=simulate, compact=compact)
-    if isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
+    if is_onnx(model):
         from .onnx_module import convert_onnx
 
         return convert_onnx(

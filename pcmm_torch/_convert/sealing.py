@@ -115,6 +115,10 @@ def _layer(
             )
     if isinstance(weight_bits, Unset) and prior.bits not in (None, DEFAULT_WEIGHT_BITS):
         weight_bits = prior.bits or weight_bits
+    if prior.trained is not None:
+        usual, roundings = prior.trained
+        trained = roundings[index] if form == usual else roundings[0]._replace(balance=None)
+        options = options | {"trained": trained}
     return round_layer(
         *(name, geometry, to_numpy(block, "a weight"), link),
         weight_bits=weight_bits,

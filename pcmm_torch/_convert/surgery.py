@@ -14,6 +14,7 @@ from .._display.terminal import inert
 from . import attention, convolutions, products, recurrent, views  # noqa: F401 (the handlers)
 from .forms import Source
 from .hooks import SEALED, check_still_sealed, show_progress
+from .marks import unmarked
 from .replica import fix_derived_weights, replacing_tensors, replicate
 from .sealed import SealedWeight
 from .sites import Site, find_sites, joined
@@ -31,7 +32,7 @@ def float_model(model: object) -> nn.Module:
             f"the model's layer '{inert(layers[0].name)}' is converted already. Pass the original "
             "float model."
         )
-    return with_twins(uncompiled(model))
+    return with_twins(unmarked(uncompiled(model)))
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

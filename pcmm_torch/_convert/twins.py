@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from torch.ao.nn import quantized
 from torch.ao.nn.quantized import dynamic
 
+from .._client.rounding import Rounding
 from .._io.plain import Floats
 from .._plan.geometry import Array
 from .._tensor.keys import BaseSecretKey
 from ..nn._conv import torch_arguments
 from ..nn._layer import EncryptedLayer
+from .forms import Form
 from .references import Reach
 from .replica import replicate
 
@@ -39,6 +41,8 @@ class Prior(NamedTuple):
     bits: int | None = None
     regrouped: bool = False
     """Whether it was quantized in a way that a layer cannot keep, such as with scales by group."""
+    trained: tuple[Form, tuple[Rounding, ...]] | None = None
+    """The form in which `prepare_qat` had it rounded, and how in each of that form's layers."""
 
 
 def with_twins(model: nn.Module) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from typing import Any
 
@@ -48,3 +49,8 @@ def loaded_torch() -> Any:
 
 def is_tensor(value: object) -> bool:
     return (torch := loaded_torch()) is not None and isinstance(value, torch.Tensor)
+
+
+def is_onnx(model: object) -> bool:
+    """Whether this is an ONNX model or a path, found out without importing onnx."""
+    return isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto"

@@ -1,29 +1,17 @@
-"""The two products that `summary` puts in the place of the encrypted one."""
+"""The rehearsal in which `summary` learns what each layer is asked for, and how well it does."""
 
 import dataclasses
-import math
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import cast
-
-import numpy as np
 
 from .._client.closeness import Closeness
 from .._client.layer import ClientLayer
-from .._client.product import Layer
+from .._client.product import Layer, Rehearsal
+from .._client.replay import in_float
 from .._client.rounding import float_weight
 from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .._io.plain import Floats, Integers
-from .._plan.clear import float_product
+from .._io.plain import Integers
 from .._plan.geometry import Array, Shape
-
-
-def _in_floats(layer: ClientLayer, x: Array, bias: Array | None) -> Floats | None:
-    if (weight := float_weight(layer)) is None:
-        return None
-    with np.errstate(all="ignore"):
-        return float_product(layer.geometry, x, weight) + (0 if bias is None else bias)
 
 
 @dataclasses.dataclass
@@ -32,49 +20,43 @@ class Use:
 
     shape: Shape = ()
     requests: list[tuple[Shape, int]] = dataclasses.field(default_factory=list)
-    macs: int = 0
     closeness: Closeness | None = None
 
 
-class Counting:
+class Counting(Rehearsal):
     """Simulates each product, and notes its size and its distance from the float layer's."""
 
-    def __init__(self, layers: Iterable[ClientLayer]) -> None:
-        self._owners = {layer.served: layer for layer in layers}
+    def __init__(self) -> None:
         self.uses: defaultdict[ClientLayer, Use] = defaultdict(Use)
-        self.plain_macs = 0
+        self.encrypted_macs = self.plain_macs = 0
         self.unknown: set[str] = set()
 
-    def __call__(self, served: Layer, integers: Integers, bound: int) -> Integers:
-        layer = self._owners.get(served) or cast(ClientLayer, served)
+    def __call__(self, layer: ClientLayer, x: Array, bias: Array | None, exact: bool) -> Array:
         if layer.name not in layer.link.kernels:
             raise UnsupportedError(
                 f"summary simulates the model, but only the evaluator has the weights of layer "
                 f"'{inert(layer.name)}'. Run it on the converted model, or on one loaded from a "
                 "folder with both halves."
             )
-        self.uses[layer].requests.append((integers.shape, bound))
-        return layer.link.simulated(served, integers, bound)
+
+        def product(served: Layer, integers: Integers, bound: int) -> Integers:
+            use.requests.append((integers.shape, bound))
+            return layer.link.simulated(served, integers, bound)
+
+        use = self.uses[layer]
+        use.shape = use.shape or x.shape
+        self.encrypted_macs += layer.geometry.work(x.shape)
+        y = layer.through(product, x, bias, exact)
+        if (weight := float_weight(layer)) is not None:
+            expected = in_float(layer, x, bias, weight)
+            use.closeness = (use.closeness or Closeness()).add(y.ravel(), expected.ravel())
+        return y
 
     def count_plain(self, macs: int) -> None:
         self.plain_macs += macs
 
+    def count_encrypted(self, macs: int) -> None:
+        self.encrypted_macs += macs
+
     def count_unknown(self, kind: str) -> None:
         self.unknown.add(kind)
-
-    def observe(self, layer: ClientLayer, x: Array, y: Array, bias: Array | None) -> None:
-        use = self.uses[layer]
-        use.shape, use.macs = use.shape or x.shape, use.macs + layer.geometry.work(x.shape)
-        if (exact := _in_floats(layer, x, bias)) is not None:
-            use.closeness = (use.closeness or Closeness()).add(y.ravel(), exact.ravel())
-
-
-class Unrounded(Counting):
-    """Gives each layer's float result, so that a pass is the float model's."""
-
-    def __call__(self, served: Layer, integers: Integers, bound: int) -> Integers:
-        return np.zeros(served.geometry.output_shape(integers.shape), np.int64)
-
-    def observe(self, layer: ClientLayer, x: Array, y: Array, bias: Array | None) -> None:
-        exact = _in_floats(layer, x, bias)
-        y[...] = math.nan if exact is None else exact

@@ -14,7 +14,8 @@ from .._bundle.exposure import find_exposed
 from .._bundle.manifest import COMPILING_COLUMNS
 from .._client.closeness import Closeness
 from .._client.layer import ClientLayer
-from .._client.product import rehearsal
+from .._client.product import Rehearsal, rehearsing
+from .._client.replay import Replay
 from .._client.set_up import calls_to_repay, cheapest_set_up
 from .._convert.sealed import SealedWeight
 from .._convert.sites import joined
@@ -25,7 +26,7 @@ from .._io.plain import to_numpy
 from .._plan.kernel import Kernel
 from .estimate import Request, estimate
 from .plain_work import PlainWork
-from .rehearsals import Counting, Unrounded, Use
+from .rehearsals import Counting, Use
 from .report import CompactCost, Holdings, LayerReport, Report, Totals, layer_report
 from .stored import held_by_module
 
@@ -52,16 +53,12 @@ def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
         with ProgressBar("Planning", len(layers), unit="layers") as bar:
             return Report([_planned(layer, bar)[0] for layer in layers], plain, holdings=holdings)
 
-    def run(product: Counting) -> object:
+    def run(rehearsal: Rehearsal) -> object:
         """On copies of the inputs and under one seed, as a model may change the one or draw."""
-        token = rehearsal.set(product)
-        try:
-            with torch.no_grad(), torch.random.fork_rng([]):
-                return private(*_copied(inputs), **_copied(kwargs))
-        finally:
-            rehearsal.reset(token)
+        with rehearsing(rehearsal), torch.no_grad(), torch.random.fork_rng([]):
+            return private(*_copied(inputs), **_copied(kwargs))
 
-    observer, work = Counting(layers), PlainWork()
+    observer, work = Counting(), PlainWork()
     with work.counting():
         outputs = run(observer)
 
@@ -76,7 +73,7 @@ def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
         rounds=len(requests),
         bytes_sent=sum(report.bytes_sent or 0 for report in reports),
         bytes_received=sum(report.bytes_received or 0 for report in reports),
-        encrypted_macs=sum(use.macs for use in observer.uses.values()),
+        encrypted_macs=observer.encrypted_macs,
         plain_macs=work.macs + observer.plain_macs,
         **estimate(layers[0].link.key, requests)._asdict(),
         compact=_compact_cost(list(observer.uses), requests),
@@ -85,7 +82,7 @@ def summary(private: nn.Module, /, *inputs: Any, **kwargs: Any) -> Report:
     unused = [layer.name for layer in layers if layer not in observer.uses]
     result = Report(reports, plain, unused=unused, totals=totals, holdings=holdings)
     if all(layer.name in layer.link.residuals for layer in layers):
-        closeness = Closeness().add(outputs, run(Unrounded(layers)))
+        closeness = Closeness().add(outputs, run(Replay()))
         result.error, result.equal_labels = closeness.error, closeness.equal_labels
     return result
 

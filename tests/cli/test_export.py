@@ -91,3 +91,46 @@ def external(location):
 )
 def test_a_bad_model_is_one_line_and_leaves_nothing(sh, make, words):
     assert words in sh.fails(f"export {make() or 'm.onnx'} -o m.pcmm")
+
+
+def prices():
+    small_models.flat(["n", 3], w=np.array([[0.15, 1, 2], [25000, 9e4, 1], [900, 70, 3]], "f4"))
+    Path("rows.csv").write_text("area,rooms,year\n640000,4,1998\n120000,2,1954\n900000,7,2011\n")
+    return np.loadtxt("rows.csv", "f4", delimiter=",", skiprows=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "most"), [("", 1e-3), ("--tolerance 0.0002%", 2e-6), ("--bits 4", 0.5)]
+)
+def test_check_gives_the_error_that_the_bundle_then_has(sh, options, most):
+    x = prices()
+    facts = sh.json(f"{EXPORT} --check rows.csv {options}")
+    (expected,) = small_models.reference(x=x)
+    error = np.linalg.norm(pcmm.Client("m.pcmm")(x) - expected) / np.linalg.norm(expected)
+    assert facts["error"] == pytest.approx(error, rel=1e-3)
+    assert most / 100 < error <= most
+    assert facts["layers"][0]["error"] == pytest.approx(error, rel=0.2)
+    assert facts["equal_labels"] == 1
+
+
+@pytest.mark.filterwarnings("default::pcmm_torch.AccuracyWarning")
+def test_a_drowned_result_is_a_warning_in_infer(sh):
+    prices()
+    assert "Output error" in sh(f"{EXPORT} --balance off --check rows.csv")
+    sh("infer m.pcmm rows.csv")
+    assert sh.notes.count("warning: rounding noise drowns the result of layer 'dense'") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--tolerance 0.01", "Add --check"),
+        ("--check rows.csv --tolerance 1% --bits 8", "Leave out --bits"),
+        ("--check rows.csv --tolerance 1e-12", "no bits keep"),
+        ("--check rows.csv --tolerance 0", "not above 0"),
+        ("--check absent.csv", "absent.csv"),
+    ],
+)
+def test_a_check_that_cannot_be_made_writes_no_bundle(sh, options, message):
+    prices()
+    assert message in sh.fails(f"{EXPORT} {options}")

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import pcmm_torch as pcmm
-from pcmm_torch._client.product import rehearsal
+from pcmm_torch._client.product import Rehearsal, rehearsal
 from pcmm_torch._onnx.run.held import held_weights
 from tests.onnx.models import integers, normal, parse
 
@@ -15,15 +15,9 @@ BRANCHES = """If(flag) <
     else_branch = no () => (float[] b) {{ b = Neg(h) }}>"""
 
 
-class Tally:
+class Tally(Rehearsal):
     def __init__(self):
         self.macs, self.unknown = 0, []
-
-    def __call__(self, layer, values, bound):
-        return layer.link.simulated(layer, values, bound)
-
-    def observe(self, *_):
-        pass
 
     def count_plain(self, macs):
         self.macs += macs

@@ -6,21 +6,29 @@ the graph runs at the client. The report says which weights stay there.
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..._display.terminal import format_bytes
 from .. import _arguments
+from .._csv_options import add_csv_options
 from .._legend_options import add_legend_options, legend_keywords
-from .._report import format_lines
+from .._report import format_lines, print_notes
 
 SUMMARY = "make a bundle from an ONNX model"
 EXAMPLES = """
 pcmm export net.onnx -o net.pcmm
 pcmm export net.onnx -o net.pcmm --bits 4 --activation-bits 8 --force
+pcmm export net.onnx -o net.pcmm --check samples.csv --tolerance 0.01
 pcmm export net.onnx -o head.pcmm --only '/classifier/*' --json
 """
 
-_BALANCE = {"auto": "auto", "on": True, "off": False}
+_BALANCE: dict[str, Any] = {"auto": "auto", "on": True, "off": False}
+
+
+def _tolerance(text: str) -> float:
+    return _arguments.positive_number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,28 +72,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--force", action="store_true", help="replace a bundle that exists")
     _arguments.add_json(parser)
+    accuracy = parser.add_argument_group("accuracy")
+    accuracy.add_argument(
+        "--check",
+        action="append",
+        metavar="SAMPLES",
+        help="print the error on these inputs, read as infer reads them; may be repeated",
+    )
+    accuracy.add_argument(
+        "--tolerance",
+        type=_tolerance,
+        metavar="T",
+        help="choose the cheapest bits that keep that error within T, such as 0.01 or 1%%",
+    )
+    add_csv_options(parser)
     add_legend_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     options.model.stat()  # a mistyped name need not wait for onnx
+    given = {"weight_bits": options.bits, "activation_bits": options.activation_bits}
+    bits: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if options.tolerance and not options.check:
+        raise ValueError("--tolerance needs samples to measure the error on. Add --check SAMPLES.")
+    if options.tolerance and bits:
+        raise ValueError("--tolerance chooses the bits. Leave out --bits and --activation-bits.")
 
-    from ..._bundle.folder import read_manifest
+    from ..._bundle.folder import check_destination, read_manifest
     from ..._export import export
 
-    bits = {"weight_bits": options.bits, "activation_bits": options.activation_bits}
+    balance, notes = _BALANCE[options.balance], []
+    if options.check:
+        from ..._summary.trial import Trial
+        from .._check_samples import read_samples
+
+        check_destination(options.output, options.force)
+        samples = read_samples(options.check, options)
+        calls, notes = ((call.inputs, {}) for call in samples), samples.notes
+        trial = Trial.of_onnx(options.model, calls, options.only, options.exclude)
+        bits = trial.choose(options.tolerance, balance) if options.tolerance else bits
+        errors = trial.check(balance=balance, **bits)
+        del trial  # with its copies of the weights
     report = export(
         options.model,
         options.output,
-        **{name: value for name, value in bits.items() if value is not None},
         only=options.only,
         exclude=options.exclude,
-        balance=_BALANCE[options.balance],
+        balance=balance,
         method=options.method,
         overwrite=options.force,
-        **legend_keywords(options),
         commit=options.commit,
+        **bits,
+        **legend_keywords(options),
     )
+    if options.check:
+        outputs, layers = errors
+        report.error, report.equal_labels = outputs.error, outputs.equal_labels
+        report.layers = [replace(layer, error=layers.get(layer.name)) for layer in report.layers]
+    print_notes(notes)
     manifest = read_manifest(options.output)
     server, client = manifest.server.size, manifest.client.size
     if options.json:
