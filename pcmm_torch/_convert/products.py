@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._plan.geometry import LinearGeometry
-from .calls import call
 from .contraction import contract
 from .sealed import SealedWeight, handles, surveyor
 from .views import unrepeated
@@ -19,11 +17,6 @@ from .views import unrepeated
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not isinstance(weight, SealedWeight) or SealedWeight in (type(input), type(bias)):
         return NotImplemented
-    layer = weight.usual
-    if layer is not None and isinstance(layer.geometry, LinearGeometry):
-        if bias is None or bias.shape == layer.geometry.channel_shape:
-            return call(layer, weight, input, bias)
-        return call(layer, weight, input) + bias
     if weight.dim() > 2:
         return NotImplemented
     if bias is None or surveyor.get() or (weight.dim() == 2 and bias.shape == weight.shape[:1]):

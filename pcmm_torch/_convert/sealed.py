@@ -12,12 +12,14 @@ from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._client.layer import ClientLayer
 from .._display.terminal import inert
 from .._errors import UnsupportedError
 from .._plan.geometry import Geometry, Shape
+from .calls import call
 from .forms import Source, usual_form
 from .hooks import eager
 
@@ -105,11 +107,11 @@ class SealedWeight(Tensor):
         return tuple(layer for layers in self.source.layers.values() for layer in layers)
 
     @functools.cached_property
-    def usual(self) -> ClientLayer | None:
-        """The layer whose weight this is just as it stands, if there is one."""
-        if self.places is None:
+    def linear(self) -> ClientLayer | None:
+        """The linear layer whose weight this is just as it stands, if there is one."""
+        if self.places is None and len(shape := self.source.shape) == 2:
             for form, layers in self.source.layers.items():
-                if layers and form.is_in_order and form.geometry.weight_shape == self.source.shape:
+                if form.is_in_order and form.geometry.weight_shape == shape:
                     return layers[0]
         return None
 
@@ -136,6 +138,11 @@ class SealedWeight(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is F.linear and len(args) == 3:  # the call that nn.Linear makes, by a short way
+            x, weight, bias = args
+            layer = weight.linear if cls not in (type(x), type(bias)) else None
+            if layer is not None and (bias is None or bias.shape == layer.scale.shape):
+                return call(layer, weight, x, bias)
         if _is_inspection(func):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))

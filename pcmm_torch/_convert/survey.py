@@ -8,6 +8,7 @@ a real call is matched against the layers anew, and is refused if they do not fi
 import contextlib
 import functools
 import io
+import logging
 import types
 import warnings
 from collections import defaultdict
@@ -214,7 +215,9 @@ class _Scratch:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        token = surveyor.set(self.uses)
+        """Whatever the model says about its stand-ins is of no use to anyone."""
+        token, level = surveyor.set(self.uses), logging.root.manager.disable
+        logging.disable()
         quiet = warnings.catch_warnings(action="ignore")
         mute = contextlib.redirect_stdout(io.StringIO())
         try:
@@ -222,6 +225,7 @@ class _Scratch:
                 yield
         finally:
             surveyor.reset(token)
+            logging.disable(level)
 
     def outcomes(self, path: str) -> list[Outcome]:
         """Those of the runs of a module's `forward` that got to the end."""

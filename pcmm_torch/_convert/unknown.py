@@ -53,18 +53,16 @@ class Run:
 
     def call(self, function: Callable[..., Any]) -> Any:
         """An argument that has a default is tried both with it and without."""
-        args: list[Any] = []
-        kwargs: dict[str, Any] = {}
-        for name, parameter in inspect.signature(function).parameters.items():
+        signature = inspect.signature(function)
+        given, every = signature.bind_partial(), self.choose(None, (False, True))
+        for name, parameter in signature.parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
-                args += [self.unknown] * self.choose(name, (1, 0, 2, 3))
+                given.arguments[name] = [self.unknown] * self.choose(name, (1, 0, 2, 3))
             elif parameter.kind is not parameter.VAR_KEYWORD:
                 required = parameter.default is parameter.empty
-                if required and parameter.kind is not parameter.KEYWORD_ONLY:
-                    args.append(self.unknown)
-                elif required or self.choose(name, (False, True)):
-                    kwargs[name] = self.unknown
-        return function(*args, **kwargs)
+                if required or every or self.choose(name, (False, True)):
+                    given.arguments[name] = self.unknown
+        return function(*given.args, **given.kwargs)
 
 
 def explore(attempt: Callable[[Run], bool]) -> None:

@@ -140,6 +140,8 @@ class Uses:
             return (weight, weight.dtype), {}
         if name.startswith("conv"):
             sizes = {k: v for k, v in kwargs.items() if k not in ("input", "weight", "bias")}
+            if _has_unknown((args[6:7], sizes.get("groups"))):  # as many as the input has channels
+                args, sizes = args[:6], sizes | {"groups": len(weight)}
             rest, sizes = _mapped((args[3:], sizes), lambda v: 1 if isinstance(v, Unknown) else v)
             return (*args[:3], *rest), kwargs | sizes
         if name in SCALINGS:
