@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._client.layer import ClientLayer
+from .._client.product import rehearsal
 from .._display.terminal import inert
 from .._errors import UnsupportedError
 from .._plan.geometry import Array, ConvGeometry
@@ -67,6 +68,12 @@ def call(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor | None = No
     return result
 
 
+def count_surplus(macs: int) -> None:
+    """Work that a layer did beyond what the model asked for is no part of the encrypted share."""
+    if (observer := rehearsal.get()) is not None:
+        observer.count_encrypted(-macs)
+
+
 def _array(tensor: Tensor) -> Array:
     return (tensor if tensor.itemsize >= 4 else tensor.float()).numpy(force=True)
 
@@ -87,7 +94,8 @@ def convolve(
     assert isinstance(own, ConvGeometry)
     if tuple(padding) == own.padding:
         return call(layer, weight, x, bias)
-    lengths = dataclasses.replace(own, padding=tuple(padding)).output_shape(tuple(x.shape))
+    asked = dataclasses.replace(own, padding=tuple(padding))
+    lengths = asked.output_shape(tuple(x.shape))
     zeros: list[int] = []
     window: list[Any] = [...]
     for stride, (own_before, own_after), (before, after), length in zip(
@@ -101,7 +109,9 @@ def convolve(
         else:
             zeros[:0] = shift, max(after - own_after, 0)
             window.append(slice(strides, strides + length))
-    return call(layer, weight, F.pad(x, zeros), bias)[tuple(window)].contiguous()
+    padded = F.pad(x, zeros)
+    count_surplus(own.work(padded.shape) - asked.work(x.shape))
+    return call(layer, weight, padded, bias)[tuple(window)].contiguous()
 
 
 def call_as_matrix(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._client.layer import ClientLayer
 from .._display.terminal import inert
 from .._scheme.scheme import Indices
-from .calls import call_as_matrix
+from .calls import call_as_matrix, count_surplus
 from .forms import Source
 from .sealed import SealedWeight, surveyor
 from .tiles import Grid, Tile, by_source, fewest_tiles, matrix_sizes
@@ -122,6 +122,7 @@ def _tile(x: Tensor, layer: ClientLayer, weight: Tensor, tile: Tile, bias: Tenso
     spread = x.new_zeros(*x.shape[1:-1], count * groups * columns)
     places = torch.from_numpy(first * columns + tile.columns)
     spread.index_add_(-1, places.flatten(), x.movedim(0, -2).flatten(-2))
+    count_surplus(spread.numel() * rows - x.numel() * tile.rows.shape[1])
     y = call_as_matrix(layer, weight, spread.unflatten(-1, (count, -1)).squeeze(-2), None)
     y = y.reshape(*x.shape[1:-1], count * outputs)[..., torch.from_numpy(first * rows + tile.rows)]
     return y.movedim(-2, 0) if bias is None else y.movedim(-2, 0) + bias

@@ -129,16 +129,16 @@ def _join(func: Any, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> An
     sources: list[Source | Tensor] = []
     rows, within = [], []
     for part in tensors:
-        start = sum(source.numel() for source in sources)
-        if not isinstance(part, SealedWeight):
-            sources.append(part)
-            terms = terms_of(tuple(part.shape))
-        elif part.factor is None:
-            sources += part.sources
-            terms = part.terms
-        else:
+        if isinstance(part, SealedWeight) and part.factor is not None:
             return NotImplemented
-        rows.append(terms[0] + start)
+        own = part.sources if isinstance(part, SealedWeight) else (part,)
+        terms = part.terms if isinstance(part, SealedWeight) else terms_of(tuple(part.shape))
+        if [*map(id, own)] != [
+            *map(id, sources[-len(own) :])
+        ]:  # pieces of one weight share a round
+            sources += own
+        start = sum(source.numel() for source in sources[: -len(own)])
+        rows.append((unrepeated(terms[0]) + start).expand_as(terms[0]))
         within.append(terms[1])
     places = func(rows, *args, **kwargs), func(within, *args, **kwargs)
     return next(sealed_in(tensors))._altered(sources=tuple(sources), places=places)

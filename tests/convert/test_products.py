@@ -72,6 +72,13 @@ def test_joined_and_transposed_weights_ask_for_each_layer_once(use, asked, check
     assert not round_trip(lambda: Uses(use), x).plain
 
 
+def test_pieces_of_one_weight_take_one_round_and_count_as_the_models_work(check):
+    model, x = Uses(lambda x, w, v: F.linear(x, torch.cat([w[4:], w[:1]])) @ x), torch.randn(3, 4)
+    assert check(model, x) == ["fc"]
+    totals = pcmm.summary(pcmm.convert(model), x).totals
+    assert (totals.encrypted_macs, totals.plain_macs) == (3 * 4 * 3, 3 * 3 * 4)
+
+
 def test_a_weight_may_be_joined_with_one_that_is_excluded(check):
     model = Uses(lambda x, w, v: F.linear(x, torch.cat([w, v])))
     assert check(model, torch.randn(3, 4), exclude="fc") == ["other"]
