@@ -36,14 +36,13 @@ class Adder {
     addition.a = &a;
     addition.b = &b;
     addition.masked = guard != Guard::kNone;
-    bool may_collide = guard == Guard::kComplete;
     if constexpr (guard == Guard::kVartime) {
-      may_collide = &a != &b && F::may_be_zero_vartime(F::sub(a.x, b.x));
-      addition.masked = may_collide || F::may_be_zero_vartime(a.y) || F::may_be_zero_vartime(b.y);
+      const Vector collide = &a != &b ? F::may_be_zero(F::sub(a.x, b.x)) : Vector{};
+      addition.masked = F::any_vartime(collide | F::may_be_zero(a.y) | F::may_be_zero(b.y));
     }
     if (addition.masked) {
       addition.subtract = subtract;
-      push_masked(addition, may_collide);
+      push_masked<guard>(addition);
     } else if (&a == &b) {
       push_tangent(a);
     } else {
@@ -74,7 +73,7 @@ class Adder {
       const Element square = F::sqr(slopes_.quotient(next));
       const Element drop = F::mul(slopes_.quotient(i), run);
       if (addition.masked) {
-        write_masked(addition, {x, F::minus(drop, addition.a->y)});
+        write_masked(addition, x, F::minus(drop, addition.a->y));
       } else {
         addition.sum->x = x;
         addition.sum->y = F::minus(drop, addition.a->y);
@@ -92,7 +91,9 @@ class Adder {
     Point<F>* sum;
     const Point<F>* a;
     const Point<F>* b;
-    bool masked;  // whether the masks below are in use
+    bool masked;    // whether all below is in use
+    bool collides;  // whether any lane may be opposite
+    bool negates;   // whether any may subtract from infinity
     Vector subtract;
     Vector a_infinite;
     Vector b_infinite;
@@ -110,7 +111,11 @@ class Adder {
   }
 
   // Takes the tangent where the points are equal, and leaves no lane with a zero denominator.
-  [[gnu::noinline]] void push_masked(Addition& addition, bool may_collide) {
+  template <Guard guard>
+  [[gnu::noinline]] void push_masked(Addition& addition) {
+    const auto may_have = [](Vector mask) {
+      return guard != Guard::kVartime || F::any_vartime(mask);
+    };
     const Point<F>& a = *addition.a;
     const Point<F>& b = *addition.b;
     const bool doubling = &a == &b;
@@ -118,15 +123,18 @@ class Adder {
     Loose run = doubling ? F::add(a.y, a.y) : F::sub(a.x, b.x);
     addition.a_infinite = F::is_zero(a.y);
     addition.b_infinite = F::is_zero(b.y);
-    addition.opposite = Vector{};
-    if (may_collide && !doubling) {
-      const Vector same_x = F::is_zero(F::reduce(run));
+    Vector no_slope = addition.a_infinite | addition.b_infinite;
+    addition.negates = may_have(addition.a_infinite & addition.subtract);
+    addition.collides =
+        guard != Guard::kDistinct && !doubling && may_have(F::may_be_zero(run) & ~no_slope);
+    if (addition.collides) {
+      const Vector same_x = F::is_zero(F::reduce(run)) & ~no_slope;
       const Vector equal = same_x & F::is_zero(F::reduce(rise));
       addition.opposite = same_x & ~equal;
+      no_slope |= addition.opposite;
       rise = F::select(equal, tangent_rise(a), rise);
       run = F::select(equal, F::add(a.y, a.y), run);
     }
-    const Vector no_slope = addition.a_infinite | addition.b_infinite | addition.opposite;
     slopes_.push(rise, F::select(no_slope, Loose{F::one()}, run));
   }
 
@@ -134,15 +142,18 @@ class Adder {
     return F::minus(square, addition.a->x, addition.b->x);
   }
 
-  [[gnu::always_inline]] static void write_masked(const Addition& addition, const Point<F>& chord) {
+  [[gnu::noinline]] static void write_masked(const Addition& addition, const Element& x,
+                                             const Element& y) {
     const Point<F>& a = *addition.a;
     const Point<F>& b = *addition.b;
-    Point<F> sum = Point<F>::select(addition.b_infinite, a, chord);
-    if (&a != &b) {
-      sum = Point<F>::select(addition.opposite & ~addition.b_infinite, {}, sum);
-      sum = Point<F>::select(addition.a_infinite, b.negated_where(addition.subtract), sum);
-    }
-    *addition.sum = sum;
+    Point<F>& sum = *addition.sum;
+    const auto choose = [&](const Element& of_a, const Element& of_b, const Element& of_chord) {
+      return F::select(addition.a_infinite, of_b, F::select(addition.b_infinite, of_a, of_chord));
+    };
+    sum.x = choose(a.x, b.x, x);
+    sum.y = choose(a.y, b.y, y);
+    if (addition.negates) sum = sum.negated_where(addition.a_infinite & addition.subtract);
+    if (addition.collides) sum = Point<F>::select(addition.opposite, {}, sum);
   }
 
   Divider<F> slopes_;

@@ -12,6 +12,7 @@ class WideSlots final : public Slots {
  public:
   WideSlots(size_t count, size_t width, size_t workers)
       : width_(width), vectors_(width / F::kLanes), points_(count * vectors_) {
+    prefer_huge_pages(std::as_writable_bytes(points_.all()));
     for (size_t i = 0; i < workers; ++i)
       adders_.push_back(std::make_unique<Adder<F>>(points_.size()));
   }
@@ -59,6 +60,7 @@ template <class F>
 class NarrowSlots final : public Slots {
  public:
   NarrowSlots(size_t count, size_t width, size_t workers) : width_(width), pairs_(count * width) {
+    prefer_huge_pages(std::as_writable_bytes(pairs_.all()));
     const size_t most = std::min(pairs_.size() / F::kLanes + 2, F::kBatch);
     for (size_t i = 0; i < workers; ++i) benches_.push_back(std::make_unique<Bench>(most));
   }

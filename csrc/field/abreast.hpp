@@ -16,14 +16,14 @@ struct Abreast {
   [[gnu::always_inline]] static Element mul(const Element& a, const Value& b) {
     Element product;
 #pragma GCC unroll 4
-    for (size_t i = 0; i < kCount; ++i) product[i] = F::mul(a[i], b[i]);
+    for (size_t i = 0; i < kCount; ++i) F::mul_into(product[i], a[i], b[i]);
     return product;
   }
 
   [[gnu::always_inline]] static Element sqr(const Element& a) {
     Element square;
 #pragma GCC unroll 4
-    for (size_t i = 0; i < kCount; ++i) square[i] = F::sqr(a[i]);
+    for (size_t i = 0; i < kCount; ++i) F::sqr_into(square[i], a[i]);
     return square;
   }
 

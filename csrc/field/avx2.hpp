@@ -40,16 +40,25 @@ struct Avx2Isa {
   }
 
   static Wide product(Half a, Half b) { return Wide(_mm256_mul_epu32(__m256i(a), __m256i(b))); }
-  static Half narrow(Wide a) { return Half(a); }
 
-  static Vector combine(Half even, Half odd) {
+  template <int bits>
+  static Half low(Wide a) {
+    return Half(a & ((uint64_t{1} << bits) - 1));
+  }
+
+  template <int bits, int shift>
+  static Wide shifted_low(Wide a) {
+    return Wide(low<bits>(a)) << shift;
+  }
+
+  static Vector combine(Wide even, Wide odd) {
     return Vector(
         _mm256_blend_epi32(__m256i(even), _mm256_shuffle_epi32(__m256i(odd), 0xa0), 0xaa));
   }
 
   // Keeps a sum where it is written. Left free, compilers take all products first and spill them.
   static Wide pinned(Wide a) {
-    __asm__ volatile("" : "+x"(a));
+    __asm__ volatile("" : : "x"(a));
     return a;
   }
 

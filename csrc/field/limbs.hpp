@@ -52,10 +52,12 @@ struct Limbs {
     return equal(from_zero, 0) | equal(from_prime, 0);
   }
 
+  static bool any_vartime(Vector mask) { return Isa::any(mask); }
+
   // The lowest limb of k * p is -k.
-  static bool may_be_zero_vartime(const Loose& a) {
+  static Vector may_be_zero(const Loose& a) {
     check(a);
-    return Isa::any(equal((a.limb[0] + 7) & (kMask - 7), 0));
+    return equal((a.limb[0] + 7) & (kMask - 7), 0);
   }
 
   template <class Value>

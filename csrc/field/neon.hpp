@@ -20,18 +20,38 @@ struct NeonIsa {
     return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
   }
 
+  // The upper lanes have a multiplication of their own, so they are left where they are.
   template <int high>
-  static Half half(const Vector* limbs, size_t i) {
-    return high != 0 ? vget_high_u32(limbs[i]) : vget_low_u32(limbs[i]);
+  static auto half(const Vector* limbs, size_t i) {
+    if constexpr (high != 0) {
+      return limbs[i];
+    } else {
+      return vget_low_u32(limbs[i]);
+    }
   }
 
   static Wide product(Half a, Half b) { return vmull_u32(a, b); }
-  static Half narrow(Wide a) { return vmovn_u64(a); }
-  static Vector combine(Half low, Half high) { return vcombine_u32(low, high); }
+  static Wide product(Vector a, Vector b) { return vmull_high_u32(a, b); }
+
+  // The low `bits` of a, as an operand of `product`, and shifted up. One instruction shifts down
+  // and adds, so they go to the top first.
+  template <int bits>
+  static Half low(Wide a) {
+    return vmovn_u64(a) & ((1U << bits) - 1);
+  }
+
+  template <int bits, int shift>
+  static Wide shifted_low(Wide a) {
+    return vshlq_n_u64(a, 64 - bits) >> (64 - bits - shift);
+  }
+
+  static Vector combine(Wide low, Wide high) {
+    return vuzp1q_u32(vreinterpretq_u32_u64(low), vreinterpretq_u32_u64(high));
+  }
 
   // Keeps a sum where it is written. Left free, compilers take all products first and spill them.
   static Wide pinned(Wide a) {
-    __asm__ volatile("" : "+w"(a));
+    __asm__ volatile("" : : "w"(a));
     return a;
   }
 

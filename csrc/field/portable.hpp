@@ -35,8 +35,9 @@ struct Portable {
 
   static Vector equal(Vector a, Lane b) { return zero_mask(a ^ b); }
   static Vector is_zero(const Element& a) { return zero_mask(a[0] | a[1] | a[2] | a[3]); }
-  // Never false for a zero in any lane, and rarely true without one.
-  static bool may_be_zero_vartime(const Loose& a) { return a[0] == 0; }
+  // Set in every lane that is zero, and rarely in another.
+  static Vector may_be_zero(const Loose& a) { return zero_mask(a[0]); }
+  static bool any_vartime(Vector mask) { return mask != 0; }
 
   static Element select(Vector mask, const Element& yes, const Element& no) {
     Element chosen;

@@ -6,9 +6,9 @@
 namespace pcmm {
 
 // A product has twice the bits of a lane, so each half of the lanes is multiplied in turn. Isa adds
-// to what Limbs needs: Half and `half<h>`, which reads one of a limb; Wide and `product`; `narrow`,
-// the low 32 bits of a Wide as a Half; and `combine`, which makes a Vector from those of both
-// halves.
+// to what Limbs needs: Half, and `half<h>`, which reads one of a limb; Wide and `product`; `low`
+// and `shifted_low`, the low bits of a Wide; and `combine`, which makes a Vector of two Wides' low
+// words.
 template <class Isa>
 struct Radix29 : Limbs<Isa, 29> {
   using Base = Limbs<Isa, 29>;
@@ -59,10 +59,10 @@ struct Radix29 : Limbs<Isa, 29> {
   // Writes nothing until it has read all.
   template <bool square>
   [[gnu::always_inline]] static void multiply(Element& result, const Element& a, const Loose& b) {
-    Half first[kLimbs];
-    half_product<0, square>(a, b, [&](size_t i, Half limb) { first[i] = limb; });
+    Wide first[kLimbs];
+    half_product<0, square>(a, b, [&](size_t i, Wide limb) { first[i] = limb; });
     half_product<1, square>(
-        a, b, [&](size_t i, Half limb) { result.limb[i] = Isa::combine(first[i], limb) & kMask; });
+        a, b, [&](size_t i, Wide limb) { result.limb[i] = Isa::combine(first[i], limb) & kMask; });
   }
 
   // Row by row, so that the nine open columns stay in registers. As p = -1 mod 2^29, the multiple q
@@ -75,7 +75,7 @@ struct Radix29 : Limbs<Isa, 29> {
 #pragma GCC unroll 9
     for (size_t i = 0; i < kLimbs; ++i) {
       Isa::reload();
-      Half x = Isa::template half<half>(a.limb, i);
+      auto x = Isa::template half<half>(a.limb, i);
       if constexpr (square) {
         accumulate(2 * i, Isa::product(x, x));
         x += x;
@@ -84,21 +84,20 @@ struct Radix29 : Limbs<Isa, 29> {
       for (size_t j = square ? i + 1 : 0; j < kLimbs; ++j) {
         accumulate(i + j, Isa::product(x, Isa::template half<half>(b.limb, j)));
       }
-      const Wide q = column[i] & uint64_t{kMask};
-      const auto times = [&](uint32_t factor) {
-        return Isa::product(Isa::narrow(q), Half{} + factor);
-      };
+      const Half q = Isa::template low<29>(column[i]);
+      const auto times = [&](uint32_t factor) { return Isa::product(q, Half{} + factor); };
       accumulate(i + 1, column[i] >> 29);
-      accumulate(i + 3, q << 96 % 29);
+      accumulate(i + 3, Isa::template shifted_low<29, 96 % 29>(column[i]));
       // A product is short of multipliers, and a square of shifters.
-      accumulate(i + 6, square ? times(1 << 192 % 29) : q << 192 % 29);
+      accumulate(i + 6, square ? times(1 << 192 % 29)
+                               : Isa::template shifted_low<29, 192 % 29>(column[i]));
       accumulate(i + 7, times(kPrimeLimb7));
       accumulate(i + 8, times(kPrimeLimb8));
     }
 #pragma GCC unroll 9
     for (size_t i = 0; i < kLimbs; ++i) {
       if (i + 1 < kLimbs) accumulate(kLimbs + i + 1, column[kLimbs + i] >> 29);
-      take(i, Isa::narrow(column[kLimbs + i]));
+      take(i, column[kLimbs + i]);
     }
   }
 };

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #if defined(__x86_64__)
@@ -89,16 +90,20 @@ consteval Words power_of_two(size_t exponent) {
   return value;
 }
 
+inline Words with_bytes_reversed(const Words& value) {
+  Words reversed;
+  for (size_t i = 0; i < 4; ++i) reversed[i] = __builtin_bswap64(value[3 - i]);
+  return reversed;
+}
+
 inline Words from_big_endian(const uint8_t* bytes) {
-  Words value{};
-  for (size_t i = 0; i < 32; ++i) value[3 - i / 8] = value[3 - i / 8] << 8 | bytes[i];
-  return value;
+  Words reversed;
+  std::memcpy(reversed.data(), bytes, sizeof reversed);
+  return with_bytes_reversed(reversed);
 }
 
 inline void to_big_endian(const Words& value, uint8_t* bytes) {
-  for (size_t i = 0; i < 32; ++i) {
-    bytes[i] = static_cast<uint8_t>(value[3 - i / 8] >> (56 - 8 * (i % 8)));
-  }
+  std::memcpy(bytes, with_bytes_reversed(value).data(), sizeof value);
 }
 
 }  // namespace pcmm

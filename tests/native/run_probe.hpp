@@ -68,7 +68,7 @@ void run_probe(std::span<const Operands> cases, Outcome* outcomes) {
     std::memcpy(zeros, &mask, sizeof zeros);
     for (size_t lane = 0; lane < some.size(); ++lane) {
       outcomes[first + lane].a_is_zero = zeros[lane] != 0;
-      outcomes[first + lane].may_be_equal = F::may_be_zero_vartime(F::sub(a, b));
+      outcomes[first + lane].may_be_equal = F::any_vartime(F::may_be_zero(F::sub(a, b)));
     }
   }
 }
