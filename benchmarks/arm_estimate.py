@@ -37,7 +37,8 @@ def estimate(backend: str) -> harness.Row:
     lanes, field = FIELDS[backend]
     compiler = "aarch64-linux-gnu-g++ -std=c++20 -O3 -S -o - -I"
     assembly = output_of(compiler, CSRC, CSRC / "curve" / f"{backend}.cpp")
-    product, square = (cycles(assembly, field + name) / lanes for name in ("3mul", "3sqr"))
+    names = ("8mul_into", "8sqr_into")
+    product, square = (cycles(assembly, field + name) / lanes for name in names)
     return {
         "backend": backend,
         "cycles to multiply": product,

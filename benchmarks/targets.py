@@ -129,6 +129,36 @@ def layer(backends: list[str]) -> Rows:
     return over_miracl(backends, "layer", "auto", {"ifma": 18})
 
 
+def single_point_rows(timed: Product, backend: str) -> Rows:
+    job, cipher = _native.Job(backend, 1), timed.input._cipher
+    rows, inner = timed.plan.shape
+    results = np.zeros((2, rows, 2, 8), np.uint64)
+
+    def seconds(width: int) -> float:
+        """For the first `width` points of each ciphertext."""
+        source, target = ((2 * np.arange(count), np.arange(width)) for count in (inner, rows))
+        run = timed.plan._program.run
+        return harness.median_seconds(
+            lambda: run(job, cipher, *source, results[width - 1], *target), budget=0.3
+        )
+
+    one, two = in_turns([functools.partial(seconds, width) for width in (1, 2)])
+    if not (results[:, :, 0] == (timed.plan @ timed.input)._cipher.reshape(rows, 2, 8)[:, 0]).all():
+        raise ArithmeticError(f"a column of single points is wrong on {backend}")
+    encoded = _native.encode(cipher)
+    decoding = harness.median_seconds(lambda: _native.decode(job, encoded), budget=0.3)
+    yield row("ns per point addition", backend, 1e9 * one / timed.plan.additions)
+    yield row("one point over two", backend, one / two, most=0.6)
+    yield row("us to decode a point", backend, 1e6 * decoding / (2 * inner))
+
+
+def single(backends: list[str]) -> Rows:
+    """a column of single points, as compact ciphertexts are, at 128 × 784"""
+    timed = product("layer")
+    for backend in backends:
+        yield from single_point_rows(timed, backend)
+
+
 def floor(backends: list[str]) -> Rows:
     """an addition against the six field multiplications that it needs, each at its best"""
     timed = product("square")
@@ -263,7 +293,7 @@ def large(backends: list[str]) -> Rows:
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(plans, sparse, square, cussen, layer, floor),
+        *(plans, sparse, square, cussen, layer, single, floor),
         *(cipher, bounds, threads, compiling, large),
     )
 }

@@ -53,10 +53,12 @@ class Execution {
     const size_t threads = std::clamp<size_t>(total / kLeastWorkPerThread, 1, job_.threads);
     const std::vector<Tile> tiles = cut_tiles(threads);
 
-    // Tiles that would leave threads idle are shared, if their levels can feed more threads.
-    const size_t left_over = tiles.size() % threads;
+    // Tiles that would leave threads idle are shared, if their levels can feed more threads. A
+    // narrow one is too little for a thread's turn, so it is always among those.
+    const size_t wide = tiles.size() - (tiles.back().width < backend_.lanes() ? 1 : 0);
+    const size_t left_over = wide % threads;
     const size_t team = std::min(threads, level_width_ * tiles.back().width / kLeastSharePerLevel);
-    const size_t alone = team > left_over ? tiles.size() - left_over : tiles.size();
+    const size_t alone = team > std::max<size_t>(left_over, 1) ? wide - left_over : tiles.size();
     std::unique_ptr<Slots> shared;
     std::atomic<size_t> next = 0;
 

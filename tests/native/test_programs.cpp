@@ -81,6 +81,7 @@ TEST_CASE("any count of columns short of a vector, or past one, gives the intege
 TEST_CASE("threads give the same product whether they take a tile each or share one") {
   check_product({96, 128, 1, 127, 1 << 20}, "auto", 2);
   check_product({96, 128, 2, 127, 1}, "auto", 3);
+  check_product({40, 100, 9, 127, 1}, "auto", 2);
   check_product({32, 64, 26, 127, 1 << 20}, "auto", 2);
 }
 
