@@ -6,6 +6,7 @@ scikit-learn; "mnist", "onnx" and "qat" need --data, and "pretrained" transforme
 
 import copy
 import time
+import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,7 +29,7 @@ from pcmm_torch._summary.trial import Trial
 from pcmm_torch.cli.mnist.idx import load_digits
 
 from . import pretrained
-from .harness import Row, median_seconds, parser, report
+from .harness import Row, parser, report
 
 TABLES: dict[str, Callable[[], Any]] = {
     "breast cancer": datasets.load_breast_cancer,
@@ -138,8 +139,8 @@ SPECTRA = {"log spectrum": (0, 1e-4), "40 mel bands": (40, 1e-3)}
 
 
 def seconds(private: nn.Module, x: Tensor) -> float:
-    private(x)
-    return median_seconds(lambda: private(x))
+    """Of the processor, for the quickest of several calls: the first ones build tables."""
+    return min(timeit.repeat(lambda: private(x), timer=time.process_time, number=1, repeat=5))
 
 
 def spectra(_: Path) -> Iterator[Row]:
@@ -223,9 +224,9 @@ def chosen_bits(_: Path) -> Iterator[Row]:
     images = {"x": torch.cat([each for x in photographs for each in (x, x.flip(-1))])}
     for name, model, inputs in (("minilm", encoder, tokens), ("resnet18", resnet.model, images)):
         seen, unseen = ({k: v.chunk(2)[half] for k, v in inputs.items()} for half in (0, 1))
-        start = time.perf_counter()
+        start = time.process_time()
         options = pcmm.choose_bits(model, **seen, tolerance=0.01)
-        taken, private = time.perf_counter() - start, pcmm.convert(model, simulate=True, **options)
+        taken, private = time.process_time() - start, pcmm.convert(model, simulate=True, **options)
         errors = [100 * Closeness().add(private(**x), model(**x)).error for x in (seen, unseen)]
         spans = [f"{min(bits.values())}-{max(bits.values())}" for bits in options.values()]
         yield {

@@ -12,18 +12,18 @@ import numpy as np
 
 from .._io.plain import Floats
 from .._plan.geometry import Array, Geometry, LinearGeometry
-from .._plan.quantize import group_count
+from .._plan.quantize import group_count, input_features
 
 Balance = bool | Literal["auto"]
 
-# Columns differ widely if some are this many times smaller than the largest. In a trained network a
-# few columns of a thirtieth are usual, and do no harm. The features of a table are few and often
-# far from zero, so less is enough there, given three outputs to tell a small column from luck.
-_ANY_ONE = 200
+# Columns differ widely if they are this many times smaller than the largest:
+_ANY_ONE = 200  # in a trained network a few of a thirtieth are usual, and do no harm
+_MANY = 16  # a tenth of them
 _IN_MOST_ROWS = 1000
-_MANY = 16
-_IN_A_TABLE = 4
+_IN_A_TABLE = 4  # whose features are few, and often far from zero
 _TABLE_FEATURES = 100
+_HIDDEN_CHANNELS = 32  # a convolution with so many is inside a network, where channels die away,
+_WHEN_HIDDEN = 32  # and must be this many times more uneven
 _SURPRISE = 2.5  # the least -ln of a bound on the chance of such columns among normal weights
 
 _SWEEPS = 3
@@ -65,33 +65,41 @@ def _mean(sizes: Array, axis: int) -> Array:
 
 def _differ_widely(geometry: Geometry, sizes: Array) -> bool:
     """Whether the columns are more uneven than is harmless, and than chance would make them."""
+    features, outputs = input_features(geometry), sizes.shape[1]
+    is_linear = isinstance(geometry, LinearGeometry)
+    is_table = is_linear and features <= _TABLE_FEATURES
+    slack = 1 if is_linear or features < _HIDDEN_CHANNELS else _WHEN_HIDDEN
     peaks = sizes.max(2, keepdims=True).astype(np.float64)
-    by_group = peaks.max((1, 2))
-    if by_group.max() > _ANY_ONE * by_group[by_group > 0].min():
+    if _has_smaller(peaks.max((1, 2))[None], _ANY_ONE * slack):  # of whole groups
         return True
-    if sizes.shape[1] > 2:  # an output that needs only the largest feature would spoil a mean
-        some = slice(None, None, sizes.shape[1] // 32 + 1)
-        medians = np.median(_over(sizes[:, some], peaks[:, some]), 1)
-        if ((medians > 0) & (medians * _IN_MOST_ROWS < medians.max(1, keepdims=True))).any():
-            return True
+    some = slice(None, None, outputs // 32 + 1)  # one odd output can spoil a mean, but not this
+    medians = np.median(_over(sizes[:, some], peaks[:, some]), 1)
+    if outputs > 2 and _has_smaller(medians, _IN_MOST_ROWS * slack):
+        return True
     counts = np.count_nonzero(sizes, 1)
-    columns = _over(np.einsum("go,goi->gi", _over(np.ones(1), peaks[..., 0]), sizes), counts)
-    columns, counts = _over(columns, columns.max(1, keepdims=True)).ravel(), counts.ravel()
-    is_table = isinstance(geometry, LinearGeometry) and len(columns) <= _TABLE_FEATURES
-    if is_table and set(counts) == {0, counts.max()}:  # whole features were dropped, as by a lasso
+    if is_table and set(counts.flat) == {0, counts.max()}:  # features were dropped, as by a lasso
         return True
-    columns, counts = columns[counts > 0], counts[counts > 0]
-    # Column i of the sorted ones is compared with the binomial law, by Chernoff's bound.
-    chance = (columns * math.sqrt(max(math.log(len(columns)), 1))) ** (counts * geometry.taps)
-    order, share = chance.argsort(), np.arange(1, len(columns) + 1) / (len(columns) + 1e-9)
-    columns, chance = columns[order], chance[order]
-    surprise = share * np.log(share / chance) + (1 - share) * np.log((1 - share) / (1 - chance))
-    is_evident = sizes.shape[1] * geometry.taps > 2
-    are_many = share > max(0.1, 0 if is_evident else 2.5 / len(columns))
+    means = _over(np.einsum("go,goi->gi", _over(np.ones(1), peaks[..., 0]), sizes), counts)
+    means = _over(means, means.max(1, keepdims=True))[counts > 0]
+    means, share = _unlikely(means, counts[counts > 0] * geometry.taps)
+    is_evident = outputs * geometry.taps > 2  # with fewer weights, one small column may be luck
+    are_many = share > max(0.1, 0 if is_evident else 2.5 / features)
     harmless = _IN_A_TABLE if is_table and is_evident else np.where(are_many, _MANY, _ANY_ONE)
-    tries = math.log(max(len(columns) / 32, 1))
-    unlikely = (chance < share) & (len(columns) * surprise > _SURPRISE + tries)
-    return bool((unlikely & (columns * harmless < 1)).any())
+    return bool((means * harmless * slack < 1).any())
+
+
+def _has_smaller(rows: Floats, times: float) -> bool:
+    return bool(((rows > 0) & (rows * times < rows.max(1, keepdims=True))).any())
+
+
+def _unlikely(means: Floats, counts: Array) -> tuple[Floats, Floats]:
+    """The means that too many columns lie below, by Chernoff's bound, and the share that do."""
+    chance = (means * math.sqrt(max(math.log(len(means)), 1))) ** counts
+    order, share = chance.argsort(), np.arange(1, len(means) + 1) / (len(means) + 1e-9)
+    chance, tries = chance[order], max(len(means) / 32, 1)
+    surprise = share * np.log(share / chance) + (1 - share) * np.log((1 - share) / (1 - chance))
+    unlikely = (chance < share) & (len(means) * surprise > _SURPRISE + math.log(tries))
+    return means[order][unlikely], share[unlikely]
 
 
 def _factors(sizes: Floats) -> Floats:
