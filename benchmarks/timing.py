@@ -5,6 +5,7 @@ the two sets of times: the largest over several cuts of the slow tail. Beyond 4.
 be told apart. The control differs in public work, and shows that this run could see a difference.
 """
 
+import contextlib
 import functools
 import gc
 import secrets
@@ -17,6 +18,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from numpy.typing import NDArray
 
 import pcmm_torch as pcmm
+from pcmm_torch import _native
+from pcmm_torch._client.link import Link
+from pcmm_torch._client.product import Layer
+from pcmm_torch._plan.geometry import LinearGeometry
+from pcmm_torch._plan.kernel import Kernel
 
 from . import harness
 
@@ -44,6 +50,34 @@ def decrypting(key: pcmm.SecretKey, plain: torch.Tensor) -> Call:
     return functools.partial(key.decrypt, encrypting(key, plain)())
 
 
+@functools.cache
+def identity() -> tuple[Link, Layer]:
+    link, layer = Link(compact=True), Layer("identity", LinearGeometry(1, 1), 1)
+    link.kernels[layer.name] = Kernel(layer.geometry, [[1]])
+    link.product_for(layer, (1, 1))
+    return link, layer
+
+
+def compact(plain: torch.Tensor) -> Call:
+    """Masking, a product that only copies, and unmasking."""
+    link, layer = identity()
+    return functools.partial(link.product_for(layer, (1, 1)), layer, plain[:, None].numpy(), BOUND)
+
+
+def failing(place: int) -> Call:
+    """Unmasking a reply in which one point is lost. The model itself would stop at the first."""
+    link, layer = identity()
+    base, key = link.compact._base, link.compact.keys[layer.name]
+    reply, nonces = base.mask(key, values(BOUND)[:, None].numpy(), BOUND)
+    reply._cipher[place] = 0
+
+    def call() -> None:
+        with contextlib.suppress(_native.NoLogarithmError):
+            base.unmask(key, nonces, reply, np.zeros((1, 1), np.int64), BOUND)
+
+    return call
+
+
 def trials(key: pcmm.SecretKey) -> dict[str, Callable[[bool], Call]]:
     """For each trial, what prepares a call of the first class (False) or of the second."""
     return {
@@ -60,6 +94,8 @@ def trials(key: pcmm.SecretKey) -> dict[str, Callable[[bool], Call]]:
         "decrypt: the key 1, or random keys": lambda second: decrypting(
             key_of(1 + second * secrets.randbits(255)), values(BOUND)
         ),
+        "compact: zeros, or random values": lambda second: compact(values(BOUND * second)),
+        "compact: a failure at the first value, or the last": lambda second: failing(-second),
         "control: encrypt 64 values, or 65": lambda second: encrypting(
             key, values(BOUND, VALUES + second)
         ),

@@ -1,6 +1,7 @@
 """The compact product: its set-up for each layer, and the end of a model after a bad reply."""
 
 import functools
+import math
 import os
 import threading
 from collections import Counter
@@ -16,7 +17,7 @@ from .._elgamal.compact import CompactTensor, SecretBase
 from .._elgamal.keys import PublicKey
 from .._elgamal.points import check_search, current_backend, generator_steps, job
 from .._errors import DecryptionError, FormatError, RangeError
-from .._io.limits import LimitError
+from .._io.limits import check_shape
 from .._io.plain import Integers
 from .._plan.geometry import Shape
 from .._plan.patches import patch_places
@@ -46,6 +47,12 @@ class Asker(Protocol):
     ) -> None: ...
 
 
+def _check_limits(reply: Shape, bound: int) -> None:
+    """Before the request, so that an error about a limit after it is the reply's fault."""
+    check_shape(reply, "the product")
+    check_search(math.prod(reply), bound)
+
+
 class Compact:
     """One model's secrets for compact ciphertexts. Threads may share it, and a copy has none.
 
@@ -65,10 +72,10 @@ class Compact:
 
     def product_for(self, link: Asker, layer: Layer) -> Product:
         """The compact product, once the layer has been set up, which is done now if need be."""
-        self._require_alive()
+        self.require_alive()
         if layer.name not in self.keys:
             self._prepare(link, layer)
-        product = functools.partial(self._guarded, self._exchange, link)
+        product = functools.partial(self._product, link)
         vars(product)["is_compact"] = True  # a server takes more such samples at once
         return product
 
@@ -79,6 +86,9 @@ class Compact:
                 f"the weights of layer '{inert(layer.name)}' are too large for compact "
                 "ciphertexts. Give it fewer weight_bits, or leave out compact=True."
             )
+        shape = layer.geometry.set_up_shape(plan.limbs)
+        reply = layer.geometry.for_request(shape).output_shape(shape)
+        _check_limits(reply, layer.gain << (plan.limb_bits - 1))
         # By process, since a fork may have copied a lock that some other thread held.
         with self._locks.setdefault((os.getpid(), layer.name), threading.Lock()):
             if layer.name not in self.keys:
@@ -90,7 +100,7 @@ class Compact:
             running.begin(layer.name, 0, 0, " (set-up)")
         geometry, steps = layer.geometry, generator_steps(current_backend())
         outputs, limb_bound = geometry.channel_shape[0], 1 << (limb_bits - 1)
-        key = _native.LayerKey(int(np.prod(geometry.set_up_shape(1))))
+        key = _native.LayerKey(math.prod(geometry.set_up_shape(1)))
         point, limbs = key.request(job(), steps.base, limb_bits)
         public, bound = PublicKey._from_key_bytes(point), layer.gain * limb_bound
         logs = steps.table_for(len(limbs) * outputs * geometry.taps, bound)
@@ -110,12 +120,17 @@ class Compact:
             raise BadReply
         return key
 
-    def _exchange(self, link: Asker, layer: Layer, integers: Integers, bound: int) -> Integers:
-        geometry, key = layer.geometry, self.keys[layer.name]
-        shape, sources = geometry.output_shape(integers.shape), _ONE_TAP
-        check_search(int(np.prod(shape)), layer.gain * bound)
+    def _product(self, link: Asker, layer: Layer, integers: Integers, bound: int) -> Integers:
+        shape = layer.geometry.output_shape(integers.shape)
+        _check_limits(shape, layer.gain * bound)
+        return self._guarded(self._exchange, link, layer, integers, bound, shape)
+
+    def _exchange(
+        self, link: Asker, layer: Layer, integers: Integers, bound: int, shape: Shape
+    ) -> Integers:
+        geometry, key, sources = layer.geometry, self.keys[layer.name], _ONE_TAP
         if tables := geometry.sources(integers.shape):
-            sources = patch_places(tables, integers.shape[2:], np.arange(np.prod(shape[2:])))
+            sources = patch_places(tables, integers.shape[2:], np.arange(math.prod(shape[2:])))
         request, nonces = self._base.mask(key, integers, bound)
         reply = link.transport(layer.name, request)
         if not isinstance(reply, CompactTensor) or reply.shape != shape:
@@ -124,20 +139,23 @@ class Compact:
 
     def _guarded(self, step: Callable[..., _Result], *arguments: Any) -> _Result:
         """After a reply that fails, any reaction but stopping would tell the server something."""
-        self._require_alive()
+        self.require_alive()
         try:
-            result = step(*arguments)
-        except LimitError:
-            raise
+            results = [step(*arguments)]
         except (FormatError, _native.NoLogarithmError, _native.WipedError):
-            self.failed = True
-            self._base.wipe()
-            for key in list(self.keys.values()):
-                key.wipe()
-        self._require_alive()  # outside the handler, so that the error has no cause
-        return result
+            self.discard()
+        if self.failed:
+            results = []  # another thread may have failed, and a new key must not outlive that
+        self.require_alive()  # outside the handler, so that the error has no cause
+        return results[0]
 
-    def _require_alive(self) -> None:
+    def discard(self) -> None:
+        self.failed = True
+        self._base.wipe()
+        for key in list(self.keys.values()):
+            key.wipe()
+
+    def require_alive(self) -> None:
         if self.failed:
             raise _Discarded(
                 "a reply from the evaluator was not the product that was asked for: it was "

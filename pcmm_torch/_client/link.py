@@ -8,7 +8,7 @@ import numpy as np
 
 from .._display.terminal import inert
 from .._elgamal.keys import SecretKey
-from .._errors import KeyMismatchError, UnsupportedError
+from .._errors import DecryptionError, KeyMismatchError, UnsupportedError
 from .._io.limits import check_bound, power_of_two
 from .._io.plain import INT64_MAX, Integers
 from .._plan.geometry import Array, Shape
@@ -136,7 +136,14 @@ class Link:
         cipher = self._scheme.encrypt(integers.ravel(), bound)
         request = EncryptedTensor(public, cipher, integers.shape, UNIT, bound, "int64", fresh=True)
         reply = self.ask(layer, request)
-        values = self.key._decrypt(reply._cipher, min(reply.bound, layer.gain * bound))
+        try:
+            values = self.key._decrypt(reply._cipher, min(reply.bound, layer.gain * bound))
+        except DecryptionError:  # a server can make this depend on a value, and then ask again
+            if self.compact is None:
+                raise
+            self.compact.discard()
+        if self.compact is not None and self.compact.failed:
+            self.compact.require_alive()
         return values.astype(np.int64, copy=False).reshape(reply._shape)
 
     def ask(self, layer: Layer, request: EncryptedTensor) -> EncryptedTensor:

@@ -1,6 +1,7 @@
 """Opens a bundle for the key holder, from a folder or a server, and links it to its weights."""
 
 import os
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -63,6 +64,12 @@ def open_bundle(
     if is_url(source):
         if evaluator is not None:
             raise ValueError("a URL is an evaluator already. Leave out evaluator=.")
+        if verify and digest is None:
+            warnings.warn(
+                "verify=True with no digest holds the server only to the bundle that it chose to "
+                "offer. Get the digest from the model's owner, and give it as digest= (--digest).",
+                stacklevel=3,
+            )
         from .remote import Remote
 
         remote = Remote(str(source), token=token, digest=digest, ca_file=ca_file, timeout=timeout)

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from torch import nn
 
 import pcmm_torch as pcmm
+from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._client.link import Link
 from pcmm_torch._client.product import Layer, Resize
 from pcmm_torch._convert.surgery import client_layers
@@ -227,6 +228,9 @@ CHEATS = {
     "sends infinity": lambda server, request, reply: with_points(reply, lambda p: p.fill(0)),
     "sends the request": lambda server, request, reply: request,
     "sends nothing": lambda server, request, reply: None,
+    "claims a huge header": lambda server, request, reply: reply.from_bytes(
+        (2**25).to_bytes(8, "little") + b"{"
+    ),
     "cuts its bytes": lambda server, request, reply: reply.from_bytes(reply.to_bytes()[:-1]),
 }
 
@@ -320,8 +324,9 @@ def test_a_set_up_is_sent_in_the_pieces_that_a_server_takes(bundle, x):
 
 def test_a_copy_or_a_pickle_has_no_secret_and_sets_up_afresh(requests_of, x):
     private = pcmm.convert(network(), compact=True)
-    before, expected = pickle.dumps(private), private(x)
-    assert len(pickle.dumps(private)) == len(before)
+    link = client_layers(private)[0].link
+    before, expected = pickle.dumps(link), private(x)
+    assert pickle.dumps(link) == before
     torch.save(private, file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for twin in (copy.deepcopy(private), saved):
@@ -385,3 +390,40 @@ def test_a_compact_tensor_refuses_bytes_of_another_kind_or_shape():
     ]:
         with pytest.raises(pcmm.FormatError, match=message):
             pcmm.CompactTensor.from_bytes(data)
+
+
+def test_under_auto_an_ordinary_reply_that_does_not_decrypt_ends_the_model_too():
+    private = pcmm.convert(nn.Linear(3, 2))
+    link, asked = client_layers(private)[0].link, []
+
+    def guess(name, request, transport=link.transport):
+        asked.append(name)
+        return with_points(transport(name, request), lambda decoded: swap(decoded[0]))
+
+    link.transport = guess
+    for _ in range(2):
+        with pytest.raises(pcmm.DecryptionError, match=DISCARDED):
+            private(torch.ones(3))
+    assert len(asked) == 1
+
+
+def test_a_call_past_a_limit_is_refused_and_harms_nothing(x):
+    private = pcmm.convert(network(), compact=True)
+    expected = private(x)
+    pcmm.set_limits(max_giant_steps=1)
+    try:
+        with pytest.raises(pcmm.RangeError, match="max_giant_steps"):
+            private(x)
+    finally:
+        pcmm.set_limits(max_giant_steps=None)
+    assert torch.equal(private(x), expected)
+
+
+def test_verifying_over_http_wants_the_digest(bundle, x):
+    parties = pytest.importorskip("tests.server.parties")
+    with parties.in_thread(bundle) as server:
+        with pytest.warns(UserWarning, match="digest="):
+            pcmm.load(server.url, model=network(), verify=True)
+        digest = read_manifest(bundle).digest
+        private = pcmm.load(server.url, model=network(), verify=True, digest=digest)
+        assert torch.equal(private(x), pcmm.load(bundle, model=network(), simulate=True)(x))
