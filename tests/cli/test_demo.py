@@ -1,5 +1,6 @@
 """`pcmm demo`, and the metering and the picture behind it."""
 
+import gzip
 import json
 import re
 
@@ -44,6 +45,7 @@ def test_json_is_one_object_with_the_costs(capsys, flag, size, name, inputs, out
     assert sum(phases) <= result["seconds_per_image"]
 
 
+@pytest.mark.filterwarnings("ignore::pcmm_torch.AccuracyWarning")
 def test_both_accuracies_are_those_of_the_models(capsys):
     images, labels = (array[:25] for array in load_digits(DATA))
     model = trained("cnn")
@@ -182,3 +184,12 @@ def test_the_demos_bundle_opens_on_a_torch_skeleton(name, tmp_path):
 
 def test_the_demo_is_compact_by_default(capsys):
     assert "to make 3 of 3 layers compact" in demo(capsys, "--count", 50)
+
+
+def test_digits_that_are_dark_on_light_get_a_hint(capsys, tmp_path):
+    for path in DATA.glob("sample-*.gz"):
+        data = gzip.decompress(path.read_bytes())
+        inverted = data[:16] + bytes(255 - value for value in data[16:])
+        (tmp_path / path.stem).write_bytes(inverted if "images" in path.name else data)
+    assert main(["demo", "--model", "mlp", "--count", "1", "--data", str(tmp_path)]) == 0
+    assert "dark on light" in capsys.readouterr().err

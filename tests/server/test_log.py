@@ -1,6 +1,7 @@
 """The lines on standard error. What they say of requests is tested with the tokens."""
 
 import json
+import logging
 import os
 import threading
 
@@ -11,7 +12,8 @@ from tests.server.parties import PATIENCE, wait_until
 
 
 @pytest.mark.parametrize("as_json", [False, True])
-def test_a_message_is_one_line_whatever_it_holds(capfd, as_json):
+def test_a_message_is_one_line_whatever_it_holds(capfd, monkeypatch, as_json):
+    monkeypatch.setattr(logging.root, "handlers", [])  # pytest cannot pass on such a message
     with log.logging_to_stderr(as_json=as_json):
         log.logger.error("a\nb\x1b[2J\ud800", exc_info=ValueError("c"))
     (line,) = capfd.readouterr().err.splitlines()

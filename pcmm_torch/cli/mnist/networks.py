@@ -1,6 +1,7 @@
 """Two small MNIST classifiers, on numpy. Both take (batch, 1, 28, 28) pixels between 0 and 1."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -15,6 +16,7 @@ from ..._bundle.writing import Cut, write_bundle
 from ..._client.layer import ClientLayer
 from ..._client.link import Link
 from ..._client.rounding import round_layer
+from ..._errors import AccuracyWarning
 from ..._plan.clear import float_product
 from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry
 from . import DATA
@@ -111,7 +113,9 @@ class Private(NamedTuple):
         def layer(key: str, x: Array) -> Array:
             return self.layers[key](x, self.biases[f"{key}.bias"], np.float32)
 
-        return _classify(self.name, images, layer)
+        # The demo measures its accuracy against the labels, which says more than the warning.
+        with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+            return _classify(self.name, images, layer)
 
     def export(self, folder: Path) -> None:
         """As `export` would write the torch module, so that `load` can open it on a skeleton."""
