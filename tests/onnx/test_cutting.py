@@ -130,6 +130,20 @@ def test_a_tied_embedding_stays_and_is_reported(check, copied):
     assert (report.plain, report.exposed) == (["embed"], {"head": "table"})
 
 
+@pytest.mark.parametrize(
+    ("w", "exposed"),
+    [
+        (np.hstack([normal(4, 2), normal(6, 4).T]), True),
+        (normal(6, 4)[1:4].T, True),
+        (np.hstack([normal(4, 2), normal(6, 4).T[::-1]]), False),
+    ],
+)
+def test_a_folded_slice_or_concatenation_of_an_embedding_is_reported(bundle, w, exposed):
+    text = "(int64[N] x) => (float[N, K] y) { e = Gather(table, x)  [head] y = MatMul(e, w) }"
+    report = pcmm.export(parse(text, table=normal(6, 4), w=w), bundle)
+    assert report.exposed == ({"head": "table"} if exposed else {})
+
+
 def test_reading_the_shape_or_another_part_of_a_weight_keeps_it_from_the_client(check, bundle):
     model = parse(
         f"""{SIGNATURE} {{

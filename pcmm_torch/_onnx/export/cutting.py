@@ -1,8 +1,9 @@
 """Cuts an ONNX model at its products with weights, into layers and the client's graph."""
 
 import contextlib
+import itertools
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import onnx
@@ -18,7 +19,7 @@ from ..operators import CONTROL, MULTIPLYING, operator_of
 from ..run.client_half import version_for, write_half
 from ..run.legend import Legend
 from ..runtime import make_model, reason
-from . import classical, einsum, fused, leftovers, linear_nodes, recurrent
+from . import classical, einsum, fused, leftovers, linear_nodes, picked, recurrent
 from .builder import CALL, Builder
 from .constants import Constants
 from .operands import Obstacle
@@ -39,8 +40,12 @@ class _Family(Protocol):
     def replace(self, build: Builder, node: NodeProto) -> None: ...
 
 
-_FAMILIES: list[_Family] = [classical, einsum, fused, linear_nodes, recurrent]
-_FAMILY_OF = {operator: family for family in _FAMILIES for operator in family.OPERATORS}
+_FAMILIES: list[_Family] = [classical, einsum, fused, linear_nodes, picked, recurrent]
+
+
+class _Product(NamedTuple):
+    family: _Family
+    constants: list[str]
 
 
 class Pieces(NamedTuple):
@@ -57,24 +62,26 @@ def cut_source(source: Source, only: Only, exclude: Only, legend: Legend) -> Pie
     classical.drop_zipmaps(source)
     fold_sizes(source)
     build = Builder(source, Constants(source))
-    weights = _find_weights(build)
-    candidates = [node for node in all_nodes(source.nodes) if node.name in weights]
+    products = _find_products(build)
+    candidates = [node for node in all_nodes(source.nodes) if node.name in products]
     marks = choose(only, [(node.name,) for node in candidates], candidates, exclude)
-    chosen = {node.name for node, mark in zip(candidates, marks, strict=True) if mark}
-    left_out = [name for name in weights if name not in chosen]
+    chosen = dict(itertools.compress(products.items(), marks))
+    left_out = [name for name in products if name not in chosen]
     build.make_room(len(chosen))
     with ProgressBar("Cutting", len(chosen), unit="nodes") as bar:
         _rewrite(build, source.nodes, chosen, bar)
 
     plain = leftovers.plain(build, chosen, left_out)
     stored = {
-        node: [tensor.name for name in weights[node] for tensor in build.constants.sources(name)]
-        for node in chosen
+        node: [tensor.name for name in constants for tensor in build.constants.sources(name)]
+        for node, (_, constants) in chosen.items()
     }
     leftovers.prune(build, {name for names in stored.values() for name in names})
     leftovers.check_no_nan(build)
+    alive = {node.name for node in all_nodes(build.nodes)}
+    plain = {name: kind for name, kind in plain.items() if name in alive} | build.kept
     layers = list(build.layers.values())
-    tied = {
+    tied = leftovers.overlapping(build) | {
         layer.name: name
         for layer in layers
         for name in stored[layer.node]
@@ -91,29 +98,35 @@ def _within_reach(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from _within_reach(graph.node)
 
 
-def _find_weights(build: Builder) -> dict[str, list[str]]:
-    """The constants of each node that can be encrypted."""
-    weights, obstacles = {}, {}
+def _find_products(build: Builder) -> dict[str, _Product]:
+    """For each node that can be encrypted, by its name."""
+    products, obstacles = {}, {}
     reached = {node.name for node in _within_reach(build.source.nodes)}
     for node in all_nodes(build.source.nodes):
-        family = _FAMILY_OF.get(operator := operator_of(node))
-        if family is None and operator not in MULTIPLYING:
-            continue
+        if operator_of(node) in MULTIPLYING:
+            try:
+                if node.name not in reached:
+                    raise Obstacle("is inside an operator in which a client cannot stop")
+                products[node.name] = _product(build, node)
+            except Obstacle as obstacle:
+                obstacles[node.name] = f"the {node.op_type} node {named(node.name)} {obstacle}"
+    if not products:
+        raise ValueError(f"nothing to encrypt: {_cause(build.source, obstacles)}.")
+    return products
+
+
+def _product(build: Builder, node: NodeProto) -> _Product:
+    if all(name in build.constants for name in writes(node)):
+        raise Obstacle("works on constants alone, and never meets an input")
+    obstacles = []
+    for family in (family for family in _FAMILIES if operator_of(node) in family.OPERATORS):
         try:
-            if all(name in build.constants for name in writes(node)):
-                raise Obstacle("works on constants alone, and never meets an input")
-            if node.name not in reached:
-                raise Obstacle("is inside an operator in which a client cannot stop")
-            if family is None:
-                raise Obstacle("has no encrypted form")
             with _blaming(node):
                 _check_schema(build, node)
-                weights[node.name] = family.weights_of(build, node)
+                return _Product(family, family.weights_of(build, node))
         except Obstacle as obstacle:
-            obstacles[node.name] = f"the {node.op_type} node {named(node.name)} {obstacle}"
-    if not weights:
-        raise ValueError(f"nothing to encrypt: {_cause(build.source, obstacles)}.")
-    return weights
+            obstacles.append(obstacle)
+    raise obstacles[0] if obstacles else Obstacle("has no encrypted form")
 
 
 def _cause(source: Source, obstacles: Mapping[str, str]) -> str:
@@ -151,14 +164,14 @@ def _check_schema(build: Builder, node: NodeProto) -> None:
 
 
 def _rewrite(
-    build: Builder, nodes: Iterable[NodeProto], chosen: Container[str], bar: ProgressBar
+    build: Builder, nodes: Iterable[NodeProto], chosen: Mapping[str, _Product], bar: ProgressBar
 ) -> None:
     for node in nodes:
         if node.name in chosen:
             bar.note(node.name)
             build.owner = node.name
             with _blaming(node):
-                _FAMILY_OF[operator_of(node)].replace(build, node)
+                chosen[node.name].family.replace(build, node)
             bar.advance()
         elif node.op_type in CONTROL:
             build.nodes.append(copy := NodeProto())

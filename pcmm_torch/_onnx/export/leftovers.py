@@ -1,5 +1,6 @@
 """The weights that stay in the client's graph: as few as can be, and all of them reported."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
@@ -13,8 +14,10 @@ from ..graphs import all_nodes, all_tensors, named, needed, pruned, subgraphs, w
 from ..protos import to_array
 from ..run.held import holds_weights, own_weights
 from .builder import Builder
+from .constants import Array
 from .operands import FLOATS
 
+_MOST_TRIED = 100
 _RESCALING = ("Cast", "DequantizeLinear", "Mul", "QuantizeLinear")
 _TAKE_NO_WEIGHTS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")
 
@@ -72,6 +75,41 @@ def copied(model: ModelProto, layers: Sequence[WholeLayer]) -> dict[str, str]:
     return find_exposed(([layer] for layer in layers), copies)
 
 
+def overlapping(build: Builder) -> dict[str, str]:
+    """The client's matrix for each layer that is a block of it, or has it as a block.
+
+    An exporter that folds a slice or a concatenation of a tied weight leaves such a copy.
+    """
+    found = {}
+    for name, tensor in build.initializers.items():
+        if tensor.data_type in FLOATS and len(tensor.dims) == 2 and min(tensor.dims) > 1:
+            alike = [
+                layer
+                for layer in build.layers.values()
+                if layer.weights.ndim == 2 and set(layer.weights.shape) & set(tensor.dims)
+            ]
+            held = to_array(tensor) if alike else np.empty(0)
+            for layer in alike:
+                pairs = itertools.product((layer.weights, layer.weights.T), (held, held.T))
+                if any(_is_block(a, b) or _is_block(b, a) for a, b in pairs):
+                    found[layer.name] = name
+    return found
+
+
+def _is_block(part: Array, whole: Array) -> bool:
+    """Whether `part` is a run of the columns of `whole`."""
+    (rows, width), spare = part.shape, whole.shape[1] - part.shape[1]
+    if rows != len(whole) or spare < 1 or min(part.shape) < 2:
+        return False
+    row, column = divmod(int(np.abs(part).argmax()), width)  # a zero would match in many places
+    starts = np.flatnonzero(whole[row, column : column + spare + 1] == part[row, column])
+    return bool(part[row, column]) and any(
+        np.array_equal(whole[row, start : start + width], part[row])
+        and np.array_equal(whole[:, start : start + width], part)
+        for start in starts[:_MOST_TRIED]
+    )
+
+
 def plain(build: Builder, encrypted: Collection[str], left_out: Collection[str]) -> dict[str, str]:
     """The operator of each node that keeps weights, bar the layers' biases and scales."""
     nodes = list(all_nodes(build.source.nodes))
@@ -86,7 +124,7 @@ def plain(build: Builder, encrypted: Collection[str], left_out: Collection[str])
         if node.name not in encrypted
         and not all(name in build.constants for name in writes(node))
         and (node.name in left_out or _has_weights(build, node, results))
-    } | build.kept
+    }
 
 
 def _has_weights(build: Builder, node: NodeProto, results: Collection[str]) -> bool:
