@@ -25,14 +25,15 @@ _OWN_MULTIPLYING = _of_onnxruntime(
     MatMulIntegerToFloat MatMulNBits MoE MultiHeadAttention QAttention QGemm QLinearConv QMoE
     SparseAttention TransposeMatMul WordConvEmbedding"""
 )
-_OWN_OTHERS = _of_onnxruntime(
+_OWN = _OWN_MULTIPLYING | _of_onnxruntime(
     """BiasGelu CropAndResize DequantizeLinear DynamicTimeWarping EmbedLayerNormalization ExpandDims
     FastGelu GatedRMSNorm GatherBlockQuantized GatherND Gelu GridSample MRotaryEmbedding
     MaxpoolWithMask MurmurHash3 NGramRepeatBlock NhwcMaxPool Pad QEmbedLayerNormalization QLinearAdd
     QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
     QLinearSigmoid QLinearSoftmax QLinearWhere QuantizeLinear QuickGelu Range RotaryEmbedding
     SkipLayerNormalization SkipSimplifiedLayerNormalization Tokenizer Trilu UnfoldTensor Unique"""
-) | {
+)
+_OWN |= {  # which it keeps in the standard domain
     *("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh"),
     "SimplifiedLayerNormalization",
 }
@@ -56,10 +57,8 @@ def operator_of(node: NodeProto) -> str:
 def first_custom(nodes: Iterable[NodeProto]) -> str | None:
     """The first operator, at any depth, that a client half may not have."""
     for node in all_nodes(nodes):
-        domain, name = node.domain, node.op_type
-        standard = domain in ("", ML) and isinstance(name, str) and defs.has(name, domain)
-        operator = f"{domain}.{name}" if domain else name
-        own = domain in ("", MICROSOFT) and "." not in str(name)
-        if not standard and not (own and (operator in _OWN_MULTIPLYING or operator in _OWN_OTHERS)):
-            return named(operator)
+        operator = operator_of(node)
+        standard = node.domain in ("", ML) and defs.has(operator, node.domain)
+        if not standard and (node.domain == ML or "." in node.op_type or operator not in _OWN):
+            return named(f"{node.domain}.{node.op_type}".removeprefix("."))
     return None
