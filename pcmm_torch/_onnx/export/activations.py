@@ -1,6 +1,7 @@
 """The activations that recurrent and fused nodes name in their attributes, as standard nodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Named:
             raise ValueError(f"it has the unknown activation {named(name)}")
         self._name = _NAMES[name.lower()]
         pairs = zip(_PARAMETERS[self._name].items(), lists, strict=False)
-        self._options = {key: next(given, default) for (key, default), given in pairs}
+        self._options: dict[str, Any] = {key: next(given, default) for (key, default), given in pairs}
 
     def emit(self, build: Builder, x: str) -> str:
         def number(key: str) -> str:

@@ -4,7 +4,6 @@ A few bytes can describe a constant of any size, so each node is sized before it
 """
 
 import math
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,13 +41,17 @@ class Constants:
     def __init__(self, source: Source) -> None:
         self._source, nodes = source, list(all_nodes(source.nodes))
         self._names = constant_names(nodes, source.initializers)
-        self._nodes = [node for node in nodes if self._names.issuperset(writes(node))]
+        self._nodes = list(filter(self.makes, nodes))
         self._stored = sum(math.prod(tensor.dims) for tensor in source.initializers.values())
         self._grown: dict[str, int] = {}  # by constant, its values beyond the stored ones behind it
         self.producers = {name: node for node in nodes for name in writes(node)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
+
+    def makes(self, node: NodeProto) -> bool:
+        """Whether all of the node's outputs are constants."""
+        return self._names.issuperset(writes(node))
 
     def __getitem__(self, name: str) -> Array:
         if name in self._source.initializers:
@@ -133,7 +136,7 @@ class Constants:
             n: TensorProto(name=n, data_type=tensors[n].data_type, dims=tensors[n].dims)
             for n in large
         }
-        model = self._model(node, ChainMap(bare, tensors), values)
+        model = self._model(node, {**tensors, **bare}, values)
         found = {}
         for output in shape_inference.infer_shapes(model, strict_mode=True).graph.output:
             tensor = output.type.tensor_type

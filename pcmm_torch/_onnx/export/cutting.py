@@ -116,7 +116,7 @@ def _find_products(build: Builder) -> dict[str, _Product]:
 
 
 def _product(build: Builder, node: NodeProto) -> _Product:
-    if all(name in build.constants for name in writes(node)):
+    if build.constants.makes(node):
         raise Obstacle("works on constants alone, and never meets an input")
     obstacles = []
     for family in (family for family in _FAMILIES if operator_of(node) in family.OPERATORS):

@@ -140,8 +140,8 @@ def _attention(build: Builder, node: NodeProto) -> None:
 
 def _unpacked(packed: Array, rows: int, bits: int) -> Array:
     """Integers of `bits` bits, of which each byte holds several, the lowest first."""
-    fields = packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-    return (fields & (2**bits - 1)).reshape(rows, -1).astype(np.int16)
+    fields: Array = packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
+    return np.asarray(fields & (2**bits - 1), np.int16).reshape(rows, -1)
 
 
 def _in_blocks(build: Builder, node: NodeProto) -> None:

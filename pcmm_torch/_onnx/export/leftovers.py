@@ -33,9 +33,8 @@ def prune(build: Builder, secret: Collection[str]) -> None:
     """
     constants, wanted = build.constants, [value.name for value in build.source.outputs]
     nodes = list(all_nodes(pruned(build.nodes, wanted)[0]))
-    fixed, variable = [], []
-    for node in nodes:
-        (fixed if all(name in constants for name in writes(node)) else variable).append(node)
+    fixed = [node for node in nodes if constants.makes(node)]
+    variable = (node for node in nodes if not constants.makes(node))
     read = {*wanted, *(name for node in variable for name in node.input)}
     own = {value.name for node in nodes for graph in subgraphs(node) for value in graph.output}
     folded = set()
@@ -122,7 +121,7 @@ def plain(build: Builder, encrypted: Collection[str], left_out: Collection[str])
         node.name: node.op_type
         for node in nodes
         if node.name not in encrypted
-        and not all(name in build.constants for name in writes(node))
+        and not build.constants.makes(node)
         and (node.name in left_out or _has_weights(build, node, results))
     }
 

@@ -50,7 +50,7 @@ def _keeps_matrices(build: Builder, node: NodeProto) -> bool:
             return _last_two(build, node.input[1]) == [1, 1]
         case "Transpose":
             order = options.get("perm", range(len(shape))[::-1])
-            return min(order[-2:]) == len(shape) - 2
+            return bool(min(order[-2:]) == len(shape) - 2)
     return False
 
 

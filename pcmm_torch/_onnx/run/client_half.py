@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from onnx import ModelProto, ValueInfoProto, numpy_helper
 
@@ -99,7 +100,7 @@ class ClientHalf:
             graph.initializer.append(numpy_helper.from_array(array, name := next(free)))
             return name
 
-        fields = self.description.fields | {"scales": {}}
+        fields: dict[str, Any] = self.description.fields | {"scales": {}}
         for layer in layers:
             fields["scales"][layer.name] = store(layer.scale)
             if layer.extras:
