@@ -14,6 +14,9 @@ def _of_onnxruntime(names: str) -> set[str]:
 CONTROL = ("If", "Loop", "Scan")
 """The operators in whose subgraphs a client can stop for an encrypted layer."""
 
+OPSET_OF_SCAN = 9
+"""Before it, `Scan` had a batch axis and other inputs."""
+
 RECURRENT = ("LSTM", "GRU", "RNN", f"{MICROSOFT}.DynamicQuantizeLSTM")
 
 # onnxruntime's own operators are listed one by one, because some that are left out, such as

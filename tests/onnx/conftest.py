@@ -1,8 +1,6 @@
 import pytest
 
 import pcmm_torch as pcmm
-from pcmm_torch._client.link import Link
-from pcmm_torch._convert.onnx_module import convert_onnx
 from tests.onnx.models import arrays, assert_close, reference, session
 
 
@@ -40,7 +38,7 @@ def simulated(key):
 
     def run(model, *inputs, expected=None, tolerance=1e-3, **options):
         options = {"weight_bits": 15, "activation_bits": 15} | options
-        private = convert_onnx(model, Link(key=key, simulate=True), **options)
+        private = pcmm.convert(model, key=key, simulate=True, **options)
         expected = expected or reference(session(model), *inputs)
         assert_close(arrays(private(*inputs)), expected, tolerance)
         return private

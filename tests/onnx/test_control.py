@@ -96,6 +96,18 @@ def test_a_scan_keeps_its_axes_and_directions(simulated):
     assert len(pcmm.summary(simulated(model, normal(3, 2, 4))).layers) == 1
 
 
+def test_the_scan_of_opset_8_stays_with_the_client(check):
+    model = parse(
+        """(float[1, T, 4] x) => (float[1, T, 4] y) {
+            [outer] h = MatMul(x, v)
+            y = Scan("", h) <num_scan_inputs = 1,
+                body = turn (float[4] item) => (float[4] each) { [fc] each = MatMul(item, w) }>
+        }""",
+        8, w=W, v=V,
+    )  # fmt: skip
+    assert check(model, X[None]).plain == ["fc"]
+
+
 @pytest.mark.parametrize("body", ["", "more = Identity(go)  t = Neg(s)"])
 def test_an_endless_loop_obeys_ctrl_c(bundle, body):
     results = "bool more, float[N, 4] t" if body else "bool go, float[N, 4] s"

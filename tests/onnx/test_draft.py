@@ -9,7 +9,6 @@ import torch
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._client.link import Link
-from pcmm_torch._convert.onnx_module import convert_onnx
 from pcmm_torch._onnx.export.draft import Draft, float_graph
 from tests.onnx.models import distance, normal, parse
 
@@ -24,7 +23,7 @@ MODEL = parse(
 
 
 def test_a_converted_model_has_each_layer_s_error_and_exports_as_the_file_does(tmp_path, key):
-    private = convert_onnx(MODEL, Link(key=key), weight_bits=5)
+    private = pcmm.convert(MODEL, weight_bits=5, key=key)
     errors = [layer.error for layer in pcmm.summary(private, X).layers]
     assert len(errors) == 3
     assert all(0.005 < error < 0.1 for error in errors)

@@ -144,7 +144,9 @@ def test_a_file_that_is_not_onnx_is_refused(tmp_path, bundle, data):
 
 
 def test_a_name_that_is_not_text_is_refused(tmp_path, bundle):
-    (tmp_path / "x.onnx").write_bytes(model().SerializeToString().replace(b"Flatten", b"Fl\xe4tten"))
+    (tmp_path / "x.onnx").write_bytes(
+        model().SerializeToString().replace(b"Flatten", b"Fl\xe4tten")
+    )
     with pytest.raises(pcmm.FormatError, match="not UTF-8"):
         pcmm.export(tmp_path / "x.onnx", bundle)
 

@@ -33,7 +33,9 @@ class Named:
             raise ValueError(f"it has the unknown activation {named(name)}")
         self._name = _NAMES[name.lower()]
         pairs = zip(_PARAMETERS[self._name].items(), lists, strict=False)
-        self._options: dict[str, Any] = {key: next(given, default) for (key, default), given in pairs}
+        self._options: dict[str, Any] = {
+            key: next(given, default) for (key, default), given in pairs
+        }
 
     def emit(self, build: Builder, x: str) -> str:
         def number(key: str) -> str:

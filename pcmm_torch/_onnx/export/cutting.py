@@ -14,8 +14,8 @@ from ..._bundle.selection import Only, choose
 from ..._display.progress import ProgressBar
 from ..._display.terminal import inert
 from ..._errors import FormatError, PcmmError
-from ..graphs import MICROSOFT, all_nodes, named, remove_nodes, subgraphs, writes
-from ..operators import CONTROL, MULTIPLYING, operator_of
+from ..graphs import MICROSOFT, all_nodes, named, remove_nodes, subgraphs
+from ..operators import CONTROL, MULTIPLYING, OPSET_OF_SCAN, operator_of
 from ..run.client_half import version_for, write_half
 from ..run.legend import Legend
 from ..runtime import make_model, reason
@@ -90,18 +90,19 @@ def cut_source(source: Source, only: Only, exclude: Only, legend: Legend) -> Pie
     return Pieces(_client_half(build, legend), layers, left_out, plain, tied)
 
 
-def _within_reach(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+def _within_reach(nodes: Iterable[NodeProto], opset: int) -> Iterator[NodeProto]:
     """The nodes at which a client can stop."""
     for node in nodes:
         yield node
-        for graph in subgraphs(node) if node.op_type in CONTROL else ():
-            yield from _within_reach(graph.node)
+        if node.op_type in CONTROL and (node.op_type != "Scan" or opset >= OPSET_OF_SCAN):
+            for graph in subgraphs(node):
+                yield from _within_reach(graph.node, opset)
 
 
 def _find_products(build: Builder) -> dict[str, _Product]:
     """For each node that can be encrypted, by its name."""
     products, obstacles = {}, {}
-    reached = {node.name for node in _within_reach(build.source.nodes)}
+    reached = {node.name for node in _within_reach(build.source.nodes, build.source.opsets[""])}
     for node in all_nodes(build.source.nodes):
         if operator_of(node) in MULTIPLYING:
             try:

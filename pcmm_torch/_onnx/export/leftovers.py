@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 from ..._bundle.exposure import find_exposed
 from ..._bundle.writing import WholeLayer
 from ..._errors import RangeError
-from ..graphs import all_nodes, all_tensors, named, needed, pruned, subgraphs, writes
+from ..graphs import all_nodes, all_tensors, named, needed, pruned, subgraphs
 from ..protos import to_array
 from ..run.held import holds_weights, own_weights
 from .builder import Builder

@@ -21,7 +21,7 @@ from ..._errors import FormatError, UnsupportedError
 from ..._io.atomic import StrPath
 from ..._io.limits import read_file
 from ..graphs import MICROSOFT, ML, all_nodes, named, pruned, subgraphs, writes
-from ..operators import RECURRENT, first_custom, operator_of
+from ..operators import OPSET_OF_SCAN, RECURRENT, first_custom, operator_of
 from ..protos import parse_model
 from ..run.client_half import is_client_half
 from ..runtime import OLDEST_OPSET, Opsets, make_model, newest_opset, reason
@@ -32,7 +32,6 @@ from .scopes import Scopes
 SHAPE_ENTRIES = 64
 """Tensors up to this size may hold a shape, which inference needs to see."""
 
-_OPSET_OF_SCAN = 9
 _MOST_TRACED = 1024
 
 
@@ -106,7 +105,7 @@ def _at_usable_opset(model: ModelProto) -> ModelProto:
             f"{defs.onnx_opset_version()}. Upgrade onnx, or export at an earlier opset."
         )
     recurs = any(operator_of(node) in RECURRENT for node in all_nodes(model.graph.node))
-    target = min(max(version, _OPSET_OF_SCAN if recurs else OLDEST_OPSET), newest_opset())
+    target = min(max(version, OPSET_OF_SCAN if recurs else OLDEST_OPSET), newest_opset())
     if target == version:
         return model
     low, high = sorted((version, target))
