@@ -1,5 +1,6 @@
 """`If`, `Loop` and `Scan`, for subgraphs that have calls. onnxruntime cannot stop inside one."""
 
+import abc
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -34,7 +35,7 @@ def _shapeless(known: TypeProto) -> TypeProto:
     return _tensor(known.tensor_type.elem_type) if known.HasField("tensor_type") else known
 
 
-class Control:
+class Control(abc.ABC):
     """`types` are those of the node's outputs. `run` takes every value that the node reads."""
 
     types: list[TypeProto]
@@ -54,11 +55,12 @@ class Control:
                 f"({named(error)}). {REMEDY}"
             ) from None
 
+    @abc.abstractmethod
     def _open(self, options: Mapping[str, Any], given: list[TypeProto], open_body: Open) -> None:
-        raise NotImplementedError
+        """Open the subgraphs, for inputs of the `given` types, and set `types`."""
 
-    def run(self, values: Mapping[str, Any], products: Mapping[str, Step]) -> list[Any]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def run(self, values: Mapping[str, Any], products: Mapping[str, Step]) -> list[Any]: ...
 
 
 class _If(Control):
