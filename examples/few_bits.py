@@ -30,7 +30,7 @@ tuned = train(pcmm.prepare_qat(model, weight_bits=2), 10)
 
 for title, private in {
     "8 bits": pcmm.convert(model, simulate=True),
-    "2 bits": pcmm.convert(model, weight_bits=2, simulate=True),
+    "2 bits": pcmm.convert(model, weight_bits=2, simulate=True),  # which gives an AccuracyWarning
     "2 bits, fine-tuned": pcmm.convert(tuned, simulate=True),  # it brings its bits with it
 }.items():
     accuracy = (private(x[unseen]).argmax(1) == labels[unseen]).float().mean()

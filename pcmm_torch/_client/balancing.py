@@ -27,7 +27,7 @@ _WHEN_HIDDEN = 32  # and must be this many times more uneven
 _SURPRISE = 2.5  # the least -ln of a bound on the chance of such columns among normal weights
 
 _SWEEPS = 3
-_LEAST_FACTOR = 4.0**-100
+_LEAST_FACTOR = 4.0**-450
 
 
 def check_balance(balance: Balance) -> Balance:

@@ -15,5 +15,5 @@ def outputs_reached(geometry: Geometry, marked: Array) -> Array:
     groups = geometry.groups
     by_group = marked.reshape(len(marked), groups, -1, *marked.shape[2:]).any(2)
     slim = dataclasses.replace(geometry, in_channels=groups, out_channels=groups)
-    reached = float_product(slim, by_group.astype(np.float64), np.ones(slim.weight_shape)) > 0
+    reached = float_product(slim, np.asarray(by_group, float), np.ones(slim.weight_shape)) > 0
     return reached.repeat(geometry.out_channels // groups, 1)

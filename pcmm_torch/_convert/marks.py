@@ -159,16 +159,15 @@ def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _CONVOLUTIONS = (f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3))
-_PRODUCTS: dict[object, Callable[..., Any]] = {
-    **{getattr(F, name): _layer for name in ("linear", *_CONVOLUTIONS)},
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm), _matmul),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), _addmm),
-    F.multi_head_attention_forward: _attention,
-}
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+_PRODUCTS: dict[object, Any] = {getattr(F, name): _layer for name in ("linear", *_CONVOLUTIONS)}
+_PRODUCTS |= dict.fromkeys(_MATMULS, _matmul)
+_PRODUCTS |= {torch.addmm: _addmm, Tensor.addmm: _addmm, F.multi_head_attention_forward: _attention}
 # What keeps the mark, and whether it transposes.
 _VIEWS: dict[object, bool] = {
     **dict.fromkeys((Tensor.to, Tensor.type_as, Tensor.float, Tensor.contiguous), False),
-    **dict.fromkeys((Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__), True),
+    **dict.fromkeys((Tensor.t, torch.t), True),
+    **{getattr(Tensor, name).__get__: True for name in ("T", "mT")},
 }
 
 

@@ -2,12 +2,16 @@
 
 import copy
 import pickle
+import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import pcmm_torch as pcmm
+from benchmarks import accuracy
 from pcmm_torch._convert.surgery import client_layers
 
 
@@ -105,3 +109,18 @@ def test_what_cannot_be_prepared_is_refused():
         pcmm.prepare_qat(pcmm.convert(nn.Linear(2, 2)))
     with pytest.raises(ValueError, match="weight_bits must be from 2 to 24"):
         pcmm.prepare_qat(nn.Linear(2, 2), 1)
+
+
+def test_the_example_wins_back_most_of_what_two_bits_lose(capsys):
+    with pytest.warns(pcmm.AccuracyWarning):  # for the model that was not fine-tuned
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "few_bits.py"))
+    full, coarse, tuned = map(float, re.findall(r"(\S+)% right", capsys.readouterr().out))
+    assert full - tuned < (full - coarse) / 3
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_demos_cnn_keeps_its_accuracy_at_three_bits_and_most_at_two(test_data):
+    scores = {row["weight_bits"]: float(row["fine-tuned"][:-1]) for row in accuracy.qat(test_data)}
+    assert scores[3] >= 98
+    assert scores[2] >= 88

@@ -103,12 +103,13 @@ def run(options: argparse.Namespace) -> None:
 
     balance, notes = _BALANCE[options.balance], []
     if options.check:
-        from ..._summary.trial import Trial
+        from ..._summary.trial import Call, Trial
         from .._check_samples import read_samples
 
         check_destination(options.output, options.force)
         samples = read_samples(options.check, options)
-        calls, notes = ((call.inputs, {}) for call in samples), samples.notes
+        calls: list[Call] = [(call.inputs, {}) for call in samples]
+        notes = samples.notes
         trial = Trial.of_onnx(options.model, calls, options.only, options.exclude)
         bits = trial.choose(options.tolerance, balance) if options.tolerance else bits
         errors = trial.check(balance=balance, **bits)
