@@ -93,7 +93,7 @@ struct LayerKey {
     const Affine* k = view<Affine>(commitments).data();
     bool matched = false;
     call.run([&](const Job& job) {
-      matched = pcmm::matches(job, call.backend, keys->all(), *kernel, g, k);
+      matched = pcmm::matches(job, call.backend, keys->all(), *kernel, g, k) != 0;
     });
     return matched;
   }

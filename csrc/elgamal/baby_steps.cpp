@@ -36,7 +36,7 @@ void odd_multiples(const Job& job, const BaseTable& base, uint64_t unit, std::sp
 }
 
 template <class Visit>
-void LogTable::for_each_key(std::span<uint64_t> keys, Visit visit) const {
+void LogTable::for_each_key_vartime(std::span<uint64_t> keys, Visit visit) const {
   constexpr size_t kAhead = 32;
   const uint64_t offset = seed_[0];
   const uint64_t factor = seed_[1] | 1;
@@ -77,10 +77,11 @@ LogTable::LogTable(const Job& job, const Backend& backend, const BaseTable& base
   for_each_tile(job, centres.size(), {tile, tile}, [&](size_t begin, size_t size, Worker&) {
     const SecretBuffer<uint64_t> keys(2 * size * reach);
     backend.sum_keys(offsets.all(), {&centres[begin], size}, keys.data());
-    for_each_key(keys.all(), [&](size_t k, uint64_t hash, size_t bucket) {
+    for_each_key_vartime(keys.all(), [&](size_t k, uint64_t hash, size_t bucket) {
       const size_t centre = reach * (2 * (begin + (k / 2 >> bits / 2)) + 1);
       const size_t offset = k / 2 & (reach - 1);
-      insert(hash, bucket, k % 2 == 0 ? centre + offset : centre - offset - 1, loads.data());
+      insert_vartime(hash, bucket, k % 2 == 0 ? centre + offset : centre - offset - 1,
+                     loads.data());
     });
   });
   for (size_t i = 0; i < loads.size(); ++i) {
@@ -88,7 +89,7 @@ LogTable::LogTable(const Job& job, const Backend& backend, const BaseTable& base
   }
 }
 
-void LogTable::insert(uint64_t hash, size_t bucket, uint64_t step, uint8_t* loads) {
+void LogTable::insert_vartime(uint64_t hash, size_t bucket, uint64_t step, uint8_t* loads) {
   for (;; bucket = (bucket + 1) & (buckets_.size() - 1)) {
     const size_t place = __atomic_fetch_add(&loads[bucket], 1, __ATOMIC_RELAXED);
     if (place >= kPlaces) continue;
@@ -111,7 +112,7 @@ inline uint64_t LogTable::tally(const Bucket& bucket, uint64_t hash) {
 }
 
 void LogTable::look_up_vartime(std::span<uint64_t> keys) const {
-  for_each_key(keys, [&](size_t position, uint64_t hash, size_t bucket) {
+  for_each_key_vartime(keys, [&](size_t position, uint64_t hash, size_t bucket) {
     uint64_t hits = tally(buckets_[bucket], hash);
     while ((buckets_[bucket].steps[0] & kOverflowed) != 0) {
       bucket = (bucket + 1) & (buckets_.size() - 1);

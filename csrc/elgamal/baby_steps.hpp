@@ -1,8 +1,8 @@
 // The table of a discrete logarithm: from the x of (i + 1/2) times a base to i, for i below 2^bits.
 //
-// A lookup takes the same steps whether or not it hits. Its address depends on the point, through a
-// hash with a secret seed, so that addresses tell nothing simple about the multiples of a secret
-// base.
+// Building the table and looking in it read the buckets that the points choose. The choice goes
+// through a hash with a secret seed, so that an address shows no bit of a multiple of a secret
+// base. A lookup reads on while buckets have overflowed, but never branches on whether it has hit.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +23,7 @@ class LogTable {
   static constexpr uint64_t kHit = uint64_t{1} << 27;
   static constexpr size_t kPairsAtOnce = 8192;  // keys for this many pairs of points fit the cache
 
+  // Calls `insert_vartime`, so its addresses are as a lookup's.
   // A key hits by chance once in 2^(tag_bits - 2) lookups.
   LogTable(const Job& job, const Backend& backend, const BaseTable& base, unsigned bits,
            unsigned tag_bits = kTagBits);
@@ -46,8 +47,8 @@ class LogTable {
 
   // Calls `visit(position, hash, bucket)` for each key, with the buckets fetched ahead.
   template <class Visit>
-  void for_each_key(std::span<uint64_t> keys, Visit visit) const;
-  void insert(uint64_t hash, size_t bucket, uint64_t step, uint8_t* loads);
+  void for_each_key_vartime(std::span<uint64_t> keys, Visit visit) const;
+  void insert_vartime(uint64_t hash, size_t bucket, uint64_t step, uint8_t* loads);
   static uint64_t tally(const Bucket& bucket, uint64_t hash);
 
   const Backend& backend_;

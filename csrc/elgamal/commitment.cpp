@@ -48,8 +48,8 @@ void sum_windows(const Backend& backend, std::span<const Affine> points, const S
   }
 }
 
-bool sums_to_infinity(const Job& job, const Backend& backend, std::span<const Affine> points,
-                      const Scalar* scalars) {
+uint64_t sums_to_infinity(const Job& job, const Backend& backend, std::span<const Affine> points,
+                          const Scalar* scalars) {
   const SecretBuffer<Affine> windows(kWindows);
   std::ranges::fill(windows.all(), Affine{});
   std::mutex mutex;
@@ -66,16 +66,14 @@ bool sums_to_infinity(const Job& job, const Backend& backend, std::span<const Af
     for (size_t i = 0; i < kWidth; ++i) single.add(sum, sum.data());
     single.add(sum, &windows[window]);
   }
-  uint64_t infinite = Portable::is_zero(sum[0].y);
-  mark_public(&infinite, sizeof infinite);
-  return infinite != 0;
+  return Portable::is_zero(sum[0].y);
 }
 
 }  // namespace
 
 // The taps' equations are added up, each times a fresh secret factor.
-bool matches(const Job& job, const Backend& backend, std::span<const Scalar> r,
-             const ScalarMatrix& d, const Affine* bases, const Affine* commitments) {
+uint64_t matches(const Job& job, const Backend& backend, std::span<const Scalar> r,
+                 const ScalarMatrix& d, const Affine* bases, const Affine* commitments) {
   const size_t taps = d.columns;
   const SecretBuffer<Scalar> factors(taps);
   fill_random_scalars(factors.all());
@@ -90,7 +88,7 @@ bool matches(const Job& job, const Backend& backend, std::span<const Scalar> r,
   for (size_t i = 0; i < r.size() * taps; ++i) {
     scalars[d.rows + i] = mod_q::multiply(r[i / taps], {factors[i % taps]});
   }
-  const bool matched = sums_to_infinity(job, backend, points, scalars.data());
+  const uint64_t matched = sums_to_infinity(job, backend, points, scalars.data());
   wipe_stack();
   return matched;
 }

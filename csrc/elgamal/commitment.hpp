@@ -8,9 +8,9 @@
 
 namespace pcmm {
 
-// Whether, for every tap t, the sum of d[o, t] g_o is the sum of r_c K[c, t]. The points may be any
-// on the curve. A wrong d passes with a chance of 1 / q, and only the answer shows in the time.
-bool matches(const Job& job, const Backend& backend, std::span<const Scalar> r,
-             const ScalarMatrix& d, const Affine* bases, const Affine* commitments);
+// A mask of whether, for every tap t, the sum of d[o, t] g_o is the sum of r_c K[c, t]. The points
+// may be any on the curve. A wrong d passes with a chance of 1 / q.
+uint64_t matches(const Job& job, const Backend& backend, std::span<const Scalar> r,
+                 const ScalarMatrix& d, const Affine* bases, const Affine* commitments);
 
 }  // namespace pcmm

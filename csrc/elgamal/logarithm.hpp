@@ -4,8 +4,9 @@
 // between integers and giant steps on them, so no sum on the way is a doubling or infinite, and m =
 // 0 is no special case. A point's x stands for both signs, so T baby steps cover a stride of 2T.
 //
-// Which buckets of the table are read depends on secrets; nothing else does. The shift keeps equal
-// values apart, and every giant step is taken for every value, whether it is found or not.
+// Which buckets of the table are read depends on secrets, and a rare hit by chance makes a tile
+// start again. The shift keeps equal values apart, and every giant step is taken for every value,
+// whether it is found or not.
 #pragma once
 
 #include <cstdint>

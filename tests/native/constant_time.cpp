@@ -112,9 +112,12 @@ bool compact_round_trip(const Party& party) {
 
   const Affine bases[] = {kGenerator, kGenerator};
   Affine commitments[] = {kGenerator, kGenerator};
-  if (matches(job, backend, r, d, bases, commitments)) return false;
+  uint64_t matched[2] = {matches(job, backend, r, d, bases, commitments)};
+  leak_if_planted("commitments' check", matched[0]);
   butterfly(backend, commitments, 1);  // the second becomes infinite
-  if (!matches(job, backend, r, d, bases, commitments)) return false;
+  matched[1] = matches(job, backend, r, d, bases, commitments);
+  mark_public(matched, sizeof matched);
+  if (matched[0] != 0 || matched[1] == 0) return false;
 
   const std::vector<int64_t> values = {0, 0, 90, -110, 7, 7};
   mark_secret(values.data(), values.size() * sizeof(int64_t));

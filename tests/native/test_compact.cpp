@@ -75,7 +75,8 @@ TEST_CASE("two threads check commitments among which points are equal, opposite 
   on_every_backend([&](const Backend& backend) {
     for (const int64_t base : {5, -5}) {
       const Affine bases[] = {known(base)};
-      CHECK(matches(job_of(2), backend, r, d, bases, commitments.data()) == (base == 5));
+      CHECK(matches(job_of(2), backend, r, d, bases, commitments.data()) ==
+            (base == 5 ? ~uint64_t{0} : 0));
     }
   });
 }
