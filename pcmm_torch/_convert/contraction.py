@@ -13,8 +13,7 @@ from .._scheme.scheme import Indices
 from .calls import call_as_matrix, count_surplus
 from .forms import Source
 from .sealed import SealedWeight, surveyor
-from .tiles import Grid, Tile, by_source, fewest_tiles, matrix_sizes
-from .views import unrepeated
+from .tiles import Grid, Tile, as_matrices, by_source, fewest_tiles, matrix_sizes
 
 
 def contract(
@@ -60,7 +59,7 @@ def contract(
 def split_factor(weight: SealedWeight, batch: int, summed: int) -> tuple[Tensor, Tensor] | None:
     """The weight's factor as one for each input and one for each output, if it is either."""
     assert weight.factor is not None
-    factor = unrepeated(weight.factor.reshape(matrix_sizes(weight.shape, batch, summed)))
+    factor = as_matrices(weight.factor, batch, summed)
     one = factor.new_ones(1, 1)
     if factor.shape[2] == 1:
         return one, factor[..., 0]

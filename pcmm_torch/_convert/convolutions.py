@@ -34,7 +34,7 @@ def block_of(weight: SealedWeight) -> int | None:
         return 0
     if len(weight.sources) > 1 or weight.factor is not None or not (size := weight.numel()):
         return None
-    places = (weight.places[0] + weight.places[1]).flatten()
+    places = functools.reduce(torch.add, weight.places).flatten()
     block, rest = divmod(int(places[0]), size)
     in_order = torch.equal(places, torch.arange(size, device="cpu") + block * size)
     return block if in_order and not rest and not weight.source.numel() % size else None
@@ -98,7 +98,7 @@ def _geometry(*fields: Any) -> ConvGeometry:
     return dataclasses.replace(ConvGeometry(*fields[:-1]), transposed=bool(fields[-1]))
 
 
-def as_matrices(weight: SealedWeight, geometry: ConvGeometry) -> Any:
+def by_group(weight: SealedWeight, geometry: ConvGeometry) -> Any:
     """A convolution's weight with an axis for its groups, for `contract`."""
     return weight.unflatten(0, (geometry.groups, -1))
 
@@ -113,7 +113,7 @@ def _by_patches(x: Tensor, weight: SealedWeight, bias: Tensor | None, asked: Con
     ):
         x = x.unfold(3 + axis, step * (size - 1) + 1, stride)[..., ::step]
     patches = x.movedim((1, 2), (0, 2 + dims))
-    y = contract(patches, as_matrices(weight, asked), batch=1, summed=dims + 1)
+    y = contract(patches, by_group(weight, asked), batch=1, summed=dims + 1)
     if y is NotImplemented:
         return y
     y = y.movedim((0, -1), (1, 2)).reshape(shape)

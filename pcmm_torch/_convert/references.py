@@ -32,6 +32,13 @@ def _is(value: object, kinds: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
+def has_weights(part: nn.Module | Tensor) -> bool:
+    """A copy may share anything else with its original, such as a ReLU or a constant table."""
+    return (
+        isinstance(part, nn.Parameter) if isinstance(part, Tensor) else bool([*part.parameters()])
+    )
+
+
 def is_library_code(function: types.FunctionType) -> bool:
     package = str(function.__globals__.get("__name__")).partition(".")[0]
     return package in ("torch", "numpy", "pcmm_torch") or package in sys.stdlib_module_names
@@ -225,7 +232,7 @@ class _Redirection:
 def redirect(model: nn.Module, targets: Mapping[int, Any]) -> None:
     """Make all in `model` that refers to an object of an identity in `targets` refer to its value.
 
-    The caller keeps those objects alive. A reference that cannot be changed is refused.
+    The caller keeps those objects alive. A reference to weights that cannot be changed is refused.
     """
     before = Reach(model, targets)
     if not (leading := before.leading_to(targets)):
@@ -233,7 +240,7 @@ def redirect(model: nn.Module, targets: Mapping[int, Any]) -> None:
     _Redirection(model, targets, leading)(model)
     after = Reach(model, targets)
     for identity, value in after.objects.items():
-        if identity in targets:
+        if identity in targets and has_weights(value):
             raise UnsupportedError(
                 f"{after.way_to(model, value)} the original model's {type(value).__name__}, which "
                 "would go on running in the clear. Remove that wrapper, and put it back on the "

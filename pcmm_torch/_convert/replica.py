@@ -17,7 +17,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._display.terminal import inert
 from .._errors import UnsupportedError
-from .references import Reach, redirect
+from .references import Reach, has_weights, redirect
 
 # The hooks that recompute a tensor before each call, and the suffixes of what they compute it from.
 _DERIVING_HOOKS = {
@@ -46,7 +46,7 @@ def replicate(model: nn.Module, given: Mapping[int, Any] | None = None) -> nn.Mo
             "refuses, and set it again on the result."
         ) from error
     originals = {id(part): part for part in (*model.modules(), *held_tensors(model))}
-    _check_classes(replica, originals)
+    _check_classes(replica, {identity for identity, part in originals.items() if has_weights(part)})
     redirect(replica, {identity: memo[identity] for identity in originals if identity in memo})
     try:
         replica.eval()

@@ -72,13 +72,13 @@ class SealedWeight(Tensor):
 
     Attributes:
         sources: Seen as flat, one after another. A concatenation may have plain tensors in it.
-        places: Two tensors whose sum is each value's position in those, or None for the whole.
+        places: Tensors whose sum is each value's position in those, or None for the whole.
             Each repeats along some axes, so that a view of a large weight takes no memory.
         factor: A plain tensor by which the values have been multiplied, if any.
     """
 
     sources: tuple[Source | Tensor, ...]
-    places: tuple[Tensor, Tensor] | None
+    places: tuple[Tensor, ...] | None
     factor: Tensor | None
 
     @staticmethod
@@ -88,7 +88,7 @@ class SealedWeight(Tensor):
         dtype: torch.dtype,
         device: torch.device,
         requires_grad: bool = False,
-        places: tuple[Tensor, Tensor] | None = None,
+        places: tuple[Tensor, ...] | None = None,
         factor: Tensor | None = None,
     ) -> "SealedWeight":
         shape = (sources if places is None else places)[0].shape
@@ -116,7 +116,7 @@ class SealedWeight(Tensor):
         return None
 
     @property
-    def terms(self) -> tuple[Tensor, Tensor]:
+    def terms(self) -> tuple[Tensor, ...]:
         return self.places or terms_of(self.source.shape)
 
     def _arguments(self) -> dict[str, Any]:
@@ -170,12 +170,11 @@ class SealedWeight(Tensor):
         return _rebuild(self._arguments(), copy.deepcopy(vars(self), memo))
 
 
-def terms_of(shape: Shape) -> tuple[Tensor, Tensor]:
-    """The position of each value's row in a flat tensor, and its position within that row."""
-    *leading, last = shape or (1,)
-    rows = torch.arange(math.prod(leading), device="cpu").reshape(*leading, 1) * last
-    within = torch.arange(last, device="cpu").expand(*leading, last)
-    return rows.expand(*leading, last).reshape(shape), within.reshape(shape)
+def terms_of(shape: Shape) -> tuple[Tensor, ...]:
+    """For each axis, what a value's place along it adds to its position in the flat tensor."""
+    steps = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    ranges = [torch.arange(n, device="cpu") * step for n, step in zip(shape, steps, strict=True)]
+    return torch.meshgrid(ranges, indexing="ij") if shape else (torch.tensor(0, device="cpu"),)
 
 
 def name_of(func: Any) -> str:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import io
 import logging
+import re
 import types
 import warnings
 from collections import defaultdict
@@ -26,6 +27,8 @@ from .sealed import SealedWeight, sealed_in, surveyor
 from .sites import Site, bare_sites, is_ordinary, with_forms
 from .unknown import Run, explore
 from .uses import Outcome, Uses, Weight
+
+_NOT_FOR_INFERENCE = re.compile("forward|init|reset|load|state|repr|loss|^from_|^__")
 
 
 class Findings(NamedTuple):
@@ -54,7 +57,12 @@ def survey(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) -
         return Findings(list(sites), {})
 
     hooked = set().union(*map(code.names, _hooks(model)))
-    bare = [site for site in bare if site.attribute not in hooked]
+    followed = set().union(*(names[path] for path in watched))
+    bare = [
+        site
+        for site in bare
+        if site.attribute not in hooked and not _has_other_readers(site, model, followed)
+    ]
     scratch = _Scratch(model, [*sites, *bare])
     with scratch.active():
         outcomes = {path: scratch.outcomes(path) for path in watched}
@@ -87,6 +95,20 @@ def survey(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) -
             found.append(with_forms(site, weight.forms[bool(site.usual) :]))
     order = {path: index for index, (path, _) in enumerate(model.named_modules())}
     return Findings(sorted(found, key=lambda site: order[site.paths[0]]), refusals)
+
+
+def _has_other_readers(site: Site, model: nn.Module, followed: set[str]) -> bool:
+    """Whether a method that no `forward` calls, such as a `decode`, may need the values."""
+    kinds = type(site.module(model)).__mro__
+    return any(
+        site.attribute in code.co_names
+        for kind in kinds[: kinds.index(nn.Module)]
+        for name, method in vars(kind).items()
+        if name not in followed and not _NOT_FOR_INFERENCE.search(name)
+        for function in _functions(method)
+        if not is_library_code(function)
+        for code in codes_in(function.__code__)
+    )
 
 
 def _share_among_siblings(

@@ -31,7 +31,7 @@ class Grid:
     def of(cls, weight: SealedWeight, batch: int, summed: int) -> Self:
         """The first `batch` axes count the entries, and the last `summed` the inputs."""
         sizes = matrix_sizes(weight.shape, batch, summed)
-        terms = (unrepeated(term.reshape(sizes)).numpy() for term in weight.terms)
+        terms = (as_matrices(term, batch, summed).numpy() for term in weight.terms)
         return cls(tuple(map(np.arange, sizes)), tuple(terms))
 
     def part(self, axis: int, kept: Indices) -> Self:
@@ -64,9 +64,23 @@ class Grid:
         yield int(labels[0]), self
 
 
-def matrix_sizes(shape: Sequence[int], batch: int, summed: int) -> tuple[int, ...]:
+def _roles(shape: Sequence[int], batch: int, summed: int) -> tuple[Sequence[int], ...]:
     end = len(shape) - summed
-    return tuple(map(math.prod, (shape[:batch], shape[batch:end], shape[end:])))
+    return shape[:batch], shape[batch:end], shape[end:]
+
+
+def matrix_sizes(shape: Sequence[int], batch: int, summed: int) -> tuple[int, ...]:
+    return tuple(map(math.prod, _roles(shape, batch, summed)))
+
+
+def as_matrices(tensor: Tensor, batch: int, summed: int) -> Tensor:
+    """Entries by outputs by inputs, with the size 1 wherever `tensor` only repeats itself."""
+    least = unrepeated(tensor)
+    roles = zip(
+        _roles(tensor.shape, batch, summed), _roles(least.shape, batch, summed), strict=True
+    )
+    shape = [size for whole, own in roles for size in (own if math.prod(own) == 1 else whole)]
+    return least.expand(shape).reshape(matrix_sizes(shape, batch, summed))
 
 
 class Tile(NamedTuple):

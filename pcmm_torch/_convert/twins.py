@@ -5,14 +5,12 @@ What such a layer knew of its own rounding stays on its twin as a `Prior`, until
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.ao.nn import quantized
-from torch.ao.nn.quantized import dynamic
 
 from .._client.rounding import Rounding
 from .._io.plain import Floats
@@ -27,6 +25,7 @@ from .replica import replicate
 PRIORS = "_pcmm_priors"
 """The attribute in which a twin keeps a `Prior` for each of its weights."""
 
+_STATIC, _DYNAMIC = "torch.ao.nn.quantized", "torch.ao.nn.quantized.dynamic"
 _FAKE_QUANTIZERS = ("weight_fake_quant", "weight_fake_quantizer")  # torch's, and torchao's
 _CONVOLUTIONS = [f"{kind}{dims}d" for kind in ("Conv", "ConvTranspose") for dims in (1, 2, 3)]
 _UNPACKED = re.compile(r"(Linear|Conv|ConvTranspose)(ReLU)?(\dd)?")  # not other fused ones
@@ -69,18 +68,19 @@ def swapped_layers(model: nn.Module) -> list[str]:
 
 
 def _mender(module: nn.Module) -> Callable[[Any], None] | None:
-    if isinstance(module, quantized.Linear) or _kind_among(quantized, module, _CONVOLUTIONS):
+    if _kind_among(_STATIC, module, ("Linear", *_CONVOLUTIONS)):
         return _unpack if _UNPACKED.fullmatch(type(module).__name__) else None
-    if _kind_among(dynamic, module, ("LSTM", "GRU", *_CELLS)):
+    if _kind_among(_DYNAMIC, module, ("LSTM", "GRU", *_CELLS)):
         return _unpack_recurrent
     if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and _fake_quantizer(module):
         return _bake
     return _dequantize if any(map(_is_torchaos, module._parameters.values())) else None
 
 
-def _kind_among(home: Any, module: nn.Module, names: Any) -> Any:
-    """The float class of the first of `names` that `module` is, in the package `home`."""
-    return next((getattr(nn, n) for n in names if isinstance(module, getattr(home, n))), None)
+def _kind_among(package: str, module: nn.Module, names: Iterable[str]) -> Any:
+    """The float class of the first of `names` that `module` is in `package`, if that is loaded."""
+    home = sys.modules.get(package)
+    return next((getattr(nn, n) for n in names if isinstance(module, getattr(home, n, ()))), None)
 
 
 def _become(module: nn.Module, twin: nn.Module, priors: dict[str, Prior]) -> None:
@@ -124,7 +124,7 @@ def _prior_of_packed(weight: Tensor) -> Prior:
 
 def _unpack(layer: Any) -> None:
     """A linear layer or a convolution of `torch.ao`, dynamic or static, with or without a ReLU."""
-    if kind := _kind_among(quantized, layer, _CONVOLUTIONS):
+    if kind := _kind_among(_STATIC, layer, _CONVOLUTIONS):
         twin = kind(**torch_arguments(layer))
     else:
         twin = nn.Linear(layer.in_features, layer.out_features, device="meta")
@@ -158,8 +158,8 @@ def _quantized_output(module: Any, inputs: object, output: Tensor) -> Tensor:
 
 def _unpack_recurrent(layer: Any) -> None:
     names = ["input_size", "hidden_size", "bias"]
-    if (kind := _kind_among(dynamic, layer, _CELLS)) is None:
-        kind = _kind_among(dynamic, layer, ("LSTM", "GRU"))
+    if (kind := _kind_among(_DYNAMIC, layer, _CELLS)) is None:
+        kind = _kind_among(_DYNAMIC, layer, ("LSTM", "GRU"))
         names += ["num_layers", "batch_first", "dropout", "bidirectional"]
     names += ["nonlinearity"] * (kind is nn.RNNCell)
     twin = kind(**{name: getattr(layer, name) for name in names}, device="meta")

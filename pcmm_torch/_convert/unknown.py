@@ -68,7 +68,7 @@ class Run:
 def explore(attempt: Callable[[Run], bool]) -> None:
     """Repeat `attempt`, which says if it got to the end, until each branch has had each answer."""
     queue: deque[dict[Hashable, int]] = deque([{}])
-    tried: set[tuple[Hashable, int]] = set()
+    tried: set[tuple[Hashable, int, bool]] = set()  # apart for the runs that failed
     passable: dict[Hashable, int] = {}
     for _ in range(_MOST_RUNS):
         if not queue:
@@ -76,10 +76,10 @@ def explore(attempt: Callable[[Run], bool]) -> None:
         run = Run(passable | queue.popleft())
         ended, before = attempt(run), {}
         for branch, (answer, count) in run.taken.items():
-            tried.add((branch, answer))
+            tried.add((branch, answer, ended))
             for other in range(count):
-                if (branch, other) not in tried:
-                    tried.add((branch, other))
+                if not tried & {(branch, other, ended), (branch, other, True)}:
+                    tried.add((branch, other, ended))
                     # After a failure, the last branch is the likeliest cause.
                     (queue.append if ended else queue.appendleft)(before | {branch: other})
             before[branch] = answer

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._errors import UnsupportedError
 from .._plan.geometry import ConvGeometry, Geometry
 from .contraction import split_factor
-from .convolutions import as_matrices, block_of, differs_in_padding_at_most
+from .convolutions import block_of, by_group, differs_in_padding_at_most
 from .forms import Form, Source
 from .sealed import SealedWeight, dispatch, is_handled, leaves, name_of, sealed_in
 from .tiles import Grid, by_source, fewest_tiles, form_for
@@ -61,6 +61,14 @@ def _mapped(value: Any, change: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_mapped(item, change) for item in value)
     return change(value)
+
+
+def _sizes(sizes: list[Any], weight: SealedWeight) -> list[int]:
+    """A reshape's sizes. One that is unknown follows from the rest, and a last one is kept."""
+    free = sum(isinstance(size, Unknown) or size == -1 for size in sizes)
+    if free > 1 and isinstance(sizes[-1], Unknown) and weight.dim() > 1:
+        sizes[-1] = weight.shape[-1]
+    return [-1 if isinstance(size, Unknown) else size for size in sizes]
 
 
 class Uses:
@@ -151,6 +159,8 @@ class Uses:
         if name not in MOVES or args[0] is not weight:
             return args, kwargs
         outcome.guessed.update(sources)
+        if name in ("view", "reshape"):
+            return (weight, _sizes(list(leaves((args[1:], kwargs))), weight)), {}
 
         def guess(value: Any) -> Any:
             if isinstance(value, slice) and _has_unknown(value):
@@ -184,7 +194,7 @@ class Uses:
         if block_of(weight) is None:
             if geometry.transposed:
                 return NotImplemented
-            return self.product(as_matrices(weight, geometry), 1, geometry.dims + 1, apart=False)
+            return self.product(by_group(weight, geometry), 1, geometry.dims + 1, apart=False)
         source, forms = weight.source, self.weights[weight.source].forms
         if not any(
             f.is_in_order and differs_in_padding_at_most(f.geometry, geometry) for f in forms

@@ -115,11 +115,13 @@ def _move(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     # Positions repeat in memory, so they have no view in shapes where the values would have one.
     func = {"view": Tensor.reshape, "_unsafe_view": Tensor.reshape}.get(name, func)
     func = Tensor.reshape_as if name == "view_as" else func
-    parts = (*input.terms, *(() if input.factor is None else (input.factor,)))
+    terms = input.terms
+    parts = terms if input.factor is None else (*terms, input.factor)
     moved = [func(part, *args, **kwargs) for part in parts]
 
-    def picked(rows: Tensor, within: Tensor, factor: Tensor | None = None) -> SealedWeight:
-        return input._altered(places=(rows, within), factor=factor)
+    def picked(*parts: Tensor) -> SealedWeight:
+        factor = None if input.factor is None else parts[-1]
+        return input._altered(places=parts[: len(terms)], factor=factor)
 
     return picked(*moved) if isinstance(moved[0], Tensor) else tuple(map(picked, *moved))
 
@@ -127,7 +129,7 @@ def _move(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 @given_the_function(*JOINS)
 def _join(func: Any, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
     sources: list[Source | Tensor] = []
-    rows, within = [], []
+    positions = []
     for part in tensors:
         if isinstance(part, SealedWeight) and part.factor is not None:
             return NotImplemented
@@ -138,9 +140,8 @@ def _join(func: Any, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> An
         ]:  # pieces of one weight share a round
             sources += own
         start = sum(source.numel() for source in sources[: -len(own)])
-        rows.append((unrepeated(terms[0]) + start).expand_as(terms[0]))
-        within.append(terms[1])
-    places = func(rows, *args, **kwargs), func(within, *args, **kwargs)
+        positions.append(sum(terms, torch.tensor(start, device="cpu")))
+    places = (func(positions, *args, **kwargs),)
     return next(sealed_in(tensors))._altered(sources=tuple(sources), places=places)
 
 
@@ -156,8 +157,8 @@ def _scaled(input: Any, other: Any) -> Any:
     factor = torch.as_tensor(factor, dtype=dtype)
     if weight.factor is not None:
         factor = unrepeated(weight.factor) * factor
-    rows, within, factor = torch.broadcast_tensors(*weight.terms, factor)
-    return weight._altered(places=(rows, within), factor=factor, dtype=dtype)
+    *places, factor = torch.broadcast_tensors(*weight.terms, factor)
+    return weight._altered(places=tuple(places), factor=factor, dtype=dtype)
 
 
 @handles(*_OVER)

@@ -109,6 +109,7 @@ BARE = {
     "left": ((3, 4), lambda x, w: w @ x.T, 1),
     "vector": ((4,), lambda x, w: x @ w, 1),
     "flat": ((12,), lambda x, w: x @ w.view(4, 3), 1),
+    "shaped as the input": ((12,), lambda x, w: x @ w.view(x.shape[-1], 3), 1),
     "halves": ((6, 4), lambda x, w: F.linear(x, w[:3]) * F.linear(x.cos(), w[3:]), 2),
     "both ways": ((4, 3), lambda x, w: (x @ w).tanh() @ w.T, 2),
     "einsum": ((2, 4, 3), lambda x, w: torch.einsum("bi,eio->beo", x, w), 1),
@@ -135,6 +136,7 @@ def test_a_bare_parameter_in_a_product_is_encrypted(shape, use, rounds, check, r
     [
         lambda x, w: x * w,
         lambda x, w: x @ w + w,
+        lambda x, w: x @ w.view(x.shape[-1], -1),
         lambda x, w: x @ w.softmax(0),
         lambda x, w: x @ (w @ w),
         lambda x, w: x @ (w * (x > 0)),
@@ -148,6 +150,15 @@ def test_a_parameter_whose_values_are_needed_stays_plain_and_is_listed(use, chec
     model = nn.Sequential(nn.Linear(4, 4), Bare((4, 4), use))
     assert check(model, torch.randn(4, 4)) == ["0"]
     assert pcmm.summary(pcmm.convert(model)).plain == ["1"]
+
+
+def test_a_parameter_that_another_method_reads_stays_plain():
+    class Codebook(Bare):
+        def decode(self, index):
+            return self.w[index].exp()
+
+    model = nn.Sequential(nn.Linear(4, 4), Codebook((4, 4), torch.matmul))
+    assert torch.equal(pcmm.convert(model)[1].decode(2), model[1].decode(2))
 
 
 class Experts(nn.Module):

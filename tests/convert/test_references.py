@@ -86,6 +86,18 @@ def test_the_original_can_be_freed():
     assert private(torch.ones(4)).shape == (2,)
 
 
+def test_a_global_with_no_weights_may_be_shared(check):
+    table, activation = torch.randn(4), nn.ReLU()
+
+    class Shares(nn.Linear):
+        def forward(self, x):
+            return activation(super().forward(x + table))
+
+    model = Shares(4, 2)
+    model.table, model.activation = table, activation
+    assert check(model, torch.randn(4)) == ["model"]
+
+
 def of_its_own_class(layer):
     original = layer.forward
     layer.__class__ = type("Patched", (nn.Linear,), {"forward": lambda self, x: original(x)})
