@@ -40,7 +40,7 @@ def call(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor | None = No
             f"layer '{inert(layer.name)}' takes dense tensors, not nested or sparse ones. Make the "
             f"input dense, {_REMEDY}"
         )
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise UnsupportedError(
             f"a trace would record this one result of layer '{inert(layer.name)}' as a constant. "
             "Call the converted model as it is, or deploy it with pcmm_torch.export."
@@ -124,6 +124,7 @@ def call_as_matrix(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor |
         step * (size - 1) + 1 for step, size in zip(own.dilation, own.kernel_size, strict=True)
     ]
     patches = x.new_zeros(*taps.shape[:2], *spans)
-    patches[(..., *(slice(None, None, step) for step in own.dilation))] = taps
+    spaced: Any = (..., *(slice(None, None, step) for step in own.dilation))
+    patches[spaced] = taps
     y = convolve(layer, weight, patches, bias, [(0, 0)] * own.dims)
     return y.reshape(*x.shape[:-1], own.out_channels)

@@ -1,7 +1,7 @@
 """The one product behind all of torch's: any view of sealed weights, as a batch of matrices."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -40,7 +40,8 @@ def contract(
         entries = torch.broadcast_tensors(torch.empty(entries), torch.empty(x.shape[:batch]))[
             0
         ].shape
-        x, weight = x.expand(*entries, *free, *inputs), weight.expand(*entries, *outputs, *inputs)
+        x = x.expand(*entries, *free, *inputs)
+        weight = cast(SealedWeight, weight.expand(*entries, *outputs, *inputs))
     sizes = matrix_sizes(weight.shape, batch, summed)
     x, after = x.reshape(sizes[0], *free, sizes[2]), None
     if weight.factor is not None:

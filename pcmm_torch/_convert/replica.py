@@ -45,7 +45,9 @@ def replicate(model: nn.Module, given: Mapping[int, Any] | None = None) -> nn.Mo
             f"the model cannot be copied ({error}). Remove the attribute that copy.deepcopy "
             "refuses, and set it again on the result."
         ) from error
-    originals = {id(part): part for part in (*model.modules(), *held_tensors(model))}
+    originals: dict[int, Any] = {
+        id(part): part for part in (*model.modules(), *held_tensors(model))
+    }
     _check_classes(replica, {identity for identity, part in originals.items() if has_weights(part)})
     redirect(replica, {identity: memo[identity] for identity in originals if identity in memo})
     try:

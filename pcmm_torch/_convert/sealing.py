@@ -108,7 +108,7 @@ def _layer(
         if (scales == scales[:, :1]).all() and (
             isinstance(weight_bits, Unset) or weight_bits >= width
         ):
-            own = {"weight_bits": width, "activation_bits": activation_bits}
+            own: dict[str, Any] = {"weight_bits": width, "activation_bits": activation_bits}
             scale = np.array(scales[:, 0])
             return integer_layer(
                 name, geometry, integers, scale, link, method=options["method"], **own

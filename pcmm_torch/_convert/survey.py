@@ -253,16 +253,17 @@ class _Scratch:
         """Those of the runs of a module's `forward` that got to the end."""
         if path not in self._known:
             self._known[path] = []
-            explore(functools.partial(self._attempt, path))
+            for every in (True, False):
+                explore(functools.partial(self._attempt, path, every))
         return self._known[path]
 
-    def _attempt(self, path: str, run: Run) -> bool:
+    def _attempt(self, path: str, every: bool, run: Run) -> bool:
         outcome = self.uses.outcome = Outcome(run)
         module, weights = self._model.get_submodule(path), self.uses.weights
         counts = {source: len(weight.forms) for source, weight in weights.items()}
         before = dict(vars(module))
         try:
-            result = run.call(self._forwards[path])
+            result = run.call(self._forwards[path], every)
         except Exception:  # the model's own check, or a guess that it does not bear
             for source in outcome.guessed:
                 del weights[source].forms[counts[source] :]

@@ -15,7 +15,7 @@ from .sealed import surveyor
 
 _T = TypeVar("_T")
 
-_MOST_RUNS = 64
+_MOST_RUNS = 48
 _PATIENCE = 100  # visits to one branch, after which its answer changes, so that loops end
 
 _FACTS = {
@@ -51,10 +51,10 @@ class Run:
             raise RecursionError("a loop does not end")
         return answers[(first + turn) % len(answers)]
 
-    def call(self, function: Callable[..., Any]) -> Any:
-        """An argument that has a default is tried both with it and without."""
+    def call(self, function: Callable[..., Any], every: bool) -> Any:
+        """Unless `every` argument is to be given, each that has a default is a branch."""
         signature = inspect.signature(function)
-        given, every = signature.bind_partial(), self.choose(None, (False, True))
+        given = signature.bind_partial()
         for name, parameter in signature.parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
                 given.arguments[name] = [self.unknown] * self.choose(name, (1, 0, 2, 3))
@@ -74,7 +74,8 @@ def explore(attempt: Callable[[Run], bool]) -> None:
         if not queue:
             return
         run = Run(passable | queue.popleft())
-        ended, before = attempt(run), {}
+        ended = attempt(run)
+        before: dict[Hashable, int] = {}
         for branch, (answer, count) in run.taken.items():
             tried.add((branch, answer, ended))
             for other in range(count):
@@ -118,7 +119,7 @@ class Unknown(Tensor):
         )
 
     def __setattr__(self, name: str, value: object) -> None:
-        self(value)
+        _operation("__call__")(self, value)
 
     def __bool__(self) -> bool:
         return self._run.choose(_branch(), (False, True))

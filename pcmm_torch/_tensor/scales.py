@@ -96,7 +96,7 @@ def multiplier_for(steps: Floats, slack: float, most: int) -> int:
             )
             for part in (slice(16), slice(None))  # the first few rule out most multipliers
         ):
-            return multiplier
+            return int(multiplier)
     return 1 << math.ceil(-math.log2(slack))
 
 

@@ -207,6 +207,17 @@ def test_only_the_experts_that_are_chosen_are_asked(way, check, round_trip):
     assert (totals.encrypted_macs, totals.plain_macs) == (5 * (12 + 32), 0)
 
 
+def test_experts_behind_optional_arguments_and_a_skip_are_found():
+    class Skips(Bare):
+        def forward(self, x, chosen=None, gates=None):
+            for expert in chosen.unique():
+                if expert != len(self.w):
+                    x = x @ self.w[expert] * gates[expert]
+            return x
+
+    assert len(pcmm.summary(pcmm.convert(Skips((3, 4, 4), None))).layers) == 3
+
+
 def test_every_entry_of_a_parameter_list_is_encrypted(round_trip):
     class Listed(nn.Module):
         def __init__(self):
