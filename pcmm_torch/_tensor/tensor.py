@@ -108,7 +108,7 @@ class EncryptedTensor:
         shape: tuple[int, ...] | None = None,
         scale: Floats | None = None,
         bound: int | None = None,
-        dtype: Dtype = "int64",
+        dtype: Dtype | None = None,
     ) -> "EncryptedTensor":
         """A result under the same key, whose dtype is the wider of this one's and `dtype`."""
         result = EncryptedTensor(
@@ -117,7 +117,7 @@ class EncryptedTensor:
             self._shape if shape is None else shape,
             self._scale if scale is None else scale,
             self._bound if bound is None else bound,
-            widest(self._dtype, dtype),
+            self._dtype if dtype is None else widest(self._dtype, dtype),
         )
         return result._marked(exact=self._exact, normalised=self._normalised)
 
