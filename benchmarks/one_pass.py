@@ -30,8 +30,8 @@ def workload(rows: int, inner: int, columns: int) -> dict[str, float]:
         from pcmm_torch.cli.bench.elgamal import Compact as Scheme
         from pcmm_torch.cli.bench.workloads import measure
     else:
-        from pcmm_torch._elgamal.points import ElGamal as Scheme
-        from pcmm_torch.cli.bench.workloads import measure
+        from pcmm_torch._bench.elgamal import ElGamal as Scheme
+        from pcmm_torch._bench.workloads import measure
     cost = measure(Scheme, (rows, inner, columns), budget=4)
     return {"seconds": cost.total_seconds, "bytes": cost.up_bytes + cost.down_bytes}
 
