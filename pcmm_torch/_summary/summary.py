@@ -184,6 +184,6 @@ def _costed(layer: ClientLayer, use: Use, bar: ProgressBar) -> tuple[LayerReport
         rounds=len(requests),
         bytes_sent=size * sum(request.inputs for request in requests),
         bytes_received=size * sum(request.outputs for request in requests),
-        error=use.closeness and min(use.closeness.error, 1.0),
+        error=None if use.closeness is None else min(use.closeness.error, 1.0),
     )
     return report, requests
