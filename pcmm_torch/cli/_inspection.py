@@ -13,6 +13,7 @@ from .._display.terminal import format_bytes, format_table, inert
 from .._errors import FormatError
 from .._io.container import Container, unpack
 from .._io.limits import read_file
+from .._io.names import listed
 from .._io.plain import describe_integer, peak
 from .._plan import stored
 from .._plan.matrix import Matrix
@@ -178,17 +179,34 @@ def describe_bundle(folder: Path) -> Description:
         ("Client half", format_bytes(manifest.client.size) + ", not here" * (not has_client)),
     ]
     if client is not None and manifest.source == "onnx":
-        from .._onnx.run.client_half import ClientHalf
-
-        for side, ports in zip(("input", "output"), ClientHalf.parse(client).ports(), strict=True):
-            facts[f"{side}s"] = [
-                {"name": port.name, "shape": port.shape, "dtype": _dtype_name(port.dtype)}
-                for port in ports
-            ]
-            lines += [(side.title(), _port_line(**port)) for port in facts[f"{side}s"]]
+        more_facts, more_lines = _interface(client)
+        facts |= more_facts
+        lines += more_lines
     below_its_table = str(whole).rpartition("\n\n")[2]
     sections = [format_lines(lines), _layer_table(layers), below_its_table]
     return Description(facts, "\n\n".join(sections))
+
+
+def _interface(client: bytes) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+    """What an ONNX model takes and gives, and what its bundle records of their meaning."""
+    from .._onnx.run.client_half import ClientHalf
+    from .._onnx.run.legend import Legend
+
+    half, lines = ClientHalf.parse(client), []
+    legend = Legend.of(half.model)
+    facts: dict[str, Any] = {key: getattr(legend, key) for key in ("features", "classes", "pixels")}
+    for side, ports in zip(("input", "output"), half.ports(), strict=True):
+        facts[f"{side}s"] = [
+            {"name": port.name, "shape": port.shape, "dtype": _dtype_name(port.dtype)}
+            for port in ports
+        ]
+        lines += [(side.title(), _port_line(**port)) for port in facts[f"{side}s"]]
+    recorded = [
+        ("Features", listed(legend.features)),
+        *(("Classes", listed(labels)) for labels in legend.classes.values()),
+        ("Pixels", ", ".join(f"{name}={value}" for name, value in legend.pixels.items())),
+    ]
+    return facts, lines + [(title, text) for title, text in recorded if text]
 
 
 def _dtype_name(dtype: Any) -> str:

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from PIL import Image
 
 import pcmm_torch as pcmm
+from pcmm_torch._client.link import InProcess
 from tests.cli import small_models
 from tests.cli.small_models import FLOAT, weights
 
@@ -184,6 +185,42 @@ def test_a_bundle_from_pytorch_is_described_but_needs_python_to_run(sh):
     np.save("x.npy", np.ones(2))
     assert sh.json("inspect m.pcmm")["source"] == "pytorch"
     assert "only from Python" in sh.fails("infer m.pcmm x.npy")
+
+
+def test_the_flags_choose_the_kind_of_ciphertext_and_not_the_result(sh, monkeypatch):
+    evaluate, kinds = InProcess.__call__, []
+
+    def watched(self, layer, x):
+        kinds.append(type(x))
+        return evaluate(self, layer, x)
+
+    monkeypatch.setattr(InProcess, "__call__", watched)
+    export(sh, ["n", 1, 4, 5])
+    np.save("few.npy", BATCH)
+    np.save("many.npy", BATCH.repeat(100, axis=0))
+    for arguments, kind in [
+        ("few.npy", pcmm.EncryptedTensor),
+        ("few.npy --compact", pcmm.CompactTensor),
+        ("many.npy", pcmm.CompactTensor),
+        ("many.npy --no-compact", pcmm.EncryptedTensor),
+    ]:
+        y = infer(sh, arguments)
+        assert kinds[-1] is kind
+        assert (y == infer(sh, f"{arguments.split()[0]} --simulate")).all()
+
+
+def test_verify_needs_commitments_and_refuses_a_server_with_other_weights(sh, monkeypatch):
+    export(sh, ["n", 1, 4, 5])
+    np.save("x.npy", BATCH)
+    assert "--commit" in sh.fails("infer m.pcmm x.npy --verify")
+    sh("export m.onnx -o m.pcmm --commit --force")
+    assert sh("infer m.pcmm x.npy --verify") == sh("infer m.pcmm x.npy --simulate")
+    assert "compact" in sh.fails("infer m.pcmm x.npy --verify --no-compact")
+
+    sh("export m.onnx -o other.pcmm --bits 7")
+    monkeypatch.setattr(InProcess, "__call__", pcmm.Evaluator("other.pcmm"))
+    sh("infer m.pcmm x.npy --compact")  # set-up alone cannot tell
+    assert "other weights" in sh.fails("infer m.pcmm x.npy --verify")
 
 
 def test_a_server_gives_the_local_result_to_a_client_with_its_token_and_digest(sh, monkeypatch):

@@ -97,6 +97,16 @@ def test_recorded_preprocessing_needs_no_flags_and_is_under_the_digest(sh):
     assert "scaling of pixels was not applied" in sh.notes
 
 
+def test_inspect_shows_what_is_recorded(sh):
+    export(sh, ["n", 2])
+    assert not re.search("Features|Classes|Pixels", sh("inspect m.pcmm"))
+    export(sh, ["n", 2], "--features 'mass,age\x1b[2J' --classes cat,dog,eel --divide-by 255")
+    text, facts = sh("inspect m.pcmm"), sh.json("inspect m.pcmm")
+    assert re.search(r"Features +'mass', 'age.*\nClasses +'cat', 'dog', 'eel'\nPixels +div", text)
+    assert "\x1b" not in text
+    assert (facts["classes"], facts["pixels"]) == ({"y": ["cat", "dog", "eel"]}, {"divide_by": 255})
+
+
 def test_only_a_digit_that_is_dark_on_light_gets_a_hint(sh):
     export(sh, [1, 784])
     for pixels, options, hinted in (
