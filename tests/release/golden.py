@@ -14,6 +14,8 @@ from torch import nn
 
 import pcmm_torch as pcmm
 
+from .advanced import advanced
+
 FILES = Path(__file__).parent / "files"
 PASSWORD = "golden"
 
@@ -175,7 +177,7 @@ def requests(folder):
 
 
 def main():
-    for make in (elgamal, paillier, plans, bundles, packed, tfhe, pickles, requests):
+    for make in (elgamal, paillier, plans, bundles, packed, tfhe, pickles, requests, advanced):
         if not (folder := FILES / pcmm.__version__ / make.__name__).exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
