@@ -17,7 +17,9 @@ TFHE_SOURCES := $(wildcard tfhe-native/*.toml tfhe-native/Cargo.lock tfhe-native
 PACKAGE      := $(shell find -L pcmm_torch -type f ! -name '*.pyc' ! -name '*.so') MANIFEST.in
 
 NATIVE := $(MAKE) --no-print-directory -C tests/native
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# A test that hangs prints its stack and fails, after ten minutes.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+  --max-worker-restart 0 -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
 .DEFAULT_GOAL := help
 .PHONY: $(shell awk -F : '/^[a-z-]+:.*\#\# / { print $$1 }' Makefile)

@@ -1,6 +1,7 @@
 """Fixtures for all tests: seeds, the backends, and the public test data."""
 
 import os
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -10,6 +11,9 @@ import torch
 import pcmm_torch as pcmm
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# A background job starts with Ctrl-C ignored, and would pass that on to the processes it tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",

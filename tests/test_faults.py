@@ -40,7 +40,6 @@ def interrupt(native_call, call):
 
 
 def interrupt_long_calls():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
     resource.setrlimit(resource.RLIMIT_CPU, (60, 60))  # ends a call that ignores the interrupt
     torch.set_num_threads(2)
     x, w = torch.randint(-7, 8, (300, 1)), torch.randint(-(2**30), 2**30, (300, 300))

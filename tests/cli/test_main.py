@@ -26,8 +26,7 @@ def start(tmp_path):
             + textwrap.indent(body, "    ")
         )
         script = (
-            "import signal, sys; from pcmm_torch.cli import commands, main;"
-            "signal.signal(signal.SIGINT, signal.default_int_handler);"
+            "import sys; from pcmm_torch.cli import commands, main;"
             "commands.__path__.append(sys.argv[1]); sys.exit(main(['extra']))"
         )
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
