@@ -33,6 +33,12 @@ REQUEST_VALUES = 2**20
 _Multiply = Callable[[Integers], Array]
 
 
+def _power(values: Floats) -> float:
+    """The sum of squares. `np.vdot` would wake BLAS's threads, which then spin on other cores."""
+    flat = values.ravel("K")
+    return float(np.einsum("i,i", flat, flat))
+
+
 @dataclass(frozen=True, eq=False)
 class ClientLayer(Layer):
     """A layer whose integer weights are behind `link`.
@@ -196,11 +202,11 @@ class ClientLayer(Layer):
         """
         by_input, by_loss, limit, tally = self._noise
         if (groups := len(by_input)) == 1:
-            noise = by_input[0] * np.vdot(samples, samples) + by_loss[0] * np.vdot(lost, lost)
+            noise = by_input[0] * _power(samples) + by_loss[0] * _power(lost)
         else:
             pairs = np.stack([samples, lost]).reshape(2, len(samples), groups, -1)
-            noise = np.vdot([by_input, by_loss], np.einsum("angi,angi->ag", pairs, pairs))
-        noise, signal = float(noise) * result.size / samples.size, float(np.vdot(result, result))
+            noise = np.sum([by_input, by_loss] * np.einsum("angi,angi->ag", pairs, pairs))
+        noise, signal = float(noise) * result.size / samples.size, _power(result)
         if not noise + signal < math.inf or rehearsal.get() is not None:
             return
         kept = max(1 - result.size / Tally.MEMORY, 0)
