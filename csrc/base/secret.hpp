@@ -26,20 +26,6 @@ inline void wipe(void* data, size_t size) {
   wipe(frames, sizeof frames);
 }
 
-// Hides a value's origin, so that arithmetic on a mask is not turned back into a branch.
-inline uint64_t opaque(uint64_t value) {
-#if defined(PCMM_SECRETS_MSAN)  // which reports any secret operand of inline assembly
-  const volatile uint64_t stored = value;
-  return stored;
-#else
-  __asm__("" : "+r"(value));
-  return value;
-#endif
-}
-
-// All ones if `value` is zero, else zero.
-inline uint64_t zero_mask(uint64_t value) { return opaque(((value | (0 - value)) >> 63) - 1); }
-
 // In the constant-time check a secret is uninitialised memory, so the checker reports any branch
 // or address that depends on it. In other builds these two do nothing.
 inline void mark_secret([[maybe_unused]] const void* data, [[maybe_unused]] size_t size) {
@@ -63,6 +49,24 @@ inline void spread_secret([[maybe_unused]] const void* data, [[maybe_unused]] si
 #if defined(PCMM_SECRETS_MSAN)
   if (__msan_test_shadow(data, size) >= 0) __msan_poison(data, size);
 #endif
+}
+
+// Hides a value's origin, so that arithmetic on a mask is not turned back into a branch.
+inline uint64_t opaque(uint64_t value) {
+#if defined(PCMM_SECRETS_MSAN)  // which reports any secret operand of inline assembly
+  spread_secret(&value, sizeof value);
+  const volatile uint64_t stored = value;
+  return stored;
+#else
+  __asm__("" : "+r"(value));
+  return value;
+#endif
+}
+
+// All ones if `value` is zero, else zero.
+inline uint64_t zero_mask(uint64_t value) {
+  spread_secret(&value, sizeof value);
+  return opaque(((value | (0 - value)) >> 63) - 1);
 }
 
 }  // namespace pcmm
