@@ -1,12 +1,14 @@
 """Wide integers as a few narrow signed digits, and the digits' products put together again."""
 
 import dataclasses
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from .._io.plain import Floats, Integers
 from .geometry import Array, ConvGeometry, Geometry, LinearGeometry
+from .matrix import row_blocks
 
 _LOW_BITS = 40  # a sum is held as two integers, each of which a float64 holds exactly
 
@@ -30,13 +32,16 @@ class Limbs(NamedTuple):
         """Each entry of the first axis becomes `count` entries in a row."""
         if self.count == 1:
             return values
-        half, rest = 1 << (self.bits - 1), values.astype(np.int64)
-        limbs = np.empty((len(values), self.count, *values.shape[1:]), np.int64)
-        for place in range(self.count - 1):
-            rest += half
-            limbs[:, place] = (rest & (2 * half - 1)) - half
-            rest >>= self.bits
-        limbs[:, -1] = rest
+        half = 1 << (self.bits - 1)
+        dtype = np.promote_types(values.dtype, np.int8)  # it holds a value, and so each limb of it
+        limbs = np.empty((len(values), self.count, *values.shape[1:]), dtype)
+        for rows in row_blocks(len(values), math.prod(values.shape[1:])):
+            rest = values[rows].astype(np.int64)
+            for place in range(self.count - 1):
+                rest += half
+                limbs[rows, place] = (rest & (2 * half - 1)) - half
+                rest >>= self.bits
+            limbs[rows, -1] = rest
         return limbs.reshape(-1, *values.shape[1:])
 
     def join(self, rows: Array) -> Array:

@@ -1,6 +1,7 @@
 """Limbs against Python's own integers."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,6 +22,17 @@ def test_limbs_are_within_their_bound_and_add_up(case):
     values, limbs, bound = case
     parts = limbs.split(values)
     assert np.abs(parts).max() <= limbs.bound(bound)
+    assert np.array_equal(limbs.join(parts), values)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+@pytest.mark.parametrize("bound", [2**16, 2**24])
+def test_narrow_values_keep_narrow_limbs_over_many_blocks(dtype, bound):
+    every = np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype)
+    values, limbs = np.resize(every, (3000, 1000)), Limbs.of(bound, 2)
+    parts = limbs.split(values)
+    assert parts.itemsize <= 2
+    assert np.abs(parts, dtype=np.int64).max() <= limbs.bound(bound)
     assert np.array_equal(limbs.join(parts), values)
 
 
