@@ -137,7 +137,8 @@ def measure(name: str, task: Task) -> Row:
         "run_seconds": running,
         "estimated_seconds": totals.estimated_seconds if totals.rounds == len(sizes) else None,
         "percent_outside_native": 100 * (1 - watch.seconds["native"] / running),
-        "rounds": len(sizes),
+        "rounds": len(sizes) - len(link.compact.keys),
+        "set_ups": len(link.compact.keys),  # each is one more round, and is in the bytes
         "sent_bytes": sum(sent for sent, _ in sizes),
         "received_bytes": sum(received for _, received in sizes),
         "converting_peak_bytes": peak_converting,

@@ -137,8 +137,8 @@ def counted_in_onnx(path, inputs):
     for node in products:
         x, w, y = (values[name] for name in (*node.input[:2], node.output[0]))
         if node.op_type == "Einsum":
-            terms = node.attribute[0].s.decode().partition("->")[0].split(",")
-            pairs = zip("".join(terms), x.shape + w.shape, strict=True)
+            terms = node.attribute[0].s.decode().partition("->")[0]
+            pairs = zip(filter(str.isalpha, terms), x.shape + w.shape, strict=True)
             count = math.prod(dict(sorted(pairs)).values())
         elif node.op_type == "LSTM":
             count = x[..., 0].size * (w.size + values[node.input[2]].size)
