@@ -4,7 +4,7 @@ import functools
 import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import onnxruntime
@@ -108,7 +108,10 @@ def run_interruptibly(
     options = onnxruntime.RunOptions()
     with ThreadPoolExecutor(1, "pcmm-onnx") as pool:
         try:
-            results: list[Any] = pool.submit(session.run, names, feeds, options).result()
+            run = pool.submit(session.run, names, feeds, options)
+            while not run.done():
+                wait([run], timeout=0.1)  # once polars is imported, no signal ends a wait
+            results: list[Any] = run.result()
         finally:
             options.terminate = True
     return results

@@ -122,6 +122,7 @@ def test_an_endless_loop_obeys_ctrl_c(bundle, body):
     )  # fmt: skip
     pcmm.export(model, bundle)
     client = pcmm.Client(bundle, simulate=True)
+    signal.siginterrupt(signal.SIGINT, False)  # as importing polars does: waits are not cut short
     threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         client(X)
