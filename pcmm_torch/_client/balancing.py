@@ -46,9 +46,9 @@ def balance_for(geometry: Geometry, weight: Array, balance: Balance) -> Floats |
     groups, rows = group_count(geometry), np.abs(geometry.by_output(weight))
     sizes = rows.reshape(groups, len(rows) // groups, -1, geometry.taps)
     sizes = sizes[..., 0] if geometry.taps == 1 else sizes.max(-1)  # (groups, outputs, inputs)
-    if not 0 < sizes.max() < math.inf:
-        return None
     with np.errstate(all="ignore"):
+        if not 0 < sizes.max() < math.inf:
+            return None
         if balance == "auto" and not _differ_widely(geometry, sizes):
             return None
         return _factors(sizes.astype(np.float64))

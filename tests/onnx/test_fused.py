@@ -77,7 +77,7 @@ def test_the_projections_of_fused_attention_are_encrypted(check, bundle, quantiz
     weights, x = {"w": normal(4, 12) / 2, "b": normal(12)}, normal(2, 3, 4)
     model = own("Attention", [*"xwb", "mask"], weights, "(float" + signature, num_heads=2)
     if quantized:
-        weights |= {"w": integers(np.uint8, 4, 12), "s": STEP / 2, "z": np.uint8(120)}
+        weights |= {"w": integers(np.uint8, 4, 12), "s": np.float32(0.01), "z": np.uint8(120)}
         inputs, x = [*"xwbss", "mask", *"zz"], integers(np.uint8, 2, 3, 4)
         model = own("QAttention", inputs, weights, "(uint8" + signature, num_heads=2)
     report = check(model, x, np.int32([3, 2]))

@@ -55,7 +55,7 @@ class Picture:
         self._top, self._zero_is_white = 2**bits - 1, tags.get(_PHOTOMETRIC) == 0
         # Pillow brings a PNG's pixels to 8 bits, but not the value that means transparent.
         clear = image.info.get("transparency") if image.format == "PNG" else None
-        if image.mode == "L" and clear and clear < 2 ** data[24]:
+        if image.mode in ("1", "L") and clear and clear < 2 ** data[24]:
             image.info["transparency"] = clear * 255 // (2 ** data[24] - 1)
         elif image.mode == "RGB" and clear and data[24] == 16:
             image.info["transparency"] = tuple(value >> 8 for value in clear)
