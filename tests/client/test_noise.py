@@ -5,10 +5,11 @@ import warnings
 
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import pcmm_torch as pcmm
-from benchmarks.accuracy import fitted, linear, tried
+from benchmarks.accuracy import CLASSIFIERS, fitted, linear, tried
 from models.networks import as_input, trained
 from pcmm_torch.cli.mnist import DATA
 from pcmm_torch.cli.mnist.idx import load_digits
@@ -23,7 +24,10 @@ def model():
 
 @pytest.mark.parametrize("table", ["breast cancer", "wine"])
 @pytest.mark.parametrize("kind", ["logistic", "LDA", "ridge", "SVM"])
-def test_a_table_that_is_far_off_gets_a_warning(table, kind):
+def test_a_table_that_is_far_off_gets_a_warning(table, kind, monkeypatch):
+    # The default solver stops short, at a model whose error depends on the CPU's BLAS.
+    converging = LogisticRegression(solver="newton-cholesky")
+    monkeypatch.setitem(CLASSIFIERS, "logistic", lambda: converging)
     error, _, warned = tried(*fitted(table, kind), balance=False)
     assert (error > 0.1, warned) == (True, True)
 
