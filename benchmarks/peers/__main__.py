@@ -1,7 +1,8 @@
 """This package beside two variants of packed SEAL: one core, bytes in to bytes out.
 
-They take turns, so that a busy machine slows all alike, and every result is checked. SEAL needs
-the extra `packed`. HEU, TenSEAL and phe, which --all adds, need an environment of their own:
+They take turns, so that a busy machine slows all alike, and every result is checked. SEAL runs
+without HEXL, and needs the extra `packed` and a C compiler. HEU, TenSEAL and phe, which --all adds,
+need an environment of their own:
 
     python3 -m venv .venv-peers && .venv-peers/bin/pip install -r benchmarks/peers/requirements.txt
 """
@@ -122,7 +123,7 @@ def main() -> None:
     if PEERS.keys() & options.peers and not options.python.exists():
         parser.error(f"{options.python} is absent. --help shows how to install the peers.")
     if SEALS.keys() & options.peers:
-        require("packed", "tenseal", "zstandard", purpose="comparing with SEAL")
+        require("packed", "tenseal", purpose="comparing with SEAL")
 
     set_threads(1)
     # HEU sizes its thread pool by the affinity, which workers inherit.

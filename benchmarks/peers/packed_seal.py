@@ -7,120 +7,18 @@ of the two polynomials then has inner product (i, l) at l·r·k + i·k + k − 1
 The other coefficients are not masked and the noise is not flooded, so replies leak the weights.
 """
 
-import itertools
+import functools
 import math
-import struct
-import tempfile
-from pathlib import Path
-from typing import Any
+import time
+import timeit
+from collections.abc import Callable
 
 import numpy as np
 from tenseal import sealapi as seal
 
-from pcmm_torch.cli.bench.timing import median_seconds
 from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, Matrix, Shape
 
-DEGREE = 2048
-_MEMORY = Path("/dev/shm")
-
-
-class Bfv:
-    """A secret key, and the operations on single polynomials that the product is made of."""
-
-    def __init__(self, plain_modulus: int) -> None:
-        parameters = seal.EncryptionParameters(seal.SCHEME_TYPE.BFV)
-        parameters.set_poly_modulus_degree(DEGREE)
-        parameters.set_coeff_modulus(
-            seal.CoeffModulus.BFVDefault(DEGREE, seal.SEC_LEVEL_TYPE.TC128)
-        )
-        parameters.set_plain_modulus(plain_modulus)
-        self._modulus = plain_modulus
-        self._context = seal.SEALContext(parameters, True, seal.SEC_LEVEL_TYPE.TC128)
-        secret = seal.KeyGenerator(self._context).secret_key()
-        self._encryptor = seal.Encryptor(self._context, secret)
-        self._decryptor = seal.Decryptor(self._context, secret)
-        self._evaluator = seal.Evaluator(self._context)
-        self._term = seal.Ciphertext()
-        # The bindings save and load only by path, so bytes pass through a file held in memory.
-        self._file = tempfile.NamedTemporaryFile(  # noqa: SIM115
-            buffering=0, dir=_MEMORY if _MEMORY.is_dir() else None
-        )
-        self._magic = self._save(seal.Plaintext())[:5]  # with the header's size and SEAL's version
-
-    def _save(self, value: Any) -> bytes:
-        value.save(self._file.name)
-        self._file.seek(0)
-        return self._file.read()
-
-    def _load(self, value: Any, data: bytes) -> Any:
-        self._file.seek(0)
-        self._file.write(data)
-        value.load(self._context, self._file.name)
-        return value
-
-    def _framed(self, body: bytes) -> bytes:
-        return self._magic + struct.pack("<3xQ", 16 + len(body)) + body
-
-    def _plaintext(self, coefficients: Matrix) -> seal.Plaintext:
-        """Through SEAL's uncompressed file format: the only other way in is to parse hex."""
-        words = (coefficients % self._modulus).astype("<u8").tobytes()
-        array = self._framed(struct.pack("<Q", len(coefficients)) + words)
-        members = struct.pack("<32xQd", len(coefficients), 1.0)
-        return self._load(seal.Plaintext(), self._framed(members + array))
-
-    def factor(self, coefficients: Matrix) -> seal.Plaintext:
-        plain = self._plaintext(coefficients)
-        self._evaluator.transform_to_ntt_inplace(plain, self._context.first_parms_id())
-        return plain
-
-    def encrypt(self, coefficients: Matrix) -> bytes:
-        """Under the secret key, which sends half of the ciphertext as a seed."""
-        return self._save(self._encryptor.encrypt_symmetric(self._plaintext(coefficients)))
-
-    def receive(self, data: bytes) -> seal.Ciphertext:
-        cipher = self._load(seal.Ciphertext(), data)
-        self._evaluator.transform_to_ntt_inplace(cipher)
-        return cipher
-
-    def dot(self, ciphers: list[seal.Ciphertext], factors: list[seal.Plaintext]) -> seal.Ciphertext:
-        multiply, add = self._evaluator.multiply_plain, self._evaluator.add_inplace
-        total, term = seal.Ciphertext(), self._term
-        multiply(ciphers[0], factors[0], total)
-        for cipher, factor in zip(ciphers[1:], factors[1:], strict=True):
-            multiply(cipher, factor, term)
-            add(total, term)
-        return total
-
-    def reply(self, cipher: seal.Ciphertext) -> bytes:
-        self._evaluator.transform_from_ntt_inplace(cipher)
-        return self._save(cipher)
-
-    def decrypt(self, data: bytes, powers: list[int]) -> Matrix:
-        plain = seal.Plaintext()
-        self._decryptor.decrypt(self._load(seal.Ciphertext(), data), plain)
-        plain.resize(DEGREE)
-        residues = np.fromiter(map(plain.data, powers), np.int64, len(powers))
-        return (residues + self._modulus // 2) % self._modulus - self._modulus // 2
-
-
-def fastest_block(bfv: Bfv, shape: Shape) -> Shape:
-    """The block with the least time end to end, going by each operation's cost on this machine."""
-    ones = np.ones(DEGREE, np.int64)
-    cipher, factor = bfv.receive(bfv.encrypt(ones)), bfv.factor(ones)
-    up = median_seconds(lambda: bfv.receive(bfv.encrypt(ones)), budget=0.05)
-    term = median_seconds(lambda: bfv.dot([cipher] * 32, [factor] * 32), budget=0.05) / 32
-    down = median_seconds(
-        lambda: bfv.decrypt(bfv.reply(bfv.dot([cipher], [factor])), [0]), budget=0.05
-    )
-
-    def seconds(block: Shape) -> float:
-        rows, inner, columns = (math.ceil(a / b) for a, b in zip(shape, block, strict=True))
-        return columns * (inner * up + rows * (inner - 1) * term + rows * down)
-
-    sides = itertools.product(range(1, min(shape[0], DEGREE) + 1), range(1, shape[2] + 1))
-    return min(
-        ((r, min(shape[1], DEGREE // (r * c)), c) for r, c in sides if r * c <= DEGREE), key=seconds
-    )
+from .bfv import Bfv, Words
 
 
 def blocks(matrix: Matrix, height: int, width: int) -> Matrix:
@@ -132,34 +30,86 @@ def blocks(matrix: Matrix, height: int, width: int) -> Matrix:
 class PackedSeal:
     tolerance = 0.0
     key_bytes = 0
+    degree = 2048
+    _decrypt_reply = "decrypt_packed_reply"
 
-    def __init__(self, weights: Matrix, columns: int) -> None:
-        bound = int(np.abs(weights).sum(1).max()) * LARGEST_INPUT
-        self._bfv = Bfv(2 ** (bound.bit_length() + 1))
+    def __init__(self, weights: Matrix, columns: int, block: Shape | None = None) -> None:
         self._rows, self._columns = len(weights), columns
-        self._block = r, k, c = fastest_block(self._bfv, (*weights.shape, columns))
-        self._factors = [
-            [self._bfv.factor(block[:, ::-1].ravel()) for block in band]
-            for band in blocks(weights, r, k)
-        ]
-        self._powers = list(range(k - 1, r * k * c, k))
+        r, k, c = block = block or fastest_block(type(self), (*weights.shape, columns))
+        self.bfv = self._new_key(weights, block)
+        cut = blocks(weights, r, k)
+        self._bands, self._depth = cut.shape[:2]
+        self._groups = math.ceil(columns / c)
+        self._factors = self.bfv.factors(cut[..., ::-1].reshape(self._bands, self._depth, r * k))
+        # Kept between round trips, since fresh pages would cost as much as the arithmetic.
+        self._received = self.bfv.ciphertexts(self._groups * self._depth)
+        self._products = self.bfv.ciphertexts(self._groups * self._bands)
+
+    def _new_key(self, weights: Matrix, block: Shape) -> Bfv:
+        moduli = seal.CoeffModulus.BFVDefault(self.degree, seal.SEC_LEVEL_TYPE.TC128)
+        return Bfv(moduli, self.degree, int(np.abs(weights).sum(1).max()) * LARGEST_INPUT, block)
 
     def encrypt(self, values: Matrix) -> list[bytes]:
-        r, k, c = self._block
-        spaced = np.pad(blocks(values.T, c, k), [(0, 0), (0, 0), (0, 0), (0, r * k - k)])
-        return [self._bfv.encrypt(polynomial) for polynomial in spaced.reshape(-1, r * k * c)]
+        _, k, c = self.bfv.block
+        cut = np.ascontiguousarray(blocks(values.T, c, k), np.int64)
+        return self.bfv.encrypt(cut.reshape(-1, c * k))
 
-    def receive(self, request: list[bytes]) -> list[list[seal.Ciphertext]]:
-        ciphers, depth = [self._bfv.receive(data) for data in request], len(self._factors[0])
-        return [ciphers[start : start + depth] for start in range(0, len(ciphers), depth)]
+    def receive(self, request: list[bytes]) -> Words:
+        self.bfv.receive(request, self._received)
+        return self._received
 
-    def multiply(self, received: list[list[seal.Ciphertext]]) -> list[bytes]:
-        pairs = itertools.product(received, self._factors)
-        return [self._bfv.reply(self._bfv.dot(ciphers, factors)) for ciphers, factors in pairs]
+    def products(self, received: Words) -> Words:
+        sizes = self._groups, self._bands, self._depth
+        self.bfv.call("inner_products", received, self._factors, self._products, *sizes)
+        return self._products
+
+    def reply(self, product: Words) -> bytes:
+        out = np.empty(2 * self.degree * self.bfv.widths[0], np.uint8)
+        self.bfv.call("write_packed_reply", product, out)
+        return out.tobytes()
+
+    def multiply(self, received: Words) -> list[bytes]:
+        return [self.reply(product) for product in self.products(received)]
 
     def decrypt(self, reply: list[bytes]) -> Matrix:
-        r, _, c = self._block
-        bands = len(self._factors)
-        results = np.array([self._bfv.decrypt(data, self._powers) for data in reply])
-        transposed = results.reshape(-1, bands, c, r).swapaxes(1, 2).reshape(-1, bands * r)
-        return transposed.T[: self._rows, : self._columns]
+        r, _, c = self.bfv.block
+        tiles = np.empty((len(reply), c, r), np.int64)
+        for message, tile in zip(reply, tiles, strict=True):
+            self.bfv.call(self._decrypt_reply, message, tile)
+        by_row = tiles.reshape(self._groups, self._bands, c, r).transpose(1, 3, 0, 2)
+        return by_row.reshape(self._bands * r, -1)[: self._rows, : self._columns]
+
+
+def _least_seconds(call: Callable[[], object]) -> float:
+    return min(timeit.repeat(call, timer=time.thread_time, repeat=5, number=1))
+
+
+@functools.cache
+def unit_seconds(scheme: type[PackedSeal]) -> tuple[float, float, float]:
+    """The cost here of a ciphertext up, of a term of an inner product, and of a reply."""
+    bands, depth, groups = 16, 16, 2
+    probe = scheme(np.ones((bands, depth), np.int64), groups, (1, 1, 1))
+    values = np.ones((depth, groups), np.int64)
+    received = probe.receive(probe.encrypt(values))
+    up = _least_seconds(lambda: probe.receive(probe.encrypt(values)))
+    terms = _least_seconds(lambda: probe.products(received))
+    products = probe.products(received)
+    down = _least_seconds(lambda: probe.decrypt([probe.reply(product) for product in products]))
+    return up / (groups * depth), terms / (groups * depth * bands), down / (groups * bands)
+
+
+def fastest_block(scheme: type[PackedSeal], shape: Shape) -> Shape:
+    """The block with the least time end to end."""
+    up, term, down = unit_seconds(scheme)
+
+    def seconds(block: Shape) -> float:
+        bands, depth, groups = (math.ceil(a / b) for a, b in zip(shape, block, strict=True))
+        return groups * (depth * up + bands * (depth * term + down))
+
+    (rows, inner, columns), degree = shape, scheme.degree
+    candidates = [
+        (r, min(inner, degree // (r * c)), c)
+        for r in range(1, min(rows, degree) + 1)
+        for c in range(1, min(columns, degree // r) + 1)
+    ]
+    return min(candidates, key=seconds)

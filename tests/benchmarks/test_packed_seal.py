@@ -11,10 +11,9 @@ from benchmarks.peers import packed_seal
 
 
 @pytest.mark.parametrize("block", [(1, 1, 1), (2, 3, 2), (5, 7, 3), (8, 32, 8), (1, 2048, 1)])
-def test_blocks_need_not_divide_the_matrices(monkeypatch, block):
-    monkeypatch.setattr(packed_seal, "fastest_block", lambda *_: block)
+def test_blocks_need_not_divide_the_matrices(block):
     weights, values = signed_weights(5, 7), inputs(7, 3)
-    scheme = packed_seal.PackedSeal(weights, 3)
+    scheme = packed_seal.PackedSeal(weights, 3, block)
     reply = scheme.multiply(scheme.receive(scheme.encrypt(values)))
     assert np.array_equal(scheme.decrypt(reply), weights @ values)
 
@@ -24,3 +23,8 @@ def test_the_largest_results_do_not_wrap():
     scheme = packed_seal.PackedSeal(weights, 1)
     reply = scheme.multiply(scheme.receive(scheme.encrypt(values)))
     assert np.array_equal(scheme.decrypt(reply), weights @ values)
+
+
+def test_an_inner_product_too_long_for_one_reduction_is_refused():
+    with pytest.raises(ValueError, match="overflow"):
+        packed_seal.PackedSeal(np.ones((1, 1025), int), 1, (1, 1, 1))

@@ -1,4 +1,10 @@
-"""The sound SEAL baseline is exact, and takes each step that keeps the weights out of a reply."""
+"""The sound SEAL baseline is exact, and takes each step that keeps the weights out of a reply.
+
+The oracles are Python's integers, and SEAL's own decryption.
+"""
+
+import math
+import struct
 
 import numpy as np
 import pytest
@@ -6,21 +12,13 @@ import pytest
 from pcmm_torch.cli.bench.workloads import inputs, signed_weights
 
 pytest.importorskip("tenseal")
-pytest.importorskip("zstandard")
 
 from tenseal import sealapi as seal
+from tenseal.sealapi import util
 
 from benchmarks.peers import sound_seal
+from benchmarks.peers.bfv import Stream
 from benchmarks.peers.sound_seal import DEGREE, SoundSeal
-
-
-@pytest.fixture
-def prepare(monkeypatch):
-    def prepare(weights, columns, block):
-        monkeypatch.setattr(sound_seal, "fastest_block", lambda *_: block)
-        return SoundSeal(weights, columns)
-
-    return prepare
 
 
 def round_trip(scheme, values):
@@ -31,34 +29,57 @@ def centred(residues, modulus):
     return (residues + modulus // 2) % modulus - modulus // 2
 
 
+def coefficients(residues, prime):
+    """Out of NTT form."""
+    tables = util.NTTTables(12, seal.Modulus(prime))
+    return np.array(util.inverse_ntt_negacyclic_harvey(list(residues), tables), object) % prime
+
+
 def lifted(bfv, cipher):
     """Both polynomials as Python's integers, by the Chinese remainder theorem."""
-    (p, q), words = bfv.primes, bfv.words(cipher).astype(object)
-    return centred(words[:, 0] * q * pow(q, -1, p) + words[:, 1] * p * pow(p, -1, q), p * q)
+    p, q = bfv.primes
+    return [
+        coefficients(by_p, p) * q * pow(q, -1, p) + coefficients(by_q, q) * p * pow(p, -1, q)
+        for by_p, by_q in cipher.tolist()
+    ]
 
 
-def noise_of(bfv, cipher):
-    """What a key holder can find in each coefficient, with no help from SEAL's decryption."""
-    modulus = bfv.primes[0] * bfv.primes[1]
-    probe = np.zeros((2, 2, DEGREE), "<i8")
-    probe[1, :, 0] = [modulus // bfv._modulus % prime for prime in bfv.primes]
-    plain = seal.Plaintext()
-    bfv._decryptor.decrypt(bfv.ciphertext(probe), plain)  # (0, Δ) decrypts to the key
-    key = centred(np.array([plain.data(i) for i in range(plain.coeff_count())]), bfv._modulus)
-    assert set(key) == {-1, 0, 1}
-    c0, c1 = lifted(bfv, cipher)
-    phase = c0
+def times_small(polynomial, small):
+    """The product modulo x**DEGREE + 1, for coefficients below 2**92 and a ternary factor."""
+    total = 0
     for shift in (0, 46):
-        limb = (c1 % modulus >> shift & 2**46 - 1).astype(np.int64)
-        product = np.convolve(limb, np.pad(key, (0, DEGREE + 1 - len(key)))).astype(object)
-        phase = phase + (product[:DEGREE] - product[DEGREE:] << shift)
-    return np.abs(centred(phase * bfv._modulus, modulus) // bfv._modulus)
+        limb = (polynomial >> shift & 2**46 - 1).astype(np.int64)
+        product = np.append(np.convolve(limb, small.astype(np.int64)), 0).astype(object)
+        total = total + (product[:DEGREE] - product[DEGREE:] << shift)
+    return total
+
+
+def noise_of(bfv, c0, c1, modulus):
+    """What a key holder can find in each coefficient."""
+    residues = [bfv.secret_key.data().data(i) for i in range(DEGREE)]
+    key = centred(coefficients(residues, bfv.primes[0]), bfv.primes[0])
+    assert set(key) == {-1, 0, 1}
+    phase = c0 + times_small(c1 % modulus, key)
+    return (centred(phase * bfv.plain_modulus, modulus) / bfv.plain_modulus).astype(float)
+
+
+def outputs_of(bfv):
+    r, k, c = bfv.block
+    return slice(k - 1, r * k * c, k)
+
+
+def read(bfv, reply):
+    """A reply's two polynomials, with zeros for the coefficients that were dropped."""
+    words = [int.from_bytes(reply[at : at + 5], "little") for at in range(0, len(reply), 5)]
+    c0 = np.zeros(DEGREE, object)
+    c0[outputs_of(bfv)] = words[DEGREE:]
+    return c0, coefficients(words[:DEGREE], bfv.primes[0])
 
 
 @pytest.mark.parametrize("block", [(1, 1, 1), (2, 3, 2), (5, 7, 3), (8, 64, 8), (1, 4096, 1)])
-def test_blocks_need_not_divide_the_matrices(prepare, block):
+def test_blocks_need_not_divide_the_matrices(block):
     weights, values = signed_weights(5, 7), inputs(7, 3)
-    assert np.array_equal(round_trip(prepare(weights, 3, block), values), weights @ values)
+    assert np.array_equal(round_trip(SoundSeal(weights, 3, block), values), weights @ values)
 
 
 @pytest.mark.parametrize("inner", [784, 2080])
@@ -68,44 +89,77 @@ def test_the_largest_results_do_not_wrap(inner):
 
 
 @pytest.mark.parametrize("weights", [np.ones((1, 2081), int), np.full((1, 1), 128)])
-def test_a_product_that_the_flood_does_not_suit_is_refused(prepare, weights):
+def test_a_product_that_the_flood_does_not_suit_is_refused(weights):
     with pytest.raises(ValueError, match="flood"):
-        prepare(weights, 1, (1, 1, 1))
+        SoundSeal(weights, 1, (1, 1, 1))
 
 
-def test_the_flood_is_2_to_the_40_times_the_noise_that_the_weights_leave(prepare):
-    weights = np.random.default_rng(0).choice([-127, 127], (128, 784))
-    scheme = prepare(weights, 1, (128, 32, 1))
-    bfv, outputs = scheme.bfv, scheme.outputs
-    (ciphers,) = scheme.receive(scheme.encrypt(inputs(784, 1)))
-    bare = bfv.dot(ciphers, scheme._factors[0])
-    bfv._evaluator.transform_from_ntt_inplace(bare)
-    bound = sound_seal.noise_bound(128, 784)
-    assert bound / 8 < noise_of(bfv, bare)[outputs].max() < bound
-    flooded = noise_of(bfv, bfv.conceal(bfv.dot(ciphers, scheme._factors[0]), outputs))[outputs]
-    assert np.median(flooded) > 2**40 * bound
-    assert len(set(flooded % 2**16)) > 120  # its low bits are random too
+def test_a_request_has_a_fresh_uniform_c1_and_seals_noise():
+    scheme = SoundSeal(signed_weights(4, 8), 1, (4, 4, 1))
+    bfv, modulus = scheme.bfv, math.prod(scheme.bfv.primes)
+    first, second = scheme.receive(scheme.encrypt(inputs(8, 1))).copy()
+    again, _ = scheme.receive(scheme.encrypt(inputs(8, 1)))
+    assert (first[1] != second[1]).all()
+    assert (first[1] != again[1]).all()
+    c0, c1 = lifted(bfv, first)
+    assert np.mean(c1 % modulus / modulus) == pytest.approx(0.5, abs=0.03)
+    assert noise_of(bfv, c0, c1, modulus).std() == pytest.approx(10.5**0.5, rel=0.1)
 
 
-def test_a_fresh_encryption_of_zero_hides_c1(prepare, monkeypatch):
-    scheme = prepare(signed_weights(4, 8), 1, (4, 8, 1))
-    bfv, (ciphers,) = scheme.bfv, scheme.receive(scheme.encrypt(inputs(8, 1)))
+def test_the_flood_is_2_to_the_40_times_the_noise_that_the_weights_leave():
+    weights = np.random.default_rng(0).choice([-127, 127], (256, 784))
+    scheme = SoundSeal(weights, 1, (256, 16, 1))
+    bfv, outputs, (kept, dropped) = scheme.bfv, outputs_of(scheme.bfv), scheme.bfv.primes
+    (product,) = scheme.products(scheme.receive(scheme.encrypt(inputs(784, 1))))
+    bound = sound_seal.noise_bound(256, 784)
+    bare = noise_of(bfv, *lifted(bfv, product), kept * dropped)[outputs]
+    assert bound / 8 < np.abs(bare).max() < bound
+    flooded = noise_of(bfv, *read(bfv, scheme.reply(product)), kept)[outputs] * dropped
+    assert np.median(np.abs(flooded)) > 2**40 * bound
 
-    def c1():
-        return lifted(bfv, bfv.conceal(bfv.dot(ciphers, scheme._factors[0]), scheme.outputs))[1]
 
-    assert np.median(np.abs(c1() - c1())) > 2**88  # as far apart as uniform values
-    # With the same u, the small noise is left. Without that, one division would find u.
-    random = sound_seal._random
-    monkeypatch.setattr(
-        sound_seal, "_random", lambda n, kind: np.arange(n) if kind == "u4" else random(n, kind)
+def test_a_reply_is_the_product_and_a_flooded_encryption_of_zero_switched_to_one_prime():
+    scheme = SoundSeal(signed_weights(64, 8), 8, (64, 8, 8))
+    bfv, outputs, (kept, dropped) = scheme.bfv, outputs_of(scheme.bfv), scheme.bfv.primes
+    (product,) = scheme.products(scheme.receive(scheme.encrypt(inputs(8, 8))))
+    public_key = bfv.ciphertexts(1)
+    bfv.receive(scheme.public_key, public_key)
+
+    random = np.frombuffer(Stream(bfv.random.seed).words(2 * DEGREE + 512), "<u8")
+    bfv.random = Stream(bfv.random.seed)
+    u = (random[:DEGREE].astype(object) * 3 >> 64) - 1
+    tosses = np.unpackbits(random[DEGREE : 2 * DEGREE].view("u1"), bitorder="little")
+    tosses = tosses.reshape(DEGREE, 64).astype(object)
+    c0, c1 = (
+        bare + times_small(zero % (kept * dropped), u)
+        for bare, zero in zip(lifted(bfv, product), lifted(bfv, public_key[0]), strict=True)
     )
-    assert np.std((c1() - c1()).astype(float)) == pytest.approx(21**0.5, rel=0.1)
+    c0[outputs] += random[2 * DEGREE :].view("<i8").astype(object)
+    c1 += tosses[:, :21].sum(1) - tosses[:, 21:42].sum(1)
+
+    reply = scheme.reply(product)
+    assert len(reply) * 8 == (DEGREE + 64 * 8) * kept.bit_length()
+    sent0, sent1 = read(bfv, reply)
+    assert np.array_equal(sent0[outputs], (c0[outputs] + dropped // 2) // dropped % kept)
+    assert np.array_equal(sent1, (c1 + dropped // 2) // dropped % kept)
 
 
-def test_a_reply_has_one_prime_and_of_c0_only_the_outputs(prepare):
-    weights, values = signed_weights(4, 8), inputs(8, 2)
-    scheme = prepare(weights, 2, (4, 8, 2))
+def test_seal_itself_decrypts_a_reply(tmp_path):
+    weights, values, file = signed_weights(4, 8), inputs(8, 2), tmp_path / "reply"
+    scheme = SoundSeal(weights, 2, (4, 8, 2))
+    bfv, cipher, plain = scheme.bfv, seal.Ciphertext(), seal.Plaintext()
     (reply,) = scheme.multiply(scheme.receive(scheme.encrypt(values)))
-    assert len(reply) * 8 == (4096 + 4 * 2) * scheme.bfv.primes[0].bit_length()
-    assert np.array_equal(scheme.decrypt([reply]), weights @ values)
+
+    plain.save(str(file))
+    magic = file.read_bytes()[:5]  # with the header's size and SEAL's version
+
+    def framed(body):
+        return magic + struct.pack("<3xQ", 16 + len(body)) + body
+
+    members = struct.pack("<4Q?3QdQ", *bfv.context.last_parms_id(), False, 2, DEGREE, 1, 1.0, 1)
+    words = np.array([2 * DEGREE, *np.concatenate(read(bfv, reply))], "<u8")
+    file.write_bytes(framed(members + framed(words.tobytes())))
+    cipher.load(bfv.context, str(file))
+    seal.Decryptor(bfv.context, bfv.secret_key).decrypt(cipher, plain)
+    found = np.array([plain.data(i) for i in range(DEGREE)[outputs_of(bfv)]])
+    assert np.array_equal(centred(found, bfv.plain_modulus), (weights @ values).T.ravel())
