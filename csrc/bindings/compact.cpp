@@ -39,6 +39,19 @@ struct CompactKey {
   Held<Scalars> alpha{std::make_shared<Vault>(), drawn(1)};
 };
 
+std::shared_ptr<const BaseTable> secret_table(const Base& base) {
+  require(base.vault() != nullptr, "compact ciphertexts need the table of a CompactKey");
+  return base.get();
+}
+
+// The limbs of r that await their reply.
+struct SentLimbs {
+  explicit SentLimbs(unsigned bits) : limbs(bits), s(limbs.count(), 1) {}
+
+  Limbs limbs;
+  ScalarMatrix s;
+};
+
 struct LayerKey {
   explicit LayerKey(size_t channels) : r(std::make_shared<Vault>(), drawn(channels)) {}
 
@@ -98,6 +111,42 @@ struct LayerKey {
     return matched;
   }
 
+  Points mask_limbs(const Call& call, const Base& base, const FixedPoints& g, unsigned limb_bits) {
+    const auto keys = r.get();
+    const auto table = secret_table(base);
+    require(d.empty(), "the layer key is set up already");
+    require(keys->size() <= g.size(), "there are fewer points than channels");
+    const auto fresh = std::make_shared<SentLimbs>(limb_bits);
+    Points result(Shape{extent(fresh->limbs.count()), extent(keys->size()), kPointWords});
+    Affine* points = edit<Affine>(result).data();
+    call.run([&](const Job& job) {
+      Compact{job, call.backend, *table}.mask_limbs(g, fresh->limbs, keys->all(), fresh->s, points);
+    });
+    sent.put(fresh);
+    return result;
+  }
+
+  void join_limbs(const Call& call, const Base& base, const Logs& logs, const FixedPoints& image,
+                  const Points& reply, uint64_t bound) {
+    r.get();
+    require(!sent.empty(), "the layer key has no request that awaits a reply");
+    const auto pending = sent.get();
+    const auto table = secret_table(base);
+    const auto steps = logs_of(base, logs);
+    check_bound(bound);
+    require_shape(reply, {extent(pending->limbs.count()), kAny, kAny, kPointWords},
+                  "the reply is not of shape (limbs, outputs, taps, 8)");
+    const Affine* points = view<Affine>(reply).data();
+    const auto found = std::make_shared<ScalarMatrix>(reply.shape(1), reply.shape(2));
+    require(found->entries.size() == image.size(), "the reply does not fit the image");
+    sent.clear();
+    call.run([&](const Job& job) {
+      Compact{job, call.backend, *table}.learn(*steps, image, pending->limbs, pending->s, points,
+                                               bound, found->entries.all());
+    });
+    d.put(found);
+  }
+
   std::shared_ptr<const ScalarMatrix> learnt() const {
     r.get();
     require(!d.empty(), "the layer key is not set up yet");
@@ -106,45 +155,67 @@ struct LayerKey {
 
   Held<Scalars> r;
   Held<SetUp> set_up{r.vault(), nullptr};
+  Held<SentLimbs> sent{r.vault(), nullptr};
   Held<ScalarMatrix> d{r.vault(), nullptr};
 };
 
+// `layer` is the vault of the layer's key, or null if the masks are multiples of public points.
 struct Nonces {
-  Nonces(const LayerKey& key, const Base& table, std::shared_ptr<const ScalarMatrix> nonces)
-      : s(key.r.vault(), std::move(nonces)), base(table.vault()) {}
+  Nonces(std::shared_ptr<Vault> layer, const Base& table, std::shared_ptr<const ScalarMatrix> drawn)
+      : s(std::move(layer), std::move(drawn)), base(table.vault()) {}
 
   Held<ScalarMatrix> s;
   std::shared_ptr<Vault> base;
 };
 
-py::tuple mask(const Call& call, const Base& base, const LayerKey& key, const Integers& values,
-               uint64_t bound) {
-  require(base.vault() != nullptr, "compact ciphertexts need the table of a CompactKey");
-  const auto table = base.get();
-  const auto r = key.r.get();
-  require_shape(values, {kAny, extent(r->size()), kAny},
-                "the values are not of shape (samples, channels, positions)");
+// Checks the values, and has `mask(scheme, s, values, points)` draw s and write the points.
+template <class Mask>
+py::tuple masked(const Call& call, const Base& base, const std::shared_ptr<Vault>& layer,
+                 const Integers& values, uint64_t bound, Mask mask) {
+  const auto table = secret_table(base);
   const int64_t* plain = within(values, bound);
   const auto s = std::make_shared<ScalarMatrix>(values.shape(0), values.shape(2));
   Points result(reshaped(values, {}, {kPointWords}));
   Affine* points = edit<Affine>(result).data();
-  call.run([&](const Job& job) {
-    Compact{job, call.backend, *table}.mask(r->all(), *s, plain, points);
-  });
-  return py::make_tuple(result, std::make_unique<Nonces>(key, base, s));
+  call.run([&](const Job& job) { mask(Compact{job, call.backend, *table}, *s, plain, points); });
+  return py::make_tuple(result, std::make_unique<Nonces>(layer, base, s));
 }
 
-Integers unmask(const Call& call, const Base& base, const Logs& logs, const LayerKey& key,
-                Nonces& nonces, const Points& reply, const Integers& sources, uint64_t bound) {
+constexpr const char* kNotValues = "the values are not of shape (samples, channels, positions)";
+
+py::tuple mask_by_points(const Call& call, const Base& base, const FixedPoints& g,
+                         const Integers& values, uint64_t bound) {
+  require_shape(values, {kAny, kAny, kAny}, kNotValues);
+  const auto channels = static_cast<size_t>(values.shape(1));
+  require(channels <= g.size(), "there are fewer points than channels");
+  return masked(call, base, nullptr, values, bound,
+                [&](const Compact& scheme, ScalarMatrix& s, const int64_t* plain, Affine* points) {
+                  scheme.mask(g, channels, s, plain, bound, points);
+                });
+}
+
+py::tuple mask_by_key(const Call& call, const Base& base, const LayerKey& key,
+                      const Integers& values, uint64_t bound) {
+  const auto r = key.r.get();
+  require_shape(values, {kAny, extent(r->size()), kAny}, kNotValues);
+  return masked(call, base, key.r.vault(), values, bound,
+                [&](const Compact& scheme, ScalarMatrix& s, const int64_t* plain, Affine* points) {
+                  scheme.mask(r->all(), s, plain, points);
+                });
+}
+
+// `image` is D or d, and has `outputs` rows of as many taps as `sources` has.
+template <class Image>
+Integers unmasked(const Call& call, const Base& base, const Logs& logs, const Image& image,
+                  size_t outputs, const std::shared_ptr<Vault>& layer, Nonces& nonces,
+                  const Points& reply, const Integers& sources, uint64_t bound) {
   const auto table = base.get();
   const auto steps = logs_of(base, logs);
-  const auto d = key.learnt();
   const auto s = nonces.s.get();
-  require(nonces.s.vault() == key.r.vault() && nonces.base == base.vault(),
+  require(nonces.s.vault() == layer && nonces.base == base.vault(),
           "the nonces were drawn for another key");
   check_bound(bound);
-  require_shape(sources, {kAny, extent(d->columns)}, "the sources are not of shape (places, taps)");
-  require_shape(reply, {extent(s->rows), extent(d->rows), sources.shape(0), kPointWords},
+  require_shape(reply, {extent(s->rows), extent(outputs), sources.shape(0), kPointWords},
                 "the reply is not of shape (samples, outputs, places, 8)");
   // A copy, which no other thread can change once it is checked.
   const std::span<const int64_t> given = view<int64_t>(sources);
@@ -153,15 +224,46 @@ Integers unmask(const Call& call, const Base& base, const Logs& logs, const Laye
     require(position >= Sources::kPadding && position < extent(s->columns),
             "a source is neither a position nor -1");
   }
-  const Sources layout = {static_cast<size_t>(sources.shape(0)), positions.data()};
+  const Sources layout = {static_cast<size_t>(sources.shape(0)),
+                          static_cast<size_t>(sources.shape(1)), positions.data()};
   const Affine* points = view<Affine>(reply).data();
   Integers result(reshaped(reply, {kPointWords}, {}));
   int64_t* values = result.mutable_data();
   nonces.s.clear();
   call.run([&](const Job& job) {
-    Compact{job, call.backend, *table}.unmask(*steps, *d, *s, layout, points, bound, values);
+    Compact{job, call.backend, *table}.unmask(*steps, image, *s, layout, points, bound, values);
   });
   return result;
+}
+
+constexpr const char* kNotSources = "the sources are not of shape (places, taps)";
+
+Integers unmask_by_points(const Call& call, const Base& base, const Logs& logs,
+                          const FixedPoints& image, Nonces& nonces, const Points& reply,
+                          const Integers& sources, uint64_t bound) {
+  require_shape(sources, {kAny, kAny}, kNotSources);
+  const auto taps = static_cast<size_t>(sources.shape(1));
+  require(taps > 0 && image.size() % taps == 0, kNotSources);
+  return unmasked(call, base, logs, image, image.size() / taps, nullptr, nonces, reply, sources,
+                  bound);
+}
+
+Integers unmask_by_key(const Call& call, const Base& base, const Logs& logs, const LayerKey& key,
+                       Nonces& nonces, const Points& reply, const Integers& sources,
+                       uint64_t bound) {
+  const auto d = key.learnt();
+  require_shape(sources, {kAny, extent(d->columns)}, kNotSources);
+  return unmasked(call, base, logs, *d, d->rows, key.r.vault(), nonces, reply, sources, bound);
+}
+
+std::unique_ptr<FixedPoints> fixed_points(const Call& call, const Points& points, bool tables) {
+  require_shape(points, {kAny, kPointWords}, "the points are not of shape (count, 8)");
+  const std::span<const Affine> given = view<Affine>(points);
+  std::unique_ptr<FixedPoints> fixed;
+  call.run([&](const Job& job) {
+    fixed = std::make_unique<FixedPoints>(job, call.backend, given, tables);
+  });
+  return fixed;
 }
 
 }  // namespace
@@ -178,14 +280,25 @@ void bind_compact(py::module_& module) {
            py::arg("limb_bits"))
       .def("learn", &LayerKey::learn, py::arg("job"), py::arg("generator"), py::arg("logs"),
            exact("reply"), py::arg("bound"))
+      .def("mask_limbs", &LayerKey::mask_limbs, py::arg("job"), py::arg("table"), py::arg("g"),
+           py::arg("limb_bits"))
+      .def("join_limbs", &LayerKey::join_limbs, py::arg("job"), py::arg("table"), py::arg("logs"),
+           py::arg("image"), exact("reply"), py::arg("bound"))
       .def("matches", &LayerKey::matches, py::arg("job"), exact("bases"), exact("commitments"))
       .def("wipe", [](LayerKey& key) { key.r.vault()->wipe(); });
   sealed_class<Nonces>(module, "Nonces").def("wipe", [](Nonces& nonces) { nonces.s.clear(); });
-  module.def("mask", mask, py::arg("job"), py::arg("table"), py::arg("layer_key"), exact("values"),
-             py::arg("bound"));
-  module.def("unmask", unmask, py::arg("job"), py::arg("table"), py::arg("logs"),
-             py::arg("layer_key"), py::arg("nonces"), exact("reply"), exact("sources"),
-             py::arg("bound"));
+  sealed_class<FixedPoints>(module, "FixedPoints")
+      .def(py::init(&fixed_points), py::arg("job"), exact("points"), py::arg("tables"))
+      .def("__len__", &FixedPoints::size);
+  const auto bind_pair = [&](auto mask, auto unmask) {
+    module.def("mask", mask, py::arg("job"), py::arg("table"), py::arg("masks"), exact("values"),
+               py::arg("bound"));
+    module.def("unmask", unmask, py::arg("job"), py::arg("table"), py::arg("logs"),
+               py::arg("image"), py::arg("nonces"), exact("reply"), exact("sources"),
+               py::arg("bound"));
+  };
+  bind_pair(mask_by_key, unmask_by_key);
+  bind_pair(mask_by_points, unmask_by_points);
 }
 
 }  // namespace pcmm::bindings

@@ -68,6 +68,18 @@ void bind_curve(py::module_& module) {
       },
       py::arg("job"), exact("data"));
   module.def(
+      "sift",
+      [](const Call& call, const py::bytes& data) {
+        const std::string_view text = data;
+        const std::span candidates(reinterpret_cast<const uint8_t*>(text.data()), text.size());
+        std::vector<Affine> points;
+        call.run([&](const Job& job) { points = sift_vartime(job, call.backend, candidates); });
+        Points result(Shape{static_cast<py::ssize_t>(points.size()), kPointWords});
+        std::ranges::copy(points, edit<Affine>(result).begin());
+        return result;
+      },
+      py::arg("job"), py::arg("candidates"));
+  module.def(
       "map_to_curve",
       [](const Call& call, const Bytes& data) {
         Points result(reshaped(data, {2, kScalarBytes}, {kPointWords}));

@@ -28,6 +28,18 @@ class BaseTable {
                                   Affine* products) const = 0;
 };
 
+// Many public points, prepared for multiplication by the same scalars. `first` is a multiple of 8.
+// Workers may write parts of it at once.
+class CombTable {
+ public:
+  virtual ~CombTable() = default;
+  virtual void write(size_t first, std::span<const Affine> points) = 0;
+  // products[i * stride + j] = scalars[i] * point (first + j), for each j below `count`. There is
+  // at least one of each, and the scalars have kFullScalar bits.
+  virtual void multiply(std::span<const Scalar> scalars, size_t first, size_t count,
+                        Affine* products, size_t stride) const = 0;
+};
+
 // The working memory of a program: slots that each hold `width` points, in the backend's own form.
 // Workers may share it, as long as none writes a slot that another is using.
 class Slots {
@@ -54,6 +66,7 @@ class Backend {
   // points[i] *= scalar, of kFullScalar bits.
   virtual void multiply(std::span<Affine> points, const Scalar& scalar) const = 0;
   virtual std::unique_ptr<BaseTable> base_table(const Affine& base) const = 0;
+  virtual std::unique_ptr<CombTable> comb_table(size_t count) const = 0;
   // Any width runs; a multiple of `lanes` is the fastest.
   virtual std::unique_ptr<Slots> slots(size_t count, size_t width, size_t workers) const = 0;
 

@@ -51,4 +51,21 @@ void decode_vartime(const Job& job, const Backend& backend, const uint8_t* bytes
   });
 }
 
+std::vector<Affine> sift_vartime(const Job& job, const Backend& backend,
+                                 std::span<const uint8_t> candidates) {
+  std::vector<Affine> points;
+  for (size_t i = 0; i < candidates.size() / kCandidateSize; ++i) {
+    const Words x = from_big_endian(&candidates[i * kCandidateSize]);
+    if (is_less(x, kPrime)) points.push_back({x, {}});
+  }
+  for_each_tile(job, points.size(), {128, 2048}, [&](size_t begin, size_t size, Worker&) {
+    backend.solve_for_y({&points[begin], size});
+  });
+  std::erase_if(points, [](const Affine& point) { return point.y == Words{}; });
+  for (Affine& point : points) {
+    if ((point.y[0] & 1) != 0) point = negated(point);
+  }
+  return points;
+}
+
 }  // namespace pcmm

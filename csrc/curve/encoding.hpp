@@ -3,6 +3,7 @@
 
 #include <span>
 #include <stdexcept>
+#include <vector>
 
 #include "base/job.hpp"
 #include "curve/backend.hpp"
@@ -20,5 +21,12 @@ void encode(std::span<const Affine> points, uint8_t* bytes);
 // Throws BadPoint unless every point is on the curve and encoded as `encode` would.
 void decode_vartime(const Job& job, const Backend& backend, const uint8_t* bytes,
                     std::span<Affine> points);
+
+inline constexpr size_t kCandidateSize = 32;
+
+// The points that some random strings name, in their order. A string is a big-endian x, and names
+// the point with that x and an even y, if there is one.
+std::vector<Affine> sift_vartime(const Job& job, const Backend& backend,
+                                 std::span<const uint8_t> candidates);
 
 }  // namespace pcmm

@@ -3,6 +3,7 @@
 
 #include "curve/adder.hpp"
 #include "curve/baseline.hpp"
+#include "curve/comb.hpp"
 #include "curve/fixed_base.hpp"
 #include "curve/ordinates.hpp"
 #include "curve/slots.hpp"
@@ -37,6 +38,10 @@ class LaneBackend final : public Backend {
 
   std::unique_ptr<BaseTable> base_table(const Affine& base) const override {
     return std::make_unique<FixedBase<F>>(*this, base);
+  }
+
+  std::unique_ptr<CombTable> comb_table(size_t count) const override {
+    return std::make_unique<Combs<F>>(count);
   }
 
   std::unique_ptr<Slots> slots(size_t count, size_t width, size_t workers) const override {

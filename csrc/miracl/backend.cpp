@@ -84,6 +84,26 @@ class MiraclBase final : public BaseTable {
   Point half_;
 };
 
+class MiraclPoints final : public CombTable {
+ public:
+  explicit MiraclPoints(size_t count) : points_(count) {}
+
+  void write(size_t first, std::span<const Affine> points) override {
+    for (size_t j = 0; j < points.size(); ++j) points_[first + j] = load(points[j]);
+  }
+
+  void multiply(std::span<const Scalar> scalars, size_t first, size_t count, Affine* products,
+                size_t stride) const override {
+    for (size_t i = 0; i < scalars.size(); ++i) {
+      store({products + i * stride, count},
+            [&](size_t j) { return product_of(points_[first + j], scalars[i], kFullScalar); });
+    }
+  }
+
+ private:
+  Buffer<Point> points_;
+};
+
 class MiraclSlots final : public Slots {
  public:
   MiraclSlots(size_t count, size_t width) : width_(width), points_(count * width) {}
@@ -130,6 +150,10 @@ class MiraclBackend final : public Backend {
 
   std::unique_ptr<BaseTable> base_table(const Affine& base) const override {
     return std::make_unique<MiraclBase>(base);
+  }
+
+  std::unique_ptr<CombTable> comb_table(size_t count) const override {
+    return std::make_unique<MiraclPoints>(count);
   }
 
   std::unique_ptr<Slots> slots(size_t count, size_t width, size_t /*workers*/) const override {

@@ -37,6 +37,17 @@ inline Scalar negate(const Scalar& a) {
   return reduce(difference);
 }
 
+inline Scalar halve(const Scalar& a) {
+  const uint64_t odd = opaque(0 - (a[0] & 1));
+  std::array<uint64_t, 5> even;
+  Carry carry = 0;
+  for (size_t i = 0; i < 4; ++i) even[i] = add_carry(a[i], kOrder[i] & odd, carry);
+  even[4] = carry;
+  Scalar half;
+  for (size_t i = 0; i < 4; ++i) half[i] = even[i] >> 1 | even[i + 1] << 63;
+  return half;
+}
+
 // From a small scalar, in two's complement.
 inline Scalar from_small(Scalar sum) {
   const uint64_t negative = opaque(sum[3]);

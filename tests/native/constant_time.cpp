@@ -13,6 +13,7 @@
 #include "base/secret.hpp"
 #include "elgamal/random.hpp"
 #include "layer.hpp"
+#include "party.hpp"
 #include "scalar/modular.hpp"
 
 namespace pcmm {
@@ -74,21 +75,29 @@ Scalar drawn() {
 }
 
 // Each of these results derives from one secret, and all else that goes into it is public.
-void plant_on_each_alone(const Party& party, const BaseTable& base, const SetUp& exchange,
-                         const Scalar& r) {
+void plant_on_each_alone(const Party& party, const BaseTable& base, const Scalar& r) {
   const ElGamal& scheme = party.scheme();
   const Scalar one[] = {{1}};
   Affine point;
   base.multiply(one, kFullScalar, &point);
   leak_if_planted("secret base", point.x[0]);
-  scheme.generator.multiply(exchange.key.all(), kFullScalar, &point);
-  leak_if_planted("set-up key", point.x[0]);
   leak_if_planted("layer key", mod_q::add(mod_q::multiply(r, mod_q::kOne), one[0])[0]);
 
+  const Limbs limbs(31);
+  std::vector<int64_t> pieces(limbs.count());
+  limbs.cut({&r, 1}, pieces.data());
+  leak_if_planted("layer key's limb", pieces[1]);
+
+  const Compact public_base = {scheme.job, scheme.backend, scheme.generator};
   ScalarMatrix s(1, 1);
   int64_t value = 0;
-  Compact{scheme.job, scheme.backend, scheme.generator}.mask(one, s, &value, &point);
+  public_base.mask(one, s, &value, &point);
   leak_if_planted("nonce", point.x[0]);
+  for (const bool tables : {false, true}) {
+    const FixedPoints g(scheme.job, scheme.backend, {&kGenerator, 1}, tables);
+    public_base.mask(g, 1, s, &value, 1, &point);
+    leak_if_planted(tables ? "nonce, through a comb," : "nonce, with no table,", point.x[0]);
+  }
   uint64_t key = 1;
   party.logs().look_up_vartime({&key, 1});
   leak_if_planted("logarithm's hit", key / LogTable::kHit);
@@ -99,47 +108,61 @@ void plant_on_each_alone(const Party& party, const BaseTable& base, const SetUp&
   find_logarithms(scheme.job, scheme.generator, party.logs(), 0, starts, {&value, 1});
 }
 
-bool compact_round_trip(const Party& party) {
-  const Job& job = party.scheme().job;
-  const Backend& backend = party.scheme().backend;
-  const auto base = secret_base(backend, drawn());
-  const Scalar r[] = {drawn(), drawn()};
-  const SetUp exchange(9);
-  plant_on_each_alone(party, *base, exchange, r[0]);
-  ScalarMatrix d(2, 1);
-  set_up(party, exchange, r, d);
-  leak_if_planted("set-up's result", d.entries[0][0]);
-
-  const Affine bases[] = {kGenerator, kGenerator};
-  Affine commitments[] = {kGenerator, kGenerator};
-  uint64_t matched[2] = {matches(job, backend, r, d, bases, commitments)};
-  leak_if_planted("commitments' check", matched[0]);
-  butterfly(backend, commitments, 1);  // the second becomes infinite
-  matched[1] = matches(job, backend, r, d, bases, commitments);
-  mark_public(matched, sizeof matched);
-  if (matched[0] != 0 || matched[1] == 0) return false;
-
+// `mask` and `unmask` are one form's. The values have zeros among them, and so have the results.
+template <class Mask, class Unmask>
+bool compact_round_trip(const Backend& backend, Mask mask, Unmask unmask) {
   const std::vector<int64_t> values = {0, 0, 90, -110, 7, 7};
   mark_secret(values.data(), values.size() * sizeof(int64_t));
-  const Compact scheme = {job, backend, *base};
   ScalarMatrix s(values.size() / 2, 1);
   std::vector<Affine> points(values.size());
-  scheme.mask(r, s, values.data(), points.data());
+  mask(s, values.data(), points.data());
   declassify(points);
-  butterfly(backend, points, 1);
-  const LogTable logs(job, backend, *base, 6);
+  butterfly(backend, points);
   std::vector<int64_t> results(values.size());
-  scheme.unmask(logs, d, s, kLinear, points.data(), 200, results.data());
+  unmask(s, points.data(), results.data());
   leak_if_planted("compact result", results[0]);
   declassify(results);
   if (results != std::vector<int64_t>{0, 0, -20, 200, 14, 0}) return false;
-  points[1] = {};
+  points[0] = {};
   try {
-    scheme.unmask(logs, d, s, kLinear, points.data(), 200, results.data());
+    unmask(s, points.data(), results.data());
   } catch (const NoLogarithm&) {
     return true;
   }
   return false;
+}
+
+bool both_compact_forms(const Party& party) {
+  const Job& job = party.scheme().job;
+  const Backend& backend = party.scheme().backend;
+  const auto base = secret_base(backend, drawn());
+  const Scalar r[] = {drawn(), drawn()};
+  plant_on_each_alone(party, *base, r[0]);
+  const Compact scheme = {job, backend, *base};
+  const LogTable logs(job, backend, *base, 6);
+
+  // With equal points, the image's second is infinite, as a row of zeros would make it.
+  const PublicPoints layer(job, backend, {kGenerator, kGenerator}, true);
+  ScalarMatrix d(2, 1);
+  set_up(scheme, logs, layer, Limbs(9), r, d);
+  leak_if_planted("set-up's result", d.entries[0][0]);
+  const bool before = compact_round_trip(
+      backend,
+      [&](ScalarMatrix& s, const int64_t* values, Affine* points) {
+        scheme.mask(layer.g, 2, s, values, 110, points);
+      },
+      [&](const ScalarMatrix& s, const Affine* reply, int64_t* values) {
+        scheme.unmask(logs, layer.image, s, kLinear, reply, 200, values);
+      });
+  const bool after = compact_round_trip(
+      backend,
+      [&](ScalarMatrix& s, const int64_t* values, Affine* points) {
+        scheme.mask(r, s, values, points);
+      },
+      [&](const ScalarMatrix& s, const Affine* reply, int64_t* values) {
+        scheme.unmask(logs, d, s, kLinear, reply, 200, values);
+      });
+  return before && after;
 }
 
 bool exercise(const Backend& backend) {
@@ -150,7 +173,7 @@ bool exercise(const Backend& backend) {
   const Party party(backend, 1, secret, 6);
   // Lanes run over giant steps where values are few, and over values where they are many.
   const bool right =
-      round_trip(party, 3, 1 << 12) && round_trip(party, 21, 200) && compact_round_trip(party);
+      round_trip(party, 3, 1 << 12) && round_trip(party, 21, 200) && both_compact_forms(party);
   if (planting) std::printf("all %d planted ones were caught\n", caught);
   return right;
 }

@@ -5,33 +5,46 @@
 #include <array>
 #include <vector>
 
-#include "elgamal/commitment.hpp"
-#include "elgamal/setup.hpp"
-#include "party.hpp"
+#include "base/secret.hpp"
+#include "elgamal/compact.hpp"
 
 namespace pcmm {
 
 inline constexpr std::array<int64_t, 1> kOnlyPosition = {0};
-inline constexpr Sources kLinear = {1, kOnlyPosition.data()};
+inline constexpr Sources kLinear = {1, 1, kOnlyPosition.data()};
 
-// Replaces each two runs of `run` points by their sum and their difference.
-inline void butterfly(const Backend& backend, std::span<Affine> points, size_t run) {
+// Replaces each two points by their sum and their difference.
+inline void butterfly(const Backend& backend, std::span<Affine> points) {
   std::vector<Affine> addends(points.size());
   for (size_t i = 0; i < points.size(); ++i) {
-    addends[i ^ run] = points[i];
-    if ((i & run) != 0) points[i] = negated(points[i]);
+    addends[i ^ 1] = points[i];
+    if (i % 2 != 0) points[i] = negated(points[i]);
   }
   backend.add(points, addends.data());
 }
 
-inline void set_up(const Party& party, const SetUp& exchange, std::span<const Scalar> r,
-                   ScalarMatrix& d) {
-  std::vector<Ciphertext> cipher(2 * exchange.limbs());
-  exchange.request(party.scheme(), r, cipher);
-  mark_public(cipher.data(), cipher.size() * sizeof(Ciphertext));
-  butterfly(party.scheme().backend, points_of(cipher), 2);
-  const uint64_t bound = uint64_t{1} << exchange.limb_bits;
-  exchange.learn(party.scheme(), party.logs(), cipher.data(), bound, d.entries.all());
+// The layer's public points, and their image.
+struct PublicPoints {
+  PublicPoints(const Job& job, const Backend& backend, std::array<Affine, 2> points, bool tables)
+      : g(job, backend, points, tables), image(job, backend, image_of(backend, points), tables) {}
+
+  static std::array<Affine, 2> image_of(const Backend& backend, std::array<Affine, 2> points) {
+    butterfly(backend, points);
+    return points;
+  }
+
+  FixedPoints g;
+  FixedPoints image;
+};
+
+inline void set_up(const Compact& scheme, const LogTable& logs, const PublicPoints& layer,
+                   Limbs limbs, std::span<const Scalar> r, ScalarMatrix& d) {
+  ScalarMatrix s(limbs.count(), 1);
+  std::vector<Affine> points(2 * limbs.count());
+  scheme.mask_limbs(layer.g, limbs, r, s, points.data());
+  mark_public(points.data(), points.size() * sizeof(Affine));
+  butterfly(scheme.backend, points);
+  scheme.learn(logs, layer.image, limbs, s, points.data(), 2 * limbs.bound(), d.entries.all());
 }
 
 }  // namespace pcmm

@@ -18,7 +18,10 @@ TEST_CASE("set-up finds the weights times r, with the largest limbs and with non
   fill_products(r, expected);
   on_every_backend([&](const Backend& backend) {
     ScalarMatrix d(2, 1);
-    set_up(Party(backend, 1, {1}, 10), SetUp(12), r, d);
+    const Job job = job_of(1);
+    const auto base = secret_base(backend, {3});
+    const PublicPoints layer(job, backend, {known(2), known(7)}, false);
+    set_up({job, backend, *base}, LogTable(job, backend, *base, 10), layer, Limbs(12), r, d);
     CHECK(std::ranges::equal(d.entries.all(), expected.entries.all()));
   });
 }
@@ -44,7 +47,7 @@ TEST_CASE("a compact point is (x + r s) alpha G, and two threads take the masks 
                                             mod_q::multiply(r[1], {*s.row(kSamples - 1)})));
     CHECK(points.back() == last);
 
-    butterfly(backend, points, 1);
+    butterfly(backend, points);
     const LogTable logs(job, backend, *base, 8);
     std::vector<int64_t> results(values.size());
     scheme.unmask(logs, d, s, kLinear, points.data(), 1000, results.data());
@@ -58,25 +61,58 @@ TEST_CASE("a compact point is (x + r s) alpha G, and two threads take the masks 
   });
 }
 
-TEST_CASE("two threads check commitments among which points are equal, opposite and infinite") {
-  constexpr int64_t kChannels = 64;
-  std::vector<Scalar> r(kChannels);
-  fill_random_scalars(r);
-  r[1] = r[0];
-  ScalarMatrix d(1, 1);
-  d.entries[0] = {};
-  std::vector<Affine> commitments;
-  for (int64_t c = 0; c < kChannels; ++c) {
-    const int64_t weight = c / 2 % 3 - 1;
-    commitments.push_back(known(5 * weight));
-    if (weight != 0)
-      d.entries[0] = mod_q::add(d.entries[0], weight > 0 ? r[c] : mod_q::negate(r[c]));
-  }
+TEST_CASE("before set-up a point is x H + s g, and the image takes the masks off a product") {
+  auto draw = seeded();
   on_every_backend([&](const Backend& backend) {
-    for (const int64_t base : {5, -5}) {
-      const Affine bases[] = {known(base)};
-      CHECK(matches(job_of(2), backend, r, d, bases, commitments.data()) ==
-            (base == 5 ? ~uint64_t{0} : 0));
+    const Job job = job_of(1);
+    const auto base = secret_base(backend, {3});
+    const Compact scheme = {job, backend, *base};
+    const LogTable logs(job, backend, *base, 8);
+    for (const auto& [samples, tables] : {std::pair(1, false), {3, false}, {3, true}}) {
+      const PublicPoints layer(job, backend, {known(2), known(7)}, tables);
+      std::vector<int64_t> values(2 * samples);
+      for (int64_t& value : values) value = random_within(draw, kKnown / 3);
+      ScalarMatrix s(samples, 1);
+      std::vector<Affine> points(values.size());
+      scheme.mask(layer.g, 2, s, values.data(), kKnown, points.data());
+      Affine last = known(7);
+      const Affine message = known(3 * values.back());
+      backend.multiply({&last, 1}, *s.row(samples - 1));
+      backend.add({&last, 1}, &message);
+      CHECK(points.back() == last);
+
+      butterfly(backend, points);
+      std::vector<int64_t> results(values.size());
+      scheme.unmask(logs, layer.image, s, kLinear, points.data(), 100, results.data());
+      for (size_t i = 0; i < values.size(); i += 2) {
+        CHECK(results[i] == values[i] + values[i + 1]);
+        CHECK(results[i + 1] == values[i] - values[i + 1]);
+      }
+      backend.add({&points[1], 1}, &kGenerator);
+      CHECK_THROWS_AS(
+          scheme.unmask(logs, layer.image, s, kLinear, points.data(), 100, results.data()),
+          NoLogarithm);
+    }
+  });
+}
+
+TEST_CASE("two threads multiply fixed points, infinite ones too, with tables kept or not") {
+  auto draw = seeded();
+  std::vector<Affine> points(139);
+  for (Affine& point : points) point = known(random_within(draw, 5));
+  const Scalar scalars[] = {random_words(draw), beside_order(-1), {}};
+  constexpr size_t kUsed = 133;
+  on_every_backend([&](const Backend& backend) {
+    std::vector<Affine> expected;
+    for (const Scalar& scalar : scalars) {
+      expected.insert(expected.end(), points.begin(), points.begin() + kUsed);
+      backend.multiply(std::span(expected).last(kUsed), scalar);
+    }
+    for (const bool tables : {false, true}) {
+      std::vector<Affine> products(expected.size());
+      FixedPoints(job_of(2), backend, points, tables)
+          .multiply(job_of(2), scalars, kUsed, products.data());
+      CHECK(products == expected);
     }
   });
 }

@@ -64,6 +64,21 @@ TEST_CASE("both kinds of multiplication agree, across backends, wherever a last 
   });
 }
 
+TEST_CASE("a comb agrees with a table of one point, also next to zero and to the order") {
+  auto draw = seeded();
+  std::vector<Scalar> scalars = {{~0ULL, ~0ULL, ~0ULL, ~0ULL}, random_words(draw)};
+  for (int64_t k = -kKnown; k <= kKnown; ++k) scalars.push_back(beside_order(k));
+  std::vector<Affine> expected(scalars.size());
+  portable_backend().base_table(known(3))->multiply(scalars, kFullScalar, expected.data());
+  on_every_backend([&](const Backend& backend) {
+    const auto comb = backend.comb_table(1);
+    comb->write(0, std::array{known(3)});
+    std::vector<Affine> products(scalars.size());
+    comb->multiply(scalars, 0, 1, products.data(), 1);
+    CHECK(products == expected);
+  });
+}
+
 // Checks a table of the generator against additions alone.
 void check_small_products(const BaseTable& table) {
   const Backend& backend = *available_backends().front();
