@@ -9,6 +9,7 @@ import numpy as np
 from .._display.progress import Progress
 from .._elgamal.compact import CompactTensor
 from .._io.atomic import StrPath
+from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry
 from .._plan.kernel import Kernel
 from .._tensor.products import apply_kernel
@@ -20,6 +21,7 @@ _KEPT_BLOCKS = 64
 _Request = TypeVar("_Request", EncryptedTensor, CompactTensor)
 
 
+@pickled
 class Evaluator:
     """A bundle's server half, as a function from a layer's name and a ciphertext to a ciphertext.
 

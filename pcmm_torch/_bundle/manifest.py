@@ -15,6 +15,7 @@ from .._display.terminal import inert
 from .._errors import FormatError, UnsupportedError
 from .._io.limits import check_limit, power_of_two
 from .._io.record import REMEDY, Record
+from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, Shape, geometry_from_json
 from .._scheme.scheme import SCHEMES
 
@@ -31,6 +32,7 @@ COMPILING_COLUMNS = 5
 _SHA256 = re.compile("[0-9a-f]{64}")
 
 
+@pickled
 class Half(NamedTuple):
     """The file of the server half or of the client half."""
 
@@ -52,6 +54,7 @@ class Half(NamedTuple):
             )
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class LayerFacts:
     """What both parties know of an encrypted layer.
@@ -137,6 +140,7 @@ class LayerFacts:
         )
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     """`plain` gives the kind of each part that keeps its weights at the client, and `exposed` the

@@ -19,6 +19,7 @@ from .._elgamal.points import check_search, current_backend, generator_steps, jo
 from .._errors import DecryptionError, FormatError, RangeError
 from .._io.limits import check_shape
 from .._io.plain import Integers
+from .._pickles import pickled
 from .._plan.geometry import Shape
 from .._plan.patches import patch_places
 from .._tensor.scales import UNIT
@@ -53,6 +54,7 @@ def _check_limits(reply: Shape, bound: int) -> None:
     check_search(math.prod(reply), bound)
 
 
+@pickled
 class Compact:
     """One model's secrets for compact ciphertexts. Threads may share it, and a copy has none.
 

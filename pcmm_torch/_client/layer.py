@@ -17,6 +17,7 @@ from .._elgamal.commitment import commit
 from .._errors import RangeError
 from .._io.limits import check_shape
 from .._io.plain import Floats, Integers
+from .._pickles import pickled
 from .._plan.geometry import Array
 from .._plan.limbs import WHOLE, Limbs, join_products
 from .._plan.quantize import group_count
@@ -39,6 +40,7 @@ def _power(values: Floats) -> float:
     return float(np.einsum("i,i", flat, flat))
 
 
+@pickled
 @dataclass(frozen=True, eq=False)
 class ClientLayer(Layer):
     """A layer whose integer weights are behind `link`.

@@ -11,6 +11,7 @@ from .._elgamal.keys import SecretKey
 from .._errors import DecryptionError, KeyMismatchError, UnsupportedError
 from .._io.limits import check_bound, power_of_two
 from .._io.plain import INT64_MAX, Integers
+from .._pickles import find, name_of, pickled
 from .._plan.geometry import Array, Shape
 from .._plan.kernel import Kernel
 from .._tensor.keys import BasePublicKey, BaseSecretKey
@@ -37,6 +38,7 @@ def is_required(compact: Compactness, verify: bool) -> bool:
     return verify or compact is True
 
 
+@pickled
 class InProcess:
     """The transport of a model whose weights are at hand."""
 
@@ -47,6 +49,7 @@ class InProcess:
         return request._through(self._kernels[name].for_request(request._shape), current_pass.get())
 
 
+@pickled
 class Link:
     """What the layers of one model share: the key, the transport, and any weights at hand.
 
@@ -176,8 +179,8 @@ class Link:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets the kind of key and not the key: results are the same under any."""
-        return vars(self) | {"key": type(self.key), "_scheme": None}
+        return vars(self) | {"key": name_of(type(self.key)), "_scheme": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, key=state["key"].generate())
+        vars(self).update(state, key=find(state["key"]).generate())
         self._scheme = self.key.public_key._scheme

@@ -10,6 +10,7 @@ from typing import Any
 from .._display import progress
 from .._display.terminal import inert
 from .._errors import PrivacyWarning
+from .._pickles import pickled
 from .._plan.geometry import Shape
 from .product import rehearsal
 
@@ -18,6 +19,7 @@ _DEEPEST = 6
 _REMEMBERED = 64
 
 
+@pickled
 class Paths:
     """Notices when one model's requests depend on the values of its input, which the server sees.
 

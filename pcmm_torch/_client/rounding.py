@@ -10,6 +10,7 @@ from .._bundle.selection import Unset
 from .._display.terminal import inert
 from .._errors import RangeError
 from .._io.plain import Floats, peak
+from .._pickles import pickled
 from .._plan.geometry import Array, Geometry, LinearGeometry
 from .._plan.kernel import Kernel
 from .._plan.limbs import WHOLE
@@ -33,6 +34,7 @@ _LINEAR_BITS = 16, 16
 _CONVOLUTION_BITS = 12, 14
 
 
+@pickled
 class Rounding(NamedTuple):
     """How a layer is rounded. `balance` has each input feature's factor."""
 

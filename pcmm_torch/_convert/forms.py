@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._client.layer import ClientLayer
 from .._io.record import Record
+from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, Shape, geometry_from_json
 from .._scheme.scheme import Indices
 
@@ -23,6 +24,7 @@ class Spot(NamedTuple):
     column: Indices
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class Form:
     """The tensor is reshaped to `shape`, permuted by `order`, and cut into layers of `geometry`."""
@@ -34,6 +36,14 @@ class Form:
     @classmethod
     def in_order(cls, shape: Shape, geometry: Geometry) -> Self:
         return cls(shape, tuple(range(len(shape))), geometry)
+
+    @classmethod
+    def usual(cls, geometry: Geometry, count: int, flipped: bool) -> Self:
+        """That of `count` layers' weights one below another, or of their transpose if `flipped`."""
+        outputs, *inputs = geometry.weight_shape
+        if flipped:
+            return cls((*inputs, outputs * count), (1, 0), geometry)
+        return cls.in_order((outputs * count, *inputs), geometry)
 
     @property
     def count(self) -> int:
@@ -83,14 +93,7 @@ class Form:
         return form
 
 
-def usual_form(geometry: Geometry, count: int, flipped: bool) -> Form:
-    """That of `count` layers' weights one below another, or of their transpose if `flipped`."""
-    outputs, *inputs = geometry.weight_shape
-    if flipped:
-        return Form((*inputs, outputs * count), (1, 0), geometry)
-    return Form.in_order((outputs * count, *inputs), geometry)
-
-
+@pickled
 @dataclasses.dataclass(frozen=True, eq=False)
 class Source:
     """One tensor of a model, as the layers of each form in which the model multiplies by it."""

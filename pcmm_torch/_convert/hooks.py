@@ -11,6 +11,7 @@ from torch._compile import _disable_dynamo
 from .._client.passes import Paths, begin_pass, end_pass
 from .._display.terminal import inert
 from .._errors import UnsupportedError
+from .._pickles import pickled
 
 SEALED = "_pcmm_sealed"
 """The attribute in which a module keeps the layer name of each weight that was sealed."""
@@ -31,6 +32,7 @@ def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
+@pickled
 def check_still_sealed(module: nn.Module, inputs: object) -> None:
     """Stop a layer whose weight was swapped for a plain one, as `tie_weights` would do."""
     for part in (module, *module.children()):  # attention never calls its `out_proj`
@@ -43,18 +45,17 @@ def check_still_sealed(module: nn.Module, inputs: object) -> None:
                 )
 
 
+@pickled
 class BeginPass:
-    _paths: Paths | None = None  # in a pickle of the first release
-
     def __init__(self, layers: int) -> None:
         self._layers, self._paths = layers, Paths()
 
     @eager
     def __call__(self, module: nn.Module, *inputs: object) -> None:
-        self._paths = self._paths or Paths()
         begin_pass(self._layers, self._paths, inputs)
 
 
+@pickled
 @eager
 def after_pass(module: nn.Module, inputs: object, result: object) -> None:
     end_pass(completed=result is not None)

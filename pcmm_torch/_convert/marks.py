@@ -13,13 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._client.rounding import Rounding
+from .._pickles import pickled
 from .._plan.geometry import Geometry, LinearGeometry
 from .._plan.quantize import at_each_weight, group_count, largest_integer
-from .forms import usual_form
+from .forms import Form
 from .replica import replicate
 from .twins import PRIORS, Prior
 
 
+@pickled
 class Mark(NamedTuple):
     """A tensor holds layers of `geometry` one below another, or their transpose if `flipped`."""
 
@@ -48,6 +50,7 @@ class _Marked(Tensor):
         return result
 
 
+@pickled
 class TrainedWeight(_Marked, nn.Parameter):
     """A parameter that is rounded in every product."""
 
@@ -184,6 +187,6 @@ def unmarked(model: nn.Module) -> nn.Module:
     replica = replicate(model, plain)
     for name, weight in marked.items():
         (path, _, attribute), (geometry, roundings, flipped) = name.rpartition("."), weight.mark
-        prior = Prior(trained=(usual_form(geometry, len(roundings), flipped), roundings))
+        prior = Prior(trained=(Form.usual(geometry, len(roundings), flipped), roundings))
         vars(replica.get_submodule(path)).setdefault(PRIORS, {})[attribute] = prior
     return replica

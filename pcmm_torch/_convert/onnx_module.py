@@ -12,9 +12,11 @@ from .._bundle.writing import Cut
 from .._client.link import Link
 from .._errors import UnsupportedError
 from .._onnx.run.graph import Graph
+from .._pickles import pickled
 from .hooks import eager
 
 
+@pickled
 class OnnxModule(nn.Module):
     """Takes the graph's inputs in order or by name, and returns a tensor or a tuple of several.
 

@@ -18,9 +18,10 @@ from torch import Tensor
 from .._client.layer import ClientLayer
 from .._display.terminal import inert
 from .._errors import UnsupportedError
+from .._pickles import pickled
 from .._plan.geometry import Geometry, Shape
 from .calls import call
-from .forms import Source, usual_form
+from .forms import Source
 from .hooks import eager
 
 Handler = Callable[..., Any]
@@ -67,6 +68,7 @@ class Surveyor(Protocol):
 surveyor: ContextVar[Surveyor | None] = ContextVar("pcmm_surveyor", default=None)
 
 
+@pickled
 class SealedWeight(Tensor):
     """The whole of one source, or values picked from several.
 
@@ -164,10 +166,16 @@ class SealedWeight(Tensor):
         return format(repr(self), format_spec)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _rebuild, (self._arguments(), vars(self))
+        return self._rebuilt, (self._arguments(), vars(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SealedWeight":
-        return _rebuild(self._arguments(), copy.deepcopy(vars(self), memo))
+        return self._rebuilt(self._arguments(), copy.deepcopy(vars(self), memo))
+
+    @classmethod
+    def _rebuilt(cls, arguments: dict[str, Any], attributes: dict[str, Any]) -> "SealedWeight":
+        weight = cls(**arguments)
+        vars(weight).update(attributes)
+        return weight
 
 
 def terms_of(shape: Shape) -> tuple[Tensor, ...]:
@@ -221,14 +229,3 @@ def leaves(value: object) -> Iterator[Any]:
 
 def sealed_in(value: object) -> Iterator[SealedWeight]:
     return (leaf for leaf in leaves(value) if isinstance(leaf, SealedWeight))
-
-
-def _rebuild(arguments: dict[str, Any], attributes: dict[str, Any]) -> SealedWeight:
-    if "layers" in arguments:  # the first release kept layers, one below another
-        layers, flipped = arguments.pop("layers"), arguments.pop("flipped")
-        attributes = {k: v for k, v in attributes.items() if k not in ("layers", "flipped")}
-        form = usual_form(layers[0].geometry, len(layers), flipped)
-        arguments["sources"] = (Source(layers[0].name, form.shape, {form: layers}),)
-    weight = SealedWeight(**arguments)
-    vars(weight).update(attributes)
-    return weight

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from .._display.terminal import inert
 from .._errors import UnsupportedError
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry
-from .forms import Form, usual_form
+from .forms import Form
 
 _ROOT_NAME = "model"
 _CONVOLUTIONS = (
@@ -98,7 +98,7 @@ class Site:
 
     def forms(self, model: nn.Module) -> list[Form]:
         """In the order of `layers`."""
-        usual = [usual_form(self.geometry(model), self.usual, self.flipped)] if self.usual else []
+        usual = [Form.usual(self.geometry(model), self.usual, self.flipped)] if self.usual else []
         return [*usual, *self.others]
 
     def check_no_copy(self, model: nn.Module) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._client.layer import ClientLayer
 from .._client.rounding import rounded_weight
 from .._display.terminal import inert
+from .._pickles import pickled
 from . import attention, convolutions, products, recurrent, views  # noqa: F401 (the handlers)
 from .forms import Source
 from .hooks import SEALED, check_still_sealed, show_progress
@@ -181,6 +182,7 @@ def _values(weight: SealedWeight) -> Tensor | None:
     return form.joined(torch.stack(blocks)).reshape(weight.shape).contiguous()
 
 
+@pickled
 def _save_rounded_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     for key, weight in _own_sealed(module, prefix):
         state[key] = _values(weight)
@@ -188,6 +190,7 @@ def _save_rounded_weights(module: nn.Module, state: dict[str, Any], prefix: str,
             del state[key]
 
 
+@pickled
 def _refuse_other_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Let a model load its own state again, but not seem to load weights that it will ignore."""
     for key, weight in _own_sealed(module, prefix):

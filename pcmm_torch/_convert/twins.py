@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._client.rounding import Rounding
 from .._io.plain import Floats
+from .._pickles import pickled
 from .._plan.geometry import Array
 from .._tensor.keys import BaseSecretKey
 from ..nn._conv import torch_arguments
@@ -143,14 +144,17 @@ def _unpack(layer: Any) -> None:
         layer.register_forward_hook(_rectified_output, prepend=True)
 
 
+@pickled
 def _dequantized_input(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].dequantize()
 
 
+@pickled
 def _rectified_output(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
     return output.relu()
 
 
+@pickled
 def _quantized_output(module: Any, inputs: object, output: Tensor) -> Tensor:
     scale, zero = float(module.output_scale), int(module.output_zero_point)
     return torch.quantize_per_tensor(output.detach(), scale, zero, torch.quint8)

@@ -14,6 +14,7 @@ from .._io.container import Container
 from .._io.limits import check_shape
 from .._io.message import Content, Message
 from .._io.plain import Integers
+from .._pickles import pickled
 from .._plan.geometry import Shape
 from .._plan.kernel import Kernel
 from .._scheme.scheme import EC_ELGAMAL, Cipher, Indices, Summable
@@ -39,6 +40,7 @@ class _Points(Summable):
 POINTS = _Points()
 
 
+@pickled
 class CompactTensor(Message):
     """What a layer that has been set up sends to its evaluator, and gets back.
 

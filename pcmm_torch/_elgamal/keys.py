@@ -11,6 +11,7 @@ from .._errors import FormatError
 from .._io.atomic import Buffer
 from .._io.plain import Integers
 from .._io.text import encoding_of
+from .._pickles import pickled
 from .._scheme.scheme import Cipher
 from .._scheme.secret import Hidden, password_error
 from .._tensor.keys import BasePublicKey, BaseSecretKey
@@ -34,6 +35,7 @@ def _require_p256(key: object, origin: str) -> None:
         )
 
 
+@pickled
 class PublicKey(BasePublicKey):
     """An EC-ElGamal public key on P-256. Its file is SubjectPublicKeyInfo in PEM."""
 

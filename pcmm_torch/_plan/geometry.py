@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .._errors import FormatError
 from .._io.plain import check_integer
+from .._pickles import pickled
 from .._scheme.scheme import Indices
 
 Shape = tuple[int, ...]
@@ -86,6 +87,7 @@ class Geometry(abc.ABC):
         return rows.reshape(self.weight_shape)
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class LinearGeometry(Geometry):
     in_features: int
@@ -125,6 +127,7 @@ class LinearGeometry(Geometry):
         return {"kind": "linear", **dataclasses.asdict(self)}
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class ConvGeometry(Geometry):
     """A convolution over 1 to 3 spatial axes, with a (before, after) pair of padding for each.

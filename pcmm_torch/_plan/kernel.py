@@ -13,6 +13,7 @@ from .._display.progress import Progress
 from .._io.limits import check_bound
 from .._io.plain import INT64_MAX, Integers
 from .._native import Program
+from .._pickles import pickled
 from .._scheme.scheme import Cipher, Summable
 from .clear import EXACT_IN_FLOAT64, exact_product
 from .geometry import ConvGeometry, Geometry, Shape
@@ -65,6 +66,7 @@ def _weights_of(geometry: Geometry, matrix: Matrix) -> NDArray[Any]:
     )
 
 
+@pickled
 class Kernel:
     """Immutable. Its one plan is compiled when a ciphertext first needs it."""
 

@@ -7,12 +7,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from .._io.plain import Floats, Integers
+from .._pickles import pickled
 from .geometry import Array, ConvGeometry, Geometry, LinearGeometry
 from .matrix import row_blocks
 
 _LOW_BITS = 40  # a sum is held as two integers, each of which a float64 holds exactly
 
 
+@pickled
 class Limbs(NamedTuple):
     """`count` digits in base 2**`bits`, lowest first, each within ±2**(`bits` - 1)."""
 

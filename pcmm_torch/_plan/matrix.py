@@ -15,6 +15,7 @@ from .._io.extras import is_tensor, loaded_torch
 from .._io.limits import check_limit
 from .._io.plain import DtypeError, describe_integer, peak, to_numpy
 from .._native import Program
+from .._pickles import pickled
 from .._scheme.scheme import Indices
 
 METHODS = ("auto", "bitplane", "cussen", "schoolbook")
@@ -210,6 +211,7 @@ def _stored_weights(container: Container, name: str, shape: tuple[None, ...]) ->
     return _narrowest(weights)
 
 
+@pickled
 class DenseMatrix(Matrix):
     def __init__(self, weights: NDArray[Any], method: str) -> None:
         super().__init__(weights.shape, method)
@@ -235,6 +237,7 @@ class DenseMatrix(Matrix):
         return np.concatenate([self.weights[rows] @ column for rows in row_blocks(*self.shape)])
 
 
+@pickled
 class SparseMatrix(Matrix):
     """Compressed sparse columns, with rows rising within each column."""
 

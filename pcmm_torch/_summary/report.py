@@ -8,11 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from .._display.terminal import format_bytes, format_count, format_seconds, format_table, inert
+from .._pickles import pickled
 
 _NAME_WIDTH = 48
 _NAMES_SHOWN = 4
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class LayerReport:
     """One encrypted layer. What depends on an input is None if the report was made without one.
@@ -46,6 +48,7 @@ class LayerReport:
         return self.weight_shape[1] if len(self.weight_shape) == 2 else 1
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class CompactCost:
     """A forward pass once all its layers are set up, and that set-up. The seconds are estimates."""
@@ -58,6 +61,7 @@ class CompactCost:
     calls_to_repay: int | None
 
 
+@pickled
 @dataclasses.dataclass(frozen=True)
 class Totals:
     """One forward pass on ordinary ciphertexts. The seconds are estimates for this machine."""
@@ -119,6 +123,7 @@ class Holdings(NamedTuple):
         return cls(dict(exposed), parts, count / max(count + sum(kept.values()), 1))
 
 
+@pickled
 class Report:
     """What is encrypted in a model and at what cost. Print it for a table.
 
@@ -135,7 +140,6 @@ class Report:
         held_share: Their share of all the weights. Each of these four is None if it is unknown.
     """
 
-    # Defaults for a report that was pickled without them.
     error: float | None = None
     equal_labels: float | None = None
     held: dict[str, int] | None = None

@@ -10,12 +10,14 @@ from .._io.atomic import StrPath
 from .._io.container import pack, read_container, unpack, write_container
 from .._io.extras import torch_for
 from .._native import Program
+from .._pickles import pickled
 from .._plan.matrix import DenseMatrix, Matrix
 from .._plan.stored import FORMAT, VERSION, restore_plan, store_plan
 from .products import matrix_times
 from .tensor import EncryptedTensor, require_encrypted
 
 
+@pickled
 class Plan:
     """An integer matrix, ready to multiply encrypted tensors under any key. It is immutable.
 
@@ -94,14 +96,14 @@ class Plan:
         return Plan(restore_plan(read_container(path, FORMAT, VERSION)))
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Plan"], tuple[bytes]]:
-        return _from_bytes, (pack(FORMAT, VERSION, *store_plan(self._matrix)),)
+        return self._from_bytes, (pack(FORMAT, VERSION, *store_plan(self._matrix)),)
+
+    @classmethod
+    def _from_bytes(cls, data: bytes) -> Self:
+        return cls(restore_plan(unpack(data, FORMAT, VERSION)))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __repr__(self) -> str:
         return f"Plan(shape={self.shape}, method={self.method!r}, additions={self.additions})"
-
-
-def _from_bytes(data: bytes) -> Plan:
-    return Plan(restore_plan(unpack(data, FORMAT, VERSION)))

@@ -14,6 +14,7 @@ from .._io.container import pack, read_container, unpack, write_container
 from .._io.extras import loaded_torch, torch_for
 from .._io.limits import check_bound, check_shape, power_of_two
 from .._io.plain import Dtype, Floats, describe_integer, torch_memory, widest
+from .._pickles import pickled
 from .._plan.kernel import Kernel
 from .._scheme.public import Public
 from .._scheme.scheme import Cipher, Indices, Scheme
@@ -69,6 +70,7 @@ class _Size(tuple[int, ...]):
         return math.prod(self)
 
 
+@pickled
 class EncryptedTensor:
     """Encrypted integers, with a public shape, scale, bound and key. It is immutable.
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 from torch import nn
 
 from .._io.plain import check_integer
+from .._pickles import pickled
 from .._plan.geometry import ConvGeometry
 from .._tensor.tensor import EncryptedTensor, require_encrypted
 from ._layer import EncryptedLayer, require_standard
@@ -30,6 +31,7 @@ def torch_arguments(conv: Any) -> dict[str, Any]:
     }
 
 
+@pickled
 class EncryptedConv(EncryptedLayer):
     """Any of torch's convolutions from one `EncryptedTensor` to another. It needs no key.
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from .._io.plain import to_numpy
+from .._pickles import pickled
 from .._plan.geometry import LinearGeometry
 from .._tensor.tensor import EncryptedTensor
 from ._layer import EncryptedLayer, require_standard
@@ -18,6 +19,7 @@ def _float_tensor(value: object, what: str) -> torch.Tensor:
     return torch.tensor(array.astype("float32" if array.dtype == "float32" else "float64"))
 
 
+@pickled
 class EncryptedLinear(EncryptedLayer):
     """`nn.Linear` from one `EncryptedTensor` to another, with fixed-point weights. It needs no key.
 

@@ -13,6 +13,7 @@ from tenseal import sealapi
 from .._io.atomic import Buffer
 from .._io.container import Container, pack, unpack
 from .._io.message import Content, Message, read_fingerprint
+from .._pickles import pickled
 from .._scheme.secret import Secret, restore_secret, store_secret
 from ._seal import SCHEMES, Scheme, SealMachine, galois_element, scheme_named, serialize
 from ._slots import SLOTS
@@ -32,6 +33,7 @@ def read_scheme(container: Container) -> Scheme:
     return scheme_named(container.choice("scheme", SCHEMES))
 
 
+@pickled
 class PublicKey(Message):
     """Encrypts operands. It cannot decrypt."""
 
@@ -129,6 +131,7 @@ class SecretKey(Secret):
 _KEY_KINDS = {"relin_keys": "RelinKeys", "galois_keys": "GaloisKeys"}
 
 
+@pickled
 class EvaluationKey(Message):
     """Lets a server multiply and rotate for certain jobs. From `SecretKey.evaluation_key`."""
 

@@ -10,12 +10,14 @@ import torch
 from .._errors import FormatError, RangeError
 from .._io.container import Container
 from .._io.message import Content, Message
+from .._pickles import pickled
 from ._keys import EvaluationKey, PublicKey, SecretKey
 from ._matmul import Matmul
 from ._matrix import EncryptedMatrix
 from ._numbers import as_array, parse_max_abs
 
 
+@pickled
 class LinearJob(Matmul):
     """The public half of an `EncryptedLinear`: all that a client needs, and none of the weights.
 
@@ -102,6 +104,7 @@ class LinearJob(Matmul):
         return rows[:samples].reshape(product.shape)
 
 
+@pickled
 class EncryptedLinear(Message, torch.nn.Module):
     """`nn.Linear` for a server that sees neither the weights nor the input. See `from_float`.
 

@@ -13,6 +13,7 @@ from .._errors import KeyMismatchError, RangeError
 from .._io.container import Container
 from .._io.limits import LimitError, check_shape
 from .._io.message import Content
+from .._pickles import pickled
 from ._bicyclic import Shape, Sizes, face
 from ._checks import read_sizes
 from ._job import Job, read_max_abs
@@ -38,6 +39,7 @@ def _parse_sizes(sizes: Iterable[Any], name: str) -> Sizes:
     return n, m, p
 
 
+@pickled
 class Matmul(Job):
     """The product of an encrypted (n, m) matrix and an encrypted (m, p) matrix.
 

@@ -13,6 +13,7 @@ from .._errors import DecryptionError, KeyMismatchError, RangeError, Unsupported
 from .._io.container import Container
 from .._io.limits import check_shape
 from .._io.message import Content, Message, read_fingerprint
+from .._pickles import pickled
 from ._bicyclic import Shape, bicyclic
 from ._checks import check_ciphertexts, read_digest, read_sizes, require
 from ._keys import EvaluationKey, SecretKey, read_scheme
@@ -37,6 +38,7 @@ def open_layout(encoding: Encoding, shape: Shape, padded: Shape) -> Iterator[Ind
     return (bicyclic(run, padded, shape) for run in segments(math.prod(padded), SLOTS))
 
 
+@pickled
 @dataclass(frozen=True, eq=False, repr=False)
 class EncryptedMatrix(Message):
     """An operand or a product of a job. It is immutable.

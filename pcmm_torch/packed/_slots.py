@@ -8,6 +8,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from .._pickles import pickled
+
 SLOTS = 4096
 """The slots that one rotation cycles through: all of CKKS's, and one of BFV's two rows."""
 
@@ -64,6 +66,7 @@ class Circuit(Protocol):
     ) -> list[Packed]: ...
 
 
+@pickled
 @dataclass(frozen=True)
 class Cost:
     """What one product takes. `ciphertexts` counts the left operand, the right and the product."""

@@ -16,6 +16,7 @@ from .._io.container import Container
 from .._io.limits import check_shape
 from .._io.matrix_market import read_matrix_market
 from .._io.message import Content
+from .._pickles import pickled
 from ._checks import check_ciphertexts, read_digest, read_sizes
 from ._cssc import Aggregation, Chunk, Cssc
 from ._job import Job, read_max_abs
@@ -53,6 +54,7 @@ def _as_csr(matrix: Any) -> Any:
     return csr
 
 
+@pickled
 class SparseMatvec(Job):
     """The product of an encrypted sparse matrix and an encrypted vector. See `from_matrix`.
 

@@ -14,6 +14,7 @@ from .._io.atomic import Buffer
 from .._io.container import Container, pack, unpack
 from .._io.extras import require
 from .._io.plain import INT64_MAX, Integers, check_integer, describe_integer
+from .._pickles import pickled
 from .._scheme.scheme import Cipher
 from .._scheme.secret import restore_secret, store_secret
 from .._tensor.keys import BasePublicKey, BaseSecretKey
@@ -29,6 +30,7 @@ _MAX_BITS = 8192
 _SIEVED = 2**18
 
 
+@pickled
 class PublicKey(BasePublicKey):
     """A Paillier public key: the modulus `n`, with the generator n + 1."""
 

@@ -13,6 +13,7 @@ from .._io.container import Container
 from .._io.limits import check_shape
 from .._io.message import Content, Message
 from .._io.plain import INT64_MAX, check_integer
+from .._pickles import pickled
 from .._plan.runner import run_program
 from .._tensor.plan import Plan
 from . import _addition, _comparison, _products
@@ -26,6 +27,7 @@ from ._tensor import EncryptedIntegers, numbers_under
 Operand = EncryptedIntegers | Plain
 
 
+@pickled
 class EvaluationKey(Message):
     """Computes on `EncryptedIntegers`, and cannot decrypt them.
 

@@ -11,11 +11,13 @@ from .._io.atomic import Buffer, StrPath
 from .._io.container import Container, read_container, unpack
 from .._io.message import Content, Message
 from .._io.plain import INT64_MAX, check_integer
+from .._pickles import pickled
 from ._formats import Numbers, Stored, labelled, read_label, restore_digits, store_digits
 
 _MAX_DIGITS = 1 << 16  # a gigabyte once expanded
 
 
+@pickled
 class EncryptedIntegers(Message):
     """What `SecretKey.encrypt` and the methods of `EvaluationKey` return. Immutable.
 
@@ -98,7 +100,11 @@ class EncryptedIntegers(Message):
         return cls(read_label(container), restore_digits(container, most))
 
     def __reduce__(self) -> tuple[Callable[[bytes], "EncryptedIntegers"], tuple[bytes]]:
-        return _unpickle, (self.to_bytes(),)
+        return self._unpickled, (self.to_bytes(),)
+
+    @classmethod
+    def _unpickled(cls, data: bytes) -> Self:
+        return cls.from_bytes(data, max_digits=len(data))
 
     def __repr__(self) -> str:
         return f"EncryptedIntegers(shape={self._shape}, bits={self.bits}, key={self.fingerprint})"
@@ -111,10 +117,6 @@ class EncryptedIntegers(Message):
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse
     __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _refuse
-
-
-def _unpickle(data: bytes) -> EncryptedIntegers:
-    return EncryptedIntegers.from_bytes(data, max_digits=len(data))
 
 
 def numbers_under(fingerprint: str, x: object) -> Numbers:

@@ -1,12 +1,16 @@
 """What users pickled with an earlier release loads and runs, though it names private modules."""
 
+import io
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import pcmm_torch as pcmm
+from pcmm_torch import _pickles
 
 from .golden import FILES, INTEGERS, REALS, SAMPLES, WEIGHTS, attention_model, torch_model
 
@@ -84,6 +88,45 @@ def test_an_evaluator(stored, key):
     reply = stored("evaluator")("first", key.public_key.encrypt(INTEGERS.T, max_abs=9))
     rows = (WEIGHTS * 8191 / WEIGHTS.abs().amax(1, keepdim=True).clamp(min=1)).round().long()
     assert torch.equal(key.decrypt(reply), INTEGERS.T @ rows.T)
+
+
+class NamesSeen(pickle.Unpickler):
+    def __init__(self, data):
+        super().__init__(io.BytesIO(data))
+        self.ours = set()
+
+    def find_class(self, module, name):
+        if module.startswith("pcmm_torch"):
+            self.ours.add(f"{module}.{name}")
+        return super().find_class(module, name)
+
+
+def test_a_new_pickle_of_anything_names_the_entry_point_alone(release):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("gmpy2")
+    for path in release.glob("*/*.pickle"):
+        again = NamesSeen(pickle.dumps(pickle.loads(path.read_bytes())))
+        again.load()
+        assert again.ours == {"pcmm_torch._pickles.restore"}, path.name
+
+
+def test_a_pickle_of_a_later_release_says_to_upgrade():
+    class Later:
+        def __reduce__(self):
+            return _pickles.restore, (_pickles.VERSION + 1, "Plan", "__new__")
+
+    with pytest.raises(pcmm.FormatError, match="Upgrade"):
+        pickle.loads(pickle.dumps(Later()))
+
+
+def test_a_pickle_opens_before_any_import_and_no_import_hook_is_left(release):
+    script = """
+import pickle, sys
+plan = pickle.load(open(sys.argv[1], "rb"))
+assert plan.shape == (4, 3)
+assert not [hook for hook in sys.meta_path if type(hook).__module__.startswith("pcmm_torch")]
+"""
+    subprocess.run([sys.executable, "-c", script, release / "pickles" / "plan.pickle"], check=True)
 
 
 def test_a_report(stored):

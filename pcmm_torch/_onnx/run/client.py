@@ -6,10 +6,12 @@ from ..._bundle.manifest import Manifest
 from ..._client.product import Compactness, Transport
 from ..._client.source import Build, open_bundle
 from ..._io.atomic import StrPath
+from ..._pickles import pickled
 from ..._tensor.keys import BaseSecretKey
 from .graph import Graph
 
 
+@pickled
 class Client:
     """`load` without torch, for a bundle that was made from ONNX. It takes the same options.
 

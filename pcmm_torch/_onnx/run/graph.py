@@ -8,6 +8,7 @@ from ..._bundle.manifest import Manifest
 from ..._client.layer import ClientLayer
 from ..._client.link import Link
 from ..._client.passes import Paths, forward_pass
+from ..._pickles import pickled
 from ..._plan.geometry import Geometry
 from ..graphs import named
 from .calls import Step
@@ -18,6 +19,7 @@ from .legend import Legend
 from .ports import Port
 
 
+@pickled
 class Graph:
     """`plain` gives the kind of each part that keeps its weights at the client.
 
@@ -89,9 +91,11 @@ class Graph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Sessions cannot be copied, so a copy opens its own."""
-        return _reopened, (self.client_half, self.plain, self.layers)
+        return self.reopened, (self.client_half, self.plain, self.layers)
 
-
-def _reopened(client_half: bytes, plain: Mapping[str, str], layers: Sequence[ClientLayer]) -> Graph:
-    geometries = {layer.name: layer.geometry for layer in layers}
-    return Graph(client_half, plain, geometries).with_layers(layers)
+    @classmethod
+    def reopened(
+        cls, client_half: bytes, plain: Mapping[str, str], layers: Sequence[ClientLayer]
+    ) -> Self:
+        geometries = {layer.name: layer.geometry for layer in layers}
+        return cls(client_half, plain, geometries).with_layers(layers)

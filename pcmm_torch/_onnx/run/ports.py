@@ -8,6 +8,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 from ..._errors import RangeError, UnsupportedError
 from ..._io.extras import is_tensor
 from ..._io.plain import to_numpy
+from ..._pickles import pickled
 from ..graphs import named
 
 _PASSABLE = {
@@ -18,6 +19,7 @@ _PASSABLE = {
 }
 
 
+@pickled
 class Port(NamedTuple):
     """In `shape`, a name or None is a dynamic axis. `dtype` is None for what is not a tensor."""
 
