@@ -21,12 +21,13 @@ from torch import Tensor, nn
 
 import pcmm_torch as pcmm
 from models.networks import as_input, trained
-from pcmm_torch._client import rounding, splitting
-from pcmm_torch._client.closeness import Closeness
-from pcmm_torch._convert.surgery import client_layers
-from pcmm_torch._plan.limbs import WHOLE
-from pcmm_torch._summary.trial import Trial
-from pcmm_torch.cli.mnist.idx import load_digits
+from pcmm_torch._client import splitting
+from pcmm_torch._model import rounding
+from pcmm_torch._model.accuracy import Closeness
+from pcmm_torch._model.search import Trial
+from pcmm_torch._plan.quantize import WHOLE
+from pcmm_torch._torch.surgery import client_layers
+from pcmm_torch.cli.mnist.digits import load_digits
 
 from . import pretrained
 from .harness import Row, parser, report

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import harness
 from pcmm_torch import packed
-from pcmm_torch.cli.bench.timing import Stopwatch
+from pcmm_torch.cli.bench.workloads import Stopwatch
 
 MAX_ABS = 127
 

@@ -16,13 +16,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pcmm_torch._client.link import Link
+from pcmm_torch._client.links import Link
 from pcmm_torch._client.product import Layer
-from pcmm_torch._elgamal import commitment, points
+from pcmm_torch._elgamal import compact as commitment
+from pcmm_torch._elgamal import points
 from pcmm_torch._io.limits import set_threads
 from pcmm_torch._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape
 from pcmm_torch._plan.kernel import Kernel
-from pcmm_torch.cli.bench.meter import MeteredLink
+from pcmm_torch.cli.bench.elgamal import MeteredLink
 from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, WORKLOADS
 
 from .harness import Row, parser, report

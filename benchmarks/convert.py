@@ -17,7 +17,7 @@ import pcmm_torch as pcmm
 from models.networks import trained
 from pcmm_torch import _native
 from pcmm_torch._tensor.products import apply_kernel
-from pcmm_torch.cli.bench.timing import Stopwatch
+from pcmm_torch.cli.bench.workloads import Stopwatch
 
 from .harness import Row, median_seconds, parser, report
 

@@ -16,10 +16,10 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.memory import peak_bytes
 from pcmm_torch import packed
-from pcmm_torch._io.matrix_market import read_matrix_market
-from pcmm_torch.cli.bench.timing import Stopwatch
+from pcmm_torch._data.matrix_market import read_matrix_market
+from pcmm_torch.cli.bench.workloads import Stopwatch
 from pcmm_torch.packed._job import Job
-from pcmm_torch.packed._numbers import Ranges
+from pcmm_torch.packed._matrix import Ranges
 from pcmm_torch.packed._slots import SLOTS, Index, Machine, Packed, Role, accumulate
 
 VECTOR_MAX = 127

@@ -4,8 +4,8 @@ import argparse
 import json
 from collections.abc import Mapping, Sequence
 
-from pcmm_torch._display.terminal import format_bytes, format_seconds, format_table
-from pcmm_torch.cli.bench.timing import hardware, median_seconds
+from pcmm_torch._io.terminal import format_bytes, format_seconds, format_table
+from pcmm_torch.cli.bench.workloads import hardware, median_seconds
 
 __all__ = ["Row", "median_seconds", "parser", "report"]
 

@@ -33,10 +33,10 @@ import pcmm_torch as pcmm
 from benchmarks import harness
 from models.networks import as_input, trained, untrained
 from pcmm_torch._bundle.protocol import FRAME_BYTES, Limits
-from pcmm_torch._display.progress import ProgressBar
 from pcmm_torch._io.container import pack, peek
+from pcmm_torch._io.terminal import ProgressBar
 from pcmm_torch.cli.mnist import DATA
-from pcmm_torch.cli.mnist.idx import load_digits
+from pcmm_torch.cli.mnist.digits import load_digits
 
 Model = Callable[[torch.Tensor], torch.Tensor]
 

@@ -53,7 +53,7 @@ def after_set_up(name: str) -> dict[str, float]:
     if not HAS_COMPACT:
         private = pcmm.convert(task.model)
         return {"seconds": seconds_of(lambda: task.run(private))}
-    from pcmm_torch._convert.surgery import client_layers
+    from pcmm_torch._torch.surgery import client_layers
 
     private = pcmm.convert(task.model, compact=True)
     ran = {layer.name for layer in pcmm.summary(private, **task.inputs).layers}

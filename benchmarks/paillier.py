@@ -9,7 +9,7 @@ import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch import paillier
-from pcmm_torch.cli.bench.timing import Stopwatch
+from pcmm_torch.cli.bench.workloads import Stopwatch
 
 from .harness import Row, parser, report
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 from PIL import Image
 
-from pcmm_torch._display.terminal import format_bytes, format_seconds
+from pcmm_torch._io.terminal import format_bytes, format_seconds
 from pcmm_torch.cli.bench.workloads import WORKLOADS
 
 Rows = list[dict[str, Any]]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import pcmm_torch as pcmm
-from pcmm_torch._convert.surgery import client_layers
+from pcmm_torch._torch.surgery import client_layers
 
 from .convert import timing_native_calls
 from .harness import Row, parser, report

@@ -12,7 +12,7 @@ import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch._io.container import pack, peek
-from pcmm_torch._tensor import wire
+from pcmm_torch._tensor import tensor
 from pcmm_torch.cli.bench.elgamal import ElGamal
 from pcmm_torch.cli.bench.workloads import WORKLOADS, Shape, inputs, measure, signed_weights
 
@@ -65,7 +65,7 @@ def special_requests(ordinary: bytes) -> dict[str, bytes]:
     arrays = {"equal": equal, "opposite": opposite, "infinite": infinite, "mixed": mixed}
     scale = {"scale": container.array("scale")}
     return {
-        name: pack(wire.FORMAT, wire.VERSION, container.fields, scale | {"points": array})
+        name: pack(tensor.FORMAT, tensor.VERSION, container.fields, scale | {"points": array})
         for name, array in arrays.items()
     }
 

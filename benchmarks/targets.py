@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import pcmm_torch as pcmm
 from pcmm_torch import _native
-from pcmm_torch.cli.bench.product import Product
+from pcmm_torch.cli.bench.survey import Product
 from pcmm_torch.cli.bench.workloads import WORKLOADS, signed_weights
 
 from . import harness, memory

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 import pcmm_torch as pcmm
 from pcmm_torch import _native
-from pcmm_torch._client.link import Link
+from pcmm_torch._client.links import Link
 from pcmm_torch._client.product import Layer
 from pcmm_torch._plan.geometry import LinearGeometry
 from pcmm_torch._plan.kernel import Kernel

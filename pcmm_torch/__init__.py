@@ -22,19 +22,18 @@ from ._io.extras import require as _require
 
 if TYPE_CHECKING:
     from ._bundle.evaluator import Evaluator
-    from ._convert.conversion import convert
-    from ._convert.qat import prepare_qat
-    from ._elgamal.backend import backends, use_backend
     from ._elgamal.compact import CompactTensor
     from ._elgamal.keys import PublicKey, SecretKey
+    from ._elgamal.points import backends, use_backend
     from ._export import export
     from ._io.limits import get_limits, set_limits
     from ._load import load
+    from ._model.search import choose_bits
     from ._onnx.run.client import Client
-    from ._summary.summary import summary
-    from ._summary.trial import choose_bits
-    from ._tensor.plan import Plan
+    from ._tensor.products import Plan
     from ._tensor.tensor import EncryptedTensor
+    from ._torch.conversion import convert, prepare_qat
+    from ._torch.summary import summary
     from .nn import EncryptedConv, EncryptedLinear
 
 __version__ = "0.2.0"
@@ -44,23 +43,23 @@ _HOMES = {
     "CompactTensor": "._elgamal.compact",
     "EncryptedTensor": "._tensor.tensor",
     "Evaluator": "._bundle.evaluator",
-    "Plan": "._tensor.plan",
+    "Plan": "._tensor.products",
     "PublicKey": "._elgamal.keys",
     "SecretKey": "._elgamal.keys",
-    "backends": "._elgamal.backend",
-    "choose_bits": "._summary.trial",
+    "backends": "._elgamal.points",
+    "choose_bits": "._model.search",
     "export": "._export",
     "get_limits": "._io.limits",
     "set_limits": "._io.limits",
-    "use_backend": "._elgamal.backend",
+    "use_backend": "._elgamal.points",
 }
 _TORCH_HOMES = {
     "EncryptedConv": ".nn",
     "EncryptedLinear": ".nn",
-    "convert": "._convert.conversion",
+    "convert": "._torch.conversion",
     "load": "._load",
-    "prepare_qat": "._convert.qat",
-    "summary": "._summary.summary",
+    "prepare_qat": "._torch.conversion",
+    "summary": "._torch.summary",
 }
 
 __all__ = [

@@ -3,15 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ._bundle.folder import check_destination
-from ._bundle.selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only
-from ._bundle.writing import Cut, write_bundle
-from ._client.balancing import Balance
-from ._client.link import Link
-from ._io.atomic import StrPath
+from ._bundle.folder import Cut, check_destination, write_bundle
+from ._client.links import Link
 from ._io.extras import is_onnx, loaded_torch
-from ._summary.report import Report
-from ._summary.stored import bundle_report
+from ._io.files import StrPath
+from ._model.balancing import Balance
+from ._model.report import Report, bundle_report
+from ._model.selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -76,7 +74,7 @@ def export(
                 )
         for name in (name for name, value in stated.items() if value is not None):
             raise ValueError(f"{name}= is for an ONNX file or ModelProto. Leave it out.")
-        from ._convert.client_half import cut_module
+        from ._torch.client_half import cut_module
 
         cut = getattr(type(model), "_pcmm_cut", cut_module)(model, commit)
     else:

@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 
 from ._bundle.manifest import Manifest
-from ._client.link import Link
+from ._client.links import Link
+from ._client.opening import Build, open_bundle
 from ._client.product import Compactness, Transport
-from ._client.source import Build, open_bundle
-from ._convert.client_half import restore_module
-from ._io.atomic import StrPath
+from ._io.files import StrPath
 from ._tensor.keys import BaseSecretKey
+from ._torch.client_half import restore_module
 
 
 def load(
@@ -74,7 +74,7 @@ def _builder(model: nn.Module | None, manifest: Manifest) -> Build[nn.Module]:
 
 
 def _onnx_module(manifest: Manifest, client_half: bytes, link: Link) -> nn.Module:
-    from ._convert.onnx_module import OnnxModule
-    from ._onnx.run.graph import Graph
+    from ._onnx.run.client import Graph
+    from ._torch.onnx_module import OnnxModule
 
     return OnnxModule(Graph.of(manifest, client_half, link))

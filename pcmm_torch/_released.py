@@ -129,6 +129,45 @@ _FIRST_RELEASE: dict[str, dict[str, Any]] = {
     "onnx.module": {"OnnxModule": _becoming("OnnxModule", _first_onnx_module)},
     "onnx.ports": _same("Port"),
 }
+_SECOND_RELEASE: dict[str, dict[str, Any]] = {
+    "_client.layer": {"ClientLayer": "Layer"},
+    "_client.compact": {"Compact": _compact_options},
+    "_client.link": {"Link": _becoming("Link", _second_link), "InProcess": _Unused},
+    "_client.passes": _same("Paths"),
+    "_client.rounding": _same("Rounding"),
+    "_convert": {},
+    "_convert.forms": {"Form": "Form", "Source": "SealedTensor"},
+    "_convert.hooks": {
+        "BeginPass": _becoming("BeginPass", _begin_pass),
+        **_same("after_pass", "check_still_sealed"),
+    },
+    "_convert.marks": _same("Mark", "TrainedWeight"),
+    "_convert.onnx_module": _same("OnnxModule"),
+    "_convert.sealed": {"_rebuild": _sealed_weight},
+    "_convert.surgery": {
+        "_check_still_sealed": "check_still_sealed",
+        "_refuse_other_weights": "refuse_other_weights",
+        "_save_rounded_weights": "save_rounded_weights",
+    },
+    "_convert.twins": {
+        "_dequantized_input": "dequantized_input",
+        "_quantized_output": "quantized_output",
+        "_rectified_output": "rectified_output",
+    },
+    "_onnx.run.graph": {"_reopened": _graph},
+    "_plan.limbs": _same("Limbs"),
+    "_summary": {},
+    "_summary.report": _same("CompactCost", "LayerReport", "Report", "Totals"),
+    "_tensor.plan": {"_from_bytes": _plan_from_bytes},
+    "nn._conv": _same("EncryptedConv"),
+    "nn._linear": _same("EncryptedLinear"),
+    "packed._linear": {
+        "EncryptedLinear": "packed.EncryptedLinear",
+        "LinearJob": "packed.LinearJob",
+    },
+    "tfhe._tensor": {"_unpickle": _tfhe_integers},
+    "tfhe._evaluation_key": {"EvaluationKey": "tfhe.EvaluationKey"},
+}
 
 
 def _today(module: str, names: dict[str, Any], name: str) -> Any:
@@ -138,7 +177,7 @@ def _today(module: str, names: dict[str, Any], name: str) -> Any:
 
 
 def install() -> None:
-    for path, names in _FIRST_RELEASE.items():
+    for path, names in (_FIRST_RELEASE | _SECOND_RELEASE).items():
         module = ModuleType(f"{__package__}.{path}", "Gone, but named by pickles of past releases.")
         vars(module)["__getattr__"] = functools.partial(_today, module.__name__, names)
         sys.modules[module.__name__] = module

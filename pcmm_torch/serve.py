@@ -35,10 +35,10 @@ def create_app(
     from ._bundle.protocol import Limits, checked_token
     from ._io.plain import check_integer
     from ._server.app import App
-    from ._server.metrics import Metrics
-    from ._server.models import Source
+    from ._server.clients import Tokens, read_clients
+    from ._server.models import BundleFolder
+    from ._server.monitoring import Metrics
     from ._server.service import Service
-    from ._server.tokens import Tokens, read_clients
 
     if clients is not None and token is not None:
         raise ValueError("give token= for one client or clients= for several, not both")
@@ -52,7 +52,7 @@ def create_app(
         tokens = Tokens(functools.partial(read_clients, Path(clients).expanduser().absolute()))
     named = bundle.items() if isinstance(bundle, Mapping) else [(None, bundle)]
     service = Service(
-        [Source(Path(folder).expanduser().absolute(), name) for name, folder in named],
+        [BundleFolder(Path(folder).expanduser().absolute(), name) for name, folder in named],
         tokens,
         Limits(**limits),  # type: ignore[arg-type]
         Metrics(),

@@ -65,7 +65,7 @@ def test_data():
 def requests_of():
     """Makes a converted model log each (name, ciphertext) that its evaluator is given."""
 
-    from pcmm_torch._convert.surgery import client_layers
+    from pcmm_torch._torch.surgery import client_layers
 
     def spy(private):
         link, log = client_layers(private)[0].link, []

@@ -9,8 +9,8 @@ import itertools
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch._display.progress import ProgressBar
-from pcmm_torch.cli.bench.paper import BITS, SIZES
+from pcmm_torch._io.terminal import ProgressBar
+from pcmm_torch.cli.bench.survey import BITS, SIZES
 
 from .. import harness
 from .counts import counts

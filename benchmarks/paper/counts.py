@@ -7,7 +7,7 @@ additions, so adding ciphertexts costs 2 and multiplying one costs 4t.
 import numpy as np
 
 from pcmm_torch import _native
-from pcmm_torch.cli.bench.paper import unsigned_weights
+from pcmm_torch.cli.bench.survey import unsigned_weights
 
 VECTORS = 1000
 

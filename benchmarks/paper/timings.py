@@ -9,7 +9,7 @@ import pcmm_torch as pcmm
 from pcmm_torch import _native
 from pcmm_torch._elgamal import points as _p256
 from pcmm_torch._elgamal.points import current_backend
-from pcmm_torch.cli.bench.paper import pi5_seconds, unsigned_weights
+from pcmm_torch.cli.bench.survey import pi5_seconds, unsigned_weights
 from pcmm_torch.cli.bench.workloads import Matrix, inputs
 
 from .. import harness

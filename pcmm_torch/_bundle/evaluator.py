@@ -6,16 +6,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._display.progress import Progress
 from .._elgamal.compact import CompactTensor
-from .._io.atomic import StrPath
+from .._io.files import StrPath
+from .._io.terminal import Progress
 from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry
 from .._plan.kernel import Kernel
 from .._tensor.products import apply_kernel
 from .._tensor.tensor import EncryptedTensor, require_encrypted
-from .folder import read_manifest
-from .server_half import read_kernels
+from .folder import read_kernels, read_manifest
 
 _KEPT_BLOCKS = 64
 _Request = TypeVar("_Request", EncryptedTensor, CompactTensor)

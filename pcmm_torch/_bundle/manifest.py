@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
-from .._display.terminal import inert
 from .._errors import FormatError, UnsupportedError
 from .._io.limits import check_limit, power_of_two
 from .._io.record import REMEDY, Record
+from .._io.terminal import inert
 from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, Shape, geometry_from_json
-from .._scheme.scheme import SCHEMES
+from .._plan.scheme import SCHEMES
 
 FORMAT = "pcmm.bundle"
 VERSION = 1

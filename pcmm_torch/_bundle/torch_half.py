@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._io.container import Arrays, Container, write_container
 from .._io.record import Record
-from .writing import CLIENT_VERSION, WholeLayer, client_version
+from .folder import CLIENT_VERSION, WholeLayer, client_version
 
 FORMAT = "pcmm.client"
 

@@ -1,5 +1,12 @@
-"""A client's HTTP: one address, kept alive, with time-outs, retries and a cap on every reply."""
+"""The transport to `pcmm serve`: HTTP/1.1 to one address, and the server's routes and limits.
 
+A connection is kept alive, with time-outs, retries and a cap on every reply.
+
+The usual clients time each read by itself, so a reply that trickles can hold them for ever. Here
+the whole head, and then each chunk of the body, has one deadline.
+"""
+
+import bisect
 import contextlib
 import http
 import json
@@ -7,26 +14,125 @@ import math
 import os
 import random
 import re
+import select
 import socket
 import ssl
 import time
 import urllib.parse
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from .._bundle.protocol import BINARY, DIGEST_HEADER, checked_token
-from .._display.terminal import inert
-from .._errors import ServerError
-from .._io.atomic import StrPath
+import h11
+
+from .._bundle import protocol
+from .._bundle.manifest import Manifest, check_digest
+from .._bundle.protocol import (
+    BINARY,
+    CHUNK_BYTES,
+    DIGEST_HEADER,
+    FRAME_BYTES,
+    Cost,
+    Limits,
+    checked_token,
+    cost,
+    is_compact,
+)
+from .._errors import FormatError, PcmmError, ServerError
+from .._io.container import peek
 from .._io.extras import require
-from .product import BadReply
+from .._io.files import StrPath
+from .._io.limits import LimitError, limit
+from .._io.terminal import inert
+from .._plan.geometry import Shape
+from .product import BadReply, Resize
+
+_REASON_BYTES = 2**16
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict[bytes, bytes]
+    body: bytes
+
+
+class Overlong(Exception):
+    """The body of a 200 has passed the size that it can have."""
+
+
+class Connection:
+    """Any failure is an `OSError` or `Overlong`, after which the connection must be closed."""
+
+    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float) -> None:
+        self._timeout, self._http = timeout, h11.Connection(h11.CLIENT)
+        with contextlib.ExitStack() as stack:
+            plain = stack.enter_context(socket.create_connection((host, port), timeout))
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._socket = tls.wrap_socket(plain, server_hostname=host) if tls else plain
+            stack.pop_all()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def is_reusable(self) -> bool:
+        """Whether the last exchange ended cleanly, and nothing has come since, such as a close."""
+        if self._http.our_state is not h11.IDLE or self._http.trailing_data[0]:
+            return False
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return not poll.poll(0)
+
+    def exchange(self, request: h11.Request, body: bytes, most: int) -> Reply:
+        """The reply as it came, never decompressed. If it is a 200, it may have `most` bytes."""
+        # A proxy may refuse a body and hang up before it has all been sent. Its reply says why.
+        with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
+            self._send(request, body)
+        try:
+            reply = self._receive(most)
+        except h11.RemoteProtocolError:
+            fault = "ended early" if self._http.trailing_data[1] else "is not HTTP"
+            raise ConnectionError(f"its reply {fault}") from None
+        if self._http.our_state is self._http.their_state is h11.DONE:
+            self._http.start_next_cycle()
+        return reply
+
+    def _send(self, request: h11.Request, body: bytes) -> None:
+        self._socket.settimeout(self._timeout)
+        head = self._http.send(request)
+        for start in range(0, len(body) or 1, CHUNK_BYTES):
+            self._socket.sendall(
+                head + self._http.send(h11.Data(body[start : start + CHUNK_BYTES]))
+            )
+            head = b""
+        self._http.send(h11.EndOfMessage())  # which adds no bytes, as the length was stated
+
+    def _receive(self, most: int) -> Reply:
+        deadline = time.monotonic() + self._timeout
+        while not isinstance(head := self._next_event(deadline), h11.Response):
+            pass  # past any 1xx
+        body, deadline = bytearray(), time.monotonic() + self._timeout
+        while isinstance(event := self._next_event(deadline), h11.Data):
+            if len(body) % CHUNK_BYTES + len(event.data) >= CHUNK_BYTES:
+                deadline = time.monotonic() + self._timeout
+            body += event.data
+            if head.status_code == 200 and len(body) > most:
+                raise Overlong
+            if head.status_code != 200 and len(body) > _REASON_BYTES:
+                break  # a proxy's page, of which only the status matters
+        return Reply(head.status_code, dict(head.headers), bytes(body))
+
+    def _next_event(self, deadline: float) -> object:
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            self._socket.settimeout(left)
+            self._http.receive_data(self._socket.recv(CHUNK_BYTES))
+        return event
+
 
 require("serve", "h11", purpose="loading a model from a server")
 
 import h11  # noqa: E402
-
-from .connection import Connection, Overlong, Reply  # noqa: E402
 
 _PASSING = (408, 429, 502, 503)  # 408 and 503 are ours, and the rest a proxy's
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
@@ -254,3 +360,120 @@ def _tls_context(url: str, ca_file: StrPath | None) -> ssl.SSLContext | None:
         raise ValueError(f"the CA file {str(ca_file)!r} has no certificate in PEM form") from None
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(ca_file)) from None
+
+
+_FIRST_WORK = 50_000_000  # about a second for a server, and well under a minute for a Raspberry Pi
+
+
+class Remote:
+    """A server, held to the model that it had at first. It is thread-safe."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        digest: str | None = None,
+        ca_file: StrPath | None = None,
+        timeout: float = 60,
+    ) -> None:
+        self._transport = Transport(url, token=token, ca_file=ca_file, timeout=timeout)
+        self.url = self._transport.url
+        data = self._transport.request(protocol.MANIFEST, most=limit("max_header_bytes"))
+        with self.checking("manifest"):
+            self.manifest = Manifest.parse(data)
+            check_digest(self.manifest, digest)
+        self._transport.digest = self.manifest.digest
+        numbered = enumerate(self.manifest.layers)
+        self._paths = {name: protocol.LAYER.format(index=index) for index, name in numbered}
+        self._limits, self.takes_compact = self._get_limits()
+        self._work_per_second = 0.0
+        # What a proxy on the way allows. It states nothing, so these shrink with its refusals.
+        self._proxy_body, self._safe_work, self._patience = math.inf, _FIRST_WORK, timeout
+
+    def __repr__(self) -> str:
+        return f"Remote({self.url!r}, digest={self.manifest.digest!r})"
+
+    def client_half(self) -> bytes:
+        data = self._transport.request(protocol.CLIENT, most=self.manifest.client.size)
+        with self.checking("client half"):
+            self.manifest.client.verify(data, "the client half")
+        return data
+
+    def __call__(self, name: str, request: Any) -> Any:
+        reply = self.post(name, request.to_bytes(), request._shape, request._scheme.key_bits)
+        try:
+            return type(request).from_bytes(reply)
+        except PcmmError as error:  # even one about a limit, as the reply's size was agreed
+            raise self._bad(f"reply for layer '{inert(name)}'", error) from None
+
+    def post(self, name: str, request: bytes, shape: Shape, key_bits: int) -> bytes:
+        """One request and its reply, as bytes."""
+        asked = cost(self.manifest.layer(name), shape, key_bits, is_compact(peek(request)))
+        start = time.monotonic()
+        try:
+            reply = self._transport.request(self._paths[name], request, most=asked.reply)
+        except Refused as refusal:
+            if self._will_send_less(refusal, asked, shape[0], time.monotonic() - start):
+                raise Resize(str(refusal)) from None
+            raise
+        self._work_per_second = asked.work / max(time.monotonic() - start, 1e-3)
+        return reply
+
+    def _will_send_less(self, refusal: Refused, asked: Cost, samples: int, seconds: float) -> bool:
+        """Learn from a refusal. If so, `fit` allows no request as large as the one refused."""
+        if not refusal.by_proxy:
+            if refusal.status == 413:
+                self._limits, _ = self._get_limits()  # it may have been restarted with others
+            return refusal.status == 413 and bool(self._limits.excess(asked))
+        if refusal.status == 413:
+            self._proxy_body = min(self._proxy_body, (FRAME_BYTES + asked.body) // 2)
+        else:
+            self._safe_work = min(self._safe_work, asked.work // 2)
+            self._patience, self._work_per_second = min(self._patience, seconds), 0.0
+        return samples > 1
+
+    def fit(self, name: str, shape: Shape, key_bits: int, compact: bool = False) -> int:
+        """How many of the samples fit the limits and, at the server's last pace, the time-out."""
+        layer, limits, (count, *sample) = self.manifest.layer(name), self._limits, shape
+        affordable = max(self._safe_work, self._work_per_second * self._patience / 4)
+
+        def asked(count: int) -> Cost:
+            return cost(layer, (count, *sample), key_bits, compact)
+
+        def too_many(count: int) -> bool:
+            wanted = asked(count)
+            unwise = wanted.work > affordable or wanted.body > self._proxy_body
+            return unwise or bool(limits.excess(wanted))
+
+        if not too_many(count):
+            return count
+        if excess := limits.excess(asked(1)):
+            raise Refused(
+                f"one sample of shape {shape[1:]} for layer '{inert(name)}' asks {self.url} for "
+                f"{excess}. Use smaller inputs, or raise that limit on the server.",
+                status=413,
+            )
+        return max(bisect.bisect_left(range(1, count), True, key=too_many), 1)
+
+    def _get_limits(self) -> tuple[Limits, bool]:
+        """The limits, and whether the server takes compact ciphertexts."""
+        data = self._transport.request(protocol.LIMITS, most=FRAME_BYTES)
+        try:
+            stated = json.loads(data)
+            return Limits.from_json(stated), stated.get(protocol.TAKES_COMPACT) is True
+        except (ValueError, RecursionError) as error:
+            raise BadReply(f"the limits from {self.url} cannot be read: {error}") from None
+
+    @contextlib.contextmanager
+    def checking(self, what: str) -> Iterator[None]:
+        """Say where bad data came from."""
+        try:
+            yield
+        except LimitError:
+            raise
+        except FormatError as error:
+            raise self._bad(what, error) from None
+
+    def _bad(self, what: str, error: Exception) -> BadReply:
+        return BadReply(f"the {what} from {self.url} is refused: {error}")

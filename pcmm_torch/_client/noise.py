@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._display.terminal import inert
 from .._errors import AccuracyWarning
 from .._io.plain import Floats
+from .._io.terminal import inert
 from .._plan.geometry import Array, ConvGeometry, Geometry
 from .._plan.quantize import group_count, input_features, largest_integer
-from .passes import current_pass
+from .forward import current_pass
 
 _WEIGHT_VARIANCE = 1 / 12
 _USUAL_WEIGHT = 1 / 3

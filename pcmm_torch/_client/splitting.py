@@ -12,8 +12,7 @@ from typing import NamedTuple
 from .._elgamal.points import MAX_BOUND
 from .._io.limits import power_of_two
 from .._plan.geometry import Geometry
-from .._plan.limbs import WHOLE, Limbs
-from .._plan.quantize import input_features
+from .._plan.quantize import WHOLE, Limbs, input_features
 
 _WEIGHT_BIT = 0.08
 _INPUT = 100

@@ -1,24 +1,65 @@
-"""EC-ElGamal on P-256 over numpy arrays: the native calls, and the tables that they keep.
+"""EC-ElGamal over numpy arrays: the backend that runs, the native calls, and the tables they keep.
 
 An array of ciphertexts is uint64 of shape `(*shape, 2, 8)`, the same for every backend. All zeros
 is an encryption of 0 with no randomness. A public key is 33 bytes (SEC 1, compressed) and a secret
 key 32 big-endian bytes. Bounds are public, and callers keep them within `MAX_BOUND`.
 """
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._display.progress import Progress
-from .._errors import DecryptionError, FormatError
+from .._errors import DecryptionError, FormatError, UnsupportedError
 from .._io.limits import check_limit, limit, thread_count
 from .._io.plain import describe_integer
-from .._scheme.scheme import EC_ELGAMAL, Cipher, Layout, Scheme
-from .backend import chosen, default
+from .._io.terminal import Progress
+from .._plan.scheme import EC_ELGAMAL, Cipher, Layout, Scheme
+
+chosen: ContextVar[str | None] = ContextVar("pcmm_backend", default=None)
+
+
+@functools.cache
+def _available() -> tuple[str, ...]:
+    return tuple(_native.backends())
+
+
+def _checked(name: str, origin: str) -> str:
+    if name not in _available():
+        remedy = " It is built only when cargo is installed." if name == "miracl" else ""
+        raise UnsupportedError(
+            f"{origin} asks for the backend {name!r}, which does not run here.{remedy} "
+            f"Choose one of: {', '.join(_available())}."
+        )
+    return name
+
+
+def backends() -> list[str]:
+    """The names of the backends that run on this machine, the default first."""
+    return list(_available())
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Use the backend `name` inside a `with` block, in this thread. Overrides `PCMM_BACKEND`."""
+    token = chosen.set(_checked(name, "use_backend"))
+    try:
+        yield
+    finally:
+        chosen.reset(token)
+
+
+@functools.lru_cache(maxsize=8)
+def default(setting: str | None) -> str:
+    """The backend outside `use_backend`, given the value of PCMM_BACKEND."""
+    return _checked(setting, "PCMM_BACKEND") if setting else _available()[0]
+
 
 Ciphertexts = NDArray[np.uint64]
 Integers = NDArray[np.int64]

@@ -8,16 +8,18 @@ import hashlib
 import json
 import math
 import os
+import re
 import reprlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._errors import FormatError, UnsupportedError
-from .atomic import Buffer, StrPath, write_atomically
+from .files import Buffer, StrPath, write_atomically
 from .limits import check_limit, known_size, read_rest
 from .record import Record
 
@@ -297,3 +299,46 @@ def read_container(
                 screen(outline)
         data = read_rest(file, "max_file_bytes", origin, start)
     return unpack(data, format, version, origin=origin, screen=screen)
+
+
+Content = tuple[dict[str, str], Arrays]
+"""The fields and the arrays of a container."""
+
+
+class Message(ABC):
+    """Something that is safe to send, and so may be pickled too."""
+
+    _FORMAT: ClassVar[str]
+    _VERSION: ClassVar[int] = 1
+
+    @abstractmethod
+    def _store(self) -> Content: ...
+
+    @classmethod
+    @abstractmethod
+    def _restore(cls, container: Container) -> Self: ...
+
+    def to_bytes(self) -> bytes:
+        """The content of the file that `save` writes."""
+        return pack(self._FORMAT, self._VERSION, *self._store())
+
+    @classmethod
+    def from_bytes(cls, data: Buffer) -> Self:
+        return cls._restore(unpack(data, cls._FORMAT, cls._VERSION))
+
+    def save(self, path: StrPath) -> None:
+        write_container(path, self._FORMAT, self._VERSION, *self._store())
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        return cls._restore(read_container(path, cls._FORMAT, cls._VERSION))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_bytes, (self.to_bytes(),)
+
+
+def read_fingerprint(container: Container) -> str:
+    """The name of the key that a message belongs with."""
+    if not re.fullmatch("[0-9a-f]{16}", fingerprint := container.text("fingerprint")):
+        raise container.error("fingerprint", "is not 16 hexadecimal digits")
+    return fingerprint

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._errors import FormatError
 from .._io.plain import check_integer
 from .._pickles import pickled
-from .._scheme.scheme import Indices
+from .scheme import Indices
 
 Shape = tuple[int, ...]
 Array = NDArray[Any]

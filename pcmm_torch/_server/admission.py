@@ -1,9 +1,12 @@
-"""Sizes a request up from its header, so that one past the limits costs no work.
+"""Refusals, and the sizing of a request from its header, so that one past the limits costs no work.
 
 It knows the manifest and not the weights, so no refusal can show more of them than that does.
 """
 
 import math
+
+from fastapi import HTTPException
+from fastapi.responses import JSONResponse
 
 from .._bundle.manifest import LayerFacts
 from .._bundle.protocol import (
@@ -19,9 +22,32 @@ from .._elgamal import compact
 from .._elgamal.points import MAX_BOUND
 from .._io.container import Container, peek
 from .._io.plain import describe_integer
-from .._scheme.scheme import EC_ELGAMAL, PAILLIER
-from .._tensor import wire
-from .refusal import Refusal
+from .._plan.scheme import EC_ELGAMAL, PAILLIER
+from .._tensor import tensor
+
+RETRY_SECONDS = 1
+GONE = 499
+"""By custom, the status of a request whose client left. Only the log and the metrics see it."""
+
+
+class Refusal(HTTPException):
+    """An HTTP status with its reason. One that may pass by itself says when to try again.
+
+    A `reason` that quotes the path or the body needs other words to be `logged` in its place.
+    """
+
+    def __init__(self, status: int, reason: str, logged: str | None = None) -> None:
+        self.logged = logged or reason
+        headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            405: {"Allow": "POST"},
+            408: {"Retry-After": str(RETRY_SECONDS)},
+            503: {"Retry-After": str(RETRY_SECONDS)},
+        }
+        super().__init__(status, reason, headers.get(status))
+
+    def response(self) -> JSONResponse:
+        return JSONResponse({"detail": self.detail}, self.status_code, self.headers)
 
 
 def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> tuple[Cost, int]:
@@ -43,8 +69,8 @@ def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> 
     return asked, math.prod(shape[: -layer.geometry.sample_dims])
 
 
-def _ordinary_header(layer: LayerFacts, container: Container, paillier: bool) -> wire.Header:
-    header = wire.header_of(container)
+def _ordinary_header(layer: LayerFacts, container: Container, paillier: bool) -> tensor.Header:
+    header = tensor.header_of(container)
     if header.scheme != EC_ELGAMAL and not (paillier and header.scheme == PAILLIER):
         raise Refusal(
             422,

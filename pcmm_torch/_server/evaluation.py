@@ -9,16 +9,13 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from .._bundle.protocol import BINARY, CHUNK_BYTES
-from .._display.terminal import inert
 from .._errors import FormatError, UnsupportedError
 from .._io.limits import LimitError
-from .admission import admit
-from .gate import Exchange
-from .log import logger
-from .queue import Place
-from .refusal import GONE, Refusal
-from .scheduler import size_class
-from .service import Service
+from .._io.terminal import inert
+from .admission import GONE, Refusal, admit
+from .monitoring import logger
+from .queue import Place, size_class
+from .service import Exchange, Service
 
 
 class Download(Response):

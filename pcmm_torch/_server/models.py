@@ -1,23 +1,62 @@
-"""The bundles that a server has, by name, and how they are read again."""
+"""The bundles that a server has, how they are read again, and the engine that runs each."""
 
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from .._bundle.evaluator import Evaluator
 from .._bundle.folder import is_bundle, quoted, read_half, read_manifest
 from .._bundle.manifest import MANIFEST_NAME, LayerFacts, Manifest
-from .._display.terminal import inert
-from .._scheme.scheme import PAILLIER
-from .engine import Engine
-from .log import logger
+from .._bundle.protocol import is_compact
+from .._elgamal.compact import CompactTensor
+from .._io.container import peek
+from .._io.terminal import inert
+from .._plan.scheme import PAILLIER
+from .._tensor.tensor import EncryptedTensor
+from .monitoring import logger
+
+_Tensor = TypeVar("_Tensor", EncryptedTensor, CompactTensor)
+
+Heed = Callable[..., None]
+"""Called now and then during the work, and raises once nobody waits for the result."""
+
+
+class Engine(Protocol):
+    """Any number of threads may call one. `work` is the request's, as the limits count it."""
+
+    def __call__(self, name: str, request: bytes, work: int, heed: Heed) -> bytes: ...
+
+
+class LocalEngine:
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+
+    def __call__(self, name: str, request: bytes, work: int, heed: Heed) -> bytes:
+        return self.answer(name, request, heed=heed)
+
+    def answer(
+        self, name: str, request: bytes, rows: range | None = None, *, heed: Heed | None = None
+    ) -> bytes:
+        """Multiply by all the weights' rows or some. An ordinary reply is re-randomised."""
+        if is_compact(peek(request)):
+            return self._product(name, CompactTensor.from_bytes(request), rows, heed).to_bytes()
+        y = self._product(name, x := EncryptedTensor.from_bytes(request), rows, heed)
+        # The manifest's gain and not the weights' own, which a search over bounds would find.
+        gain = self._evaluator._manifest.layers[name].gain
+        return y._with(y._cipher, bound=gain * x.bound).to_bytes()
+
+    def _product(self, name: str, x: _Tensor, rows: range | None, heed: Heed | None) -> _Tensor:
+        if rows is None:
+            return self._evaluator(name, x, progress=heed)
+        return self._evaluator._block(name, rows, x)
+
 
 _SUFFIX = ".pcmm"
 
 
-class Source(NamedTuple):
+class BundleFolder(NamedTuple):
     """A bundle, or a folder of bundles. With no `name`, a bundle is named after its folder."""
 
     path: Path
@@ -25,7 +64,7 @@ class Source(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
+class ServedModel:
     """A bundle held whole in memory, so that one replaced on disk cannot mix with it."""
 
     manifest: Manifest
@@ -39,7 +78,11 @@ class Models:
     """A request takes its model from `by_name` once, and keeps it through any reload."""
 
     def __init__(
-        self, sources: Sequence[Source], engine: Callable[[Evaluator], Engine], *, paillier: bool
+        self,
+        sources: Sequence[BundleFolder],
+        engine: Callable[[Evaluator], Engine],
+        *,
+        paillier: bool,
     ) -> None:
         if not sources:
             raise ValueError("a server needs at least one bundle")
@@ -50,7 +93,7 @@ class Models:
             for path, name in sources
             if name is not None or path not in self._shelves
         ]
-        self.by_name: Mapping[str, Model] = {}
+        self.by_name: Mapping[str, ServedModel] = {}
         for name, folder in self._folders().items():
             self.by_name = {**self.by_name, name: self._load(folder)}
         self.sole = self._named[0][0] if len(self._named) == len(sources) == 1 else None
@@ -88,7 +131,7 @@ class Models:
             folders[name] = path
         return folders
 
-    def _load(self, folder: Path) -> Model:
+    def _load(self, folder: Path) -> ServedModel:
         digest = read_manifest(folder).digest
         for model in self.by_name.values():
             if model.manifest.digest == digest:
@@ -99,7 +142,9 @@ class Models:
             manifest.check_scheme(PAILLIER)
         layers = {str(index): layer for index, layer in enumerate(manifest.layers.values())}
         client_half = read_half(folder, manifest.client)
-        return Model(manifest, manifest.to_bytes(), client_half, layers, self._engine(evaluator))
+        return ServedModel(
+            manifest, manifest.to_bytes(), client_half, layers, self._engine(evaluator)
+        )
 
 
 def _is_shelf(path: Path) -> bool:

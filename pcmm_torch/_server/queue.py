@@ -1,18 +1,43 @@
-"""The requests that a server holds, from their first byte to their reply's last.
+"""The requests that a server holds, from first byte to last, and the threads that compute replies.
 
 A peer cannot hold room that it does not use. Bytes count once they have come, a request takes one
 of the `max_queue` turns only once it is whole, and a transfer that stalls gives way to others.
 """
 
 import asyncio
+import bisect
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 from .._bundle.protocol import CHUNK_BYTES, Limits
-from .metrics import Metrics
-from .refusal import Refusal
-from .scheduler import size_class
+from .admission import Refusal
+from .monitoring import Metrics
+
+_EDGES = (2**20, 2**24, 2**28)  # in units of work: some 20 ms, 0.3 s and 5 s
+_BYTES_FOR_A_UNIT = 2  # reading a point takes about as long as 16 additions
+
+
+def size_class(work: int, body: int) -> int:
+    """From 0, for the smallest requests. Each class is for requests 16 times as large."""
+    return bisect.bisect_left(_EDGES, work + body // _BYTES_FOR_A_UNIT)
+
+
+class Scheduler:
+    """Each class has threads of its own, so no request waits for a much larger one to end."""
+
+    def __init__(self, concurrency: int) -> None:
+        classes = range(len(_EDGES) + 1)
+        self._pools = [ThreadPoolExecutor(concurrency, f"pcmm-evaluate-{n}") for n in classes]
+
+    def threads(self, size: int) -> Executor:
+        return self._pools[size]
+
+    def close(self) -> None:
+        for pool in self._pools:
+            pool.shutdown()
+
 
 _STALLED_SECONDS = 2.0  # without moving a chunk
 _KEPT_SHARE = 8  # the last eighth of the queue is for the smallest class of requests

@@ -11,15 +11,12 @@ from typing import Any
 import uvicorn
 
 from .._bundle.protocol import MAX_CONNECTIONS, Limits
-from .acceptor import Acceptor, affordable
 from .app import App
-from .connection import TimedConnection
-from .listener import Listener
-from .log import logger
-from .metrics import Metrics
-from .models import Source
+from .clients import Tokens
+from .connections import Acceptor, Listener, TimedConnection, affordable
+from .models import BundleFolder
+from .monitoring import Metrics, logger
 from .service import Service
-from .tokens import Tokens
 
 
 class Server(uvicorn.Server):
@@ -88,7 +85,7 @@ class Server(uvicorn.Server):
 
 @contextlib.contextmanager
 def open_server(
-    sources: Sequence[Source],
+    sources: Sequence[BundleFolder],
     listener: Listener,
     tokens: Tokens,
     limits: Limits,

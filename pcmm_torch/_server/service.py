@@ -1,19 +1,21 @@
-"""What all of a server's requests share."""
+"""What all of a server's requests share, and the gate that each passes: token, model and log."""
 
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from http import HTTPMethod
+
+from starlette.types import Message, Receive, Scope, Send
 
 from .._bundle.evaluator import Evaluator
-from .._bundle.protocol import Limits
-from .._io.atomic import StrPath
-from .engine import Engine, LocalEngine
-from .log import logger
-from .metrics import Metrics
-from .models import Models, Source
-from .queue import Queue
-from .scheduler import Scheduler
-from .tokens import Tokens
-from .usage import Usage
+from .._bundle.protocol import DIGEST_HEADER, DOCS, HEALTH, MODELS, OPENAPI, Limits
+from .._io.files import StrPath
+from .._io.terminal import inert
+from .admission import GONE, Refusal
+from .clients import Grant, Tokens, Usage
+from .models import BundleFolder, Engine, LocalEngine, Models, ServedModel
+from .monitoring import Entry, Metrics, logger
+from .queue import Queue, Scheduler
 
 
 class Service:
@@ -21,7 +23,7 @@ class Service:
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[BundleFolder],
         tokens: Tokens,
         limits: Limits,
         metrics: Metrics,
@@ -68,3 +70,115 @@ def _attempt(what: str, reload: Callable[[], object]) -> bool:
     except Exception as error:  # whatever it is, the other steps must be tried
         logger.error("The %s stay as they were: %s", what, error)
         return False
+
+
+CUT_SHORT = "pcmm.refusal"
+"""The key under which a connection leaves, in a request's scope, why it hung up."""
+
+_OPEN_ROUTES = (HEALTH, DOCS, OPENAPI)  # they are the same whatever the models
+_DIGEST = DIGEST_HEADER.encode()
+_METHODS = frozenset(HTTPMethod)
+
+
+class Exchange:
+    """One request and its reply, with what the gate has found out about it.
+
+    Closing a socket that has unread data resets it, and a refused sender would never learn why.
+    So a refusal is sent at once, but is not over until the rest of the body has been thrown away.
+    """
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope, self._receive, self._send = scope, receive, send
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+        self.grant = Grant()
+        self.model: ServedModel | None = None
+        self.entry = Entry(
+            method=scope["method"] if scope["method"] in _METHODS else None,
+            peer=peer[0] if (peer := scope.get("client")) else None,
+        )
+        self.answering = False
+        self._more_body = True
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._more_body = message.get("more_body", False)
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.answering, self.entry.status = True, message["status"]
+            if self.model is not None:
+                digest = _DIGEST, self.model.manifest.digest.encode()
+                message = {**message, "headers": [*message["headers"], digest]}
+        elif self.entry.status >= 400 and not message.get("more_body"):
+            await self._send({**message, "more_body": True})
+            while self._more_body:
+                await self.receive()
+            message = {"type": "http.response.body"}
+        await self._send(message)
+
+    def note(self, refusal: Refusal) -> None:
+        self.entry.status = refusal.status_code
+        self.entry.reason = inert(refusal.logged, limit=300)
+
+
+class Gate:
+    """It reads no body for a request that it refuses. `route` answers, or raises a `Refusal`."""
+
+    def __init__(self, service: Service, route: Callable[[Exchange], Awaitable[None]]) -> None:
+        self._service, self._route = service, route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, exchange = time.perf_counter(), Exchange(scope, receive, send)
+        try:
+            await self._answer(exchange)
+        finally:
+            if CUT_SHORT in scope and exchange.entry.status in (200, GONE):
+                exchange.note(scope[CUT_SHORT])
+            entry, metrics = exchange.entry, self._service.metrics
+            seconds, route = time.perf_counter() - start, entry.route or "none"
+            metrics.requests.labels(route, entry.status).inc()
+            metrics.request_seconds.labels(route).observe(seconds)
+            entry.ms = round(1000 * seconds, 1)
+            entry.write()
+
+    async def _answer(self, exchange: Exchange) -> None:
+        try:
+            if exchange.path not in _OPEN_ROUTES:
+                self._check(exchange)
+            await self._route(exchange)
+            return
+        except Refusal as refusal:
+            exchange.note(refusal)
+            response = refusal.response()
+        if not exchange.answering:  # here, where no traceback keeps the body alive
+            await response(exchange.scope, exchange.receive, exchange.send)
+
+    def _check(self, exchange: Exchange) -> None:
+        exchange.grant = self._service.tokens.check(exchange.headers.get(b"authorization", b""))
+        exchange.entry.client = exchange.grant.client
+        self._choose_model(exchange)
+        if exchange.model is not None:
+            digest = exchange.model.manifest.digest
+            if exchange.headers.get(_DIGEST, digest.encode()) != digest.encode():
+                raise Refusal(
+                    409,
+                    f"the server's model has changed: its digest is now {digest}. Load the model "
+                    "again.",
+                )
+
+    def _choose_model(self, exchange: Exchange) -> None:
+        """A model that the token does not cover is as good as absent."""
+        models, grant = self._service.models, exchange.grant
+        served, name = models.by_name, models.sole
+        if named := exchange.path.startswith(f"{MODELS}/"):
+            name, slash, rest = exchange.path.removeprefix(f"{MODELS}/").partition("/")
+            exchange.path = slash + rest
+        if name is not None and name in served and grant.covers(name):
+            exchange.model, exchange.entry.model = served[name], name
+        elif named or exchange.path.startswith("/v1/"):
+            fault = f"there is no model '{inert(name, limit=80)}'" if named else "no model is named"
+            choices = inert(", ".join(filter(grant.covers, served)), limit=300) or "none"
+            reason = f"{fault}. End the address with {MODELS}/NAME. The names are: {choices}."
+            raise Refusal(404, reason, logged="no such model")

@@ -1,3 +1,3 @@
 """`EncryptedTensor`. Importing the modules of its operations registers them with it."""
 
-from . import arithmetic, norm, pooling, products, rearrange  # noqa: F401
+from . import arithmetic, products, rearrange  # noqa: F401

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from .._errors import KeyMismatchError
 from .._io.extras import torch_for
 from .._io.plain import Integers
-from .._scheme.public import Public
-from .._scheme.scheme import Cipher
-from .._scheme.secret import Secret
-from .fixed_point import from_fixed_point, to_fixed_point
+from .._plan.scheme import Cipher
+from .key_files import Public, Secret
+from .scales import from_fixed_point, to_fixed_point
 from .tensor import EncryptedTensor, require_encrypted
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from .._io.extras import is_tensor, torch_for
 from .._io.limits import check_shape
 from .._io.plain import to_plain, torch_memory, widest
-from .._scheme.scheme import Indices
+from .._plan.scheme import Indices
 from .arithmetic import add_exactly
 from .tensor import EncryptedTensor, implements, require_encrypted, unsupported
 

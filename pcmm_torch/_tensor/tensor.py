@@ -1,28 +1,127 @@
-"""The `EncryptedTensor` class: its public facts, and the dispatch of torch's operations by name."""
+"""`EncryptedTensor`: its stored form, its public facts, and the dispatch of torch's operations."""
 
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .._display.progress import Progress
 from .._errors import KeyMismatchError, UnsupportedError
-from .._io.atomic import Buffer, StrPath
-from .._io.container import pack, read_container, unpack, write_container
+from .._io.container import Container, pack, peek, read_container, unpack, write_container
 from .._io.extras import loaded_torch, torch_for
+from .._io.files import Buffer, StrPath
 from .._io.limits import check_bound, check_shape, power_of_two
 from .._io.plain import Dtype, Floats, describe_integer, torch_memory, widest
+from .._io.terminal import Progress
 from .._pickles import pickled
 from .._plan.kernel import Kernel
-from .._scheme.public import Public
-from .._scheme.scheme import Cipher, Indices, Scheme
-from . import wire
-from .scales import compact, describe_scale
+from .._plan.scheme import EC_ELGAMAL, SCHEMES, Cipher, Indices, Scheme
+from .key_files import Public
+from .scales import broadcasts_to, compact, describe_scale, is_valid
 
 if TYPE_CHECKING:
     import torch
+
+
+FORMAT = "pcmm.tensor"
+VERSION = 1
+
+_DTYPES: dict[str, Dtype] = {"int64": "int64", "float32": "float32", "float64": "float64"}
+
+
+class Stored(NamedTuple):
+    """The arguments of `EncryptedTensor`, with the ciphertexts as they may leave the process."""
+
+    key: Public
+    cipher: Cipher
+    shape: tuple[int, ...]
+    scale: Floats
+    bound: int
+    dtype: Dtype
+    exact: bool = False
+
+
+class Header(NamedTuple):
+    """What a stored tensor says of itself."""
+
+    scheme: str
+    shape: tuple[int, ...]
+    bound: int
+    key_bits: int
+
+
+def store(x: Stored) -> tuple[dict[str, str], dict[str, NDArray[Any]]]:
+    scheme = x.key._scheme
+    fields = {
+        "scheme": scheme.name,
+        "public_key": scheme.key_bytes.hex(),
+        "bound": str(x.bound),
+        "dtype": x.dtype,
+    }
+    if x.exact and x.dtype != "int64":
+        fields["exact"] = "true"
+    data = scheme.encode(x.cipher).reshape(*x.shape, *scheme.wire_shape)
+    return fields, {SCHEMES[scheme.name].array: data, "scale": x.scale}
+
+
+def screen(container: Container) -> None:
+    """Refuse a tensor past the limits. It trusts no field, as the checksum is still unchecked."""
+    for entry in SCHEMES.values():
+        if entry.array in container.names:
+            check_shape(container.shape(entry.array)[: -entry.wire_dims], container.origin)
+
+
+def _header(container: Container) -> Header:
+    scheme = container.text("scheme")
+    if scheme not in SCHEMES:
+        raise UnsupportedError(
+            f"the tensor uses the scheme {scheme[:80]!r}, and this release knows only "
+            f"{' and '.join(SCHEMES)}. Upgrade pcmm-torch."
+        )
+    entry = SCHEMES[scheme]
+    key = int.from_bytes(container.hex("public_key"))
+    key_bits = 256 if scheme == EC_ELGAMAL else key.bit_length()
+    bound = container.integer("bound", 0, 1 << min(key_bits, 8192))
+    return Header(scheme, container.shape(entry.array)[: -entry.wire_dims], bound, key_bits)
+
+
+def read_header(data: Buffer) -> Header:
+    """Size up a stored tensor before paying to check and decode it."""
+    return header_of(peek(data))
+
+
+def header_of(container: Container) -> Header:
+    """`read_header` for bytes that are already open."""
+    container.expect(FORMAT, VERSION)
+    screen(container)
+    return _header(container)
+
+
+def restore(container: Container) -> Stored:
+    name, shape, _, _ = _header(container)
+    entry, key_bytes = SCHEMES[name], container.hex("public_key")
+    try:
+        key = entry.public_key(key_bytes)
+    except ValueError as error:
+        raise container.error("public_key", f"is not a key of {name} ({error})") from None
+    scheme = key._scheme
+    bound = container.integer("bound", 0, scheme.max_bound)
+    dtype = _DTYPES[container.choice("dtype", _DTYPES)]
+    scale = container.array("scale", np.float64)
+    if not broadcasts_to(scale.shape, shape):
+        raise container.error("scale", f"has shape {scale.shape}, which does not fit {shape}")
+    if not is_valid(scale):
+        raise container.error("scale", "is not positive and finite")
+    if dtype == "int64" and (scale != 1).any():
+        raise container.error("scale", "is not 1, though the tensor holds integers")
+    data = container.array(entry.array, np.uint8, (*shape, *scheme.wire_shape))
+    cipher = scheme.decode(data.reshape(-1, *scheme.wire_shape))
+    return Stored(
+        key, cipher, shape, compact(scale.copy()), bound, dtype, "exact" in container.fields
+    )
+
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -172,14 +271,14 @@ class EncryptedTensor:
                 f"{other.public_key}. Encrypt both with the same public key."
             )
 
-    def _outgoing(self) -> wire.Stored:
+    def _outgoing(self) -> Stored:
         """A form that shows the values, and nothing of how they were computed."""
         cipher, bound = self._cipher, self._bound
         if not self._fresh:
             cipher = self._scheme.rerandomize(cipher)
             bound = min(power_of_two(bound), self._scheme.max_bound)
         facts = self._shape, self._scale, bound, self._dtype, self._exact
-        return wire.Stored(self._public_key, cipher, *facts)
+        return Stored(self._public_key, cipher, *facts)
 
     @property
     def shape(self) -> "torch.Size":
@@ -234,22 +333,22 @@ class EncryptedTensor:
 
     def to_bytes(self) -> bytes:
         """The tensor as safetensors, re-randomised if anything was computed to make it."""
-        return pack(wire.FORMAT, wire.VERSION, *wire.store(self._outgoing()))
+        return pack(FORMAT, VERSION, *store(self._outgoing()))
 
     @classmethod
     def from_bytes(cls, data: Buffer) -> Self:
         """The inverse of `to_bytes`. Every field and every ciphertext is checked."""
-        container = unpack(data, wire.FORMAT, wire.VERSION, screen=wire.screen)
-        return cls(*wire.restore(container), fresh=True)
+        container = unpack(data, FORMAT, VERSION, screen=screen)
+        return cls(*restore(container), fresh=True)
 
     def save(self, path: StrPath) -> None:
         """`to_bytes` into a file."""
-        write_container(path, wire.FORMAT, wire.VERSION, *wire.store(self._outgoing()))
+        write_container(path, FORMAT, VERSION, *store(self._outgoing()))
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        container = read_container(path, wire.FORMAT, wire.VERSION, screen=wire.screen)
-        return cls(*wire.restore(container), fresh=True)
+        container = read_container(path, FORMAT, VERSION, screen=screen)
+        return cls(*restore(container), fresh=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_bytes, (self.to_bytes(),)

@@ -1,25 +1,33 @@
-"""Fits the arrays in users' files to a model's inputs, as one call of the model or several."""
+"""Fits the arrays, images and tables in users' files to a model's inputs, as one or more calls."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .data.sources import Source
+from .._data.arrays import Picture
+from .._data.names import candidates, listed
+from .._data.sources import DataFile, Titles, order_by_title, titles_of
+from .._data.table import Wanted
+from .._data.text import CsvOptions
+from .._onnx.run.client_half import Legend
+from .._onnx.run.ports import GAPS, Column, Port
 
 if TYPE_CHECKING:
     from .._onnx.run.ports import Port
+
 
 Shape = tuple[int | str | None, ...]
 
 _BATCH_VALUES = 2**18
 
 
-class Call(NamedTuple):
+class Batch(NamedTuple):
     """`samples` is the length of the batch axis, or None if the inputs have none."""
 
     inputs: tuple[NDArray[Any], ...]
@@ -69,7 +77,7 @@ def has_batch_axis(shape: Shape) -> bool:
     return bool(shape) and (shape[0] == 1 or not isinstance(shape[0], int))
 
 
-def _split(source: Source, port: Port) -> tuple[list[NDArray[Any]], int | None]:
+def _split(source: DataFile, port: Port) -> tuple[list[NDArray[Any]], int | None]:
     """The arrays for successive calls, and the samples in each."""
     values, shape = source.values, port.shape
     if shape is None:
@@ -87,7 +95,7 @@ def _split(source: Source, port: Port) -> tuple[list[NDArray[Any]], int | None]:
     )
 
 
-def cast(source: Source, port: Port, gaps: Sequence[bool]) -> Source:
+def cast(source: DataFile, port: Port, gaps: Sequence[bool]) -> DataFile:
     """The values in the input's dtype, if that changes none by more than a float's rounding.
 
     `gaps` is empty, or says for each value of a sample whether an imputer takes NaN there.
@@ -118,7 +126,7 @@ def cast(source: Source, port: Port, gaps: Sequence[bool]) -> Source:
     return source._replace(values=values.astype(dtype, copy=False))
 
 
-def calls_for(sources: Sequence[Source], ports: Sequence[Port]) -> list[Call]:
+def calls_for(sources: Sequence[DataFile], ports: Sequence[Port]) -> list[Batch]:
     """The calls that run one source for each input."""
     splits = [_split(source, port) for source, port in zip(sources, ports, strict=True)]
     count = max(len(arrays) for arrays, _ in splits)
@@ -139,12 +147,12 @@ def calls_for(sources: Sequence[Source], ports: Sequence[Port]) -> list[Call]:
         columns.append(arrays)
     lead = next((index for index, (_, samples) in enumerate(splits) if samples), None)
     return [
-        Call(arrays, None if lead is None else len(arrays[lead]))
+        Batch(arrays, None if lead is None else len(arrays[lead]))
         for arrays in zip(*columns, strict=True)
     ]
 
 
-def in_batches(calls: list[Call], ports: Sequence[Port]) -> list[Call]:
+def in_batches(calls: list[Batch], ports: Sequence[Port]) -> list[Batch]:
     """A long batch as several, for a model that takes each sample by itself. This bounds memory."""
     (arrays, count), free = (
         calls[0],
@@ -154,10 +162,10 @@ def in_batches(calls: list[Call], ports: Sequence[Port]) -> list[Call]:
         return calls
     size = min(max(_BATCH_VALUES * count // sum(array.size for array in arrays), 16), 4096)
     starts = range(0, count, size)
-    return [Call(tuple(a[i : i + size] for a in arrays), min(size, count - i)) for i in starts]
+    return [Batch(tuple(a[i : i + size] for a in arrays), min(size, count - i)) for i in starts]
 
 
-def refuse_unfilled(call: Call, outputs: Sequence[NDArray[Any]], before: int) -> None:
+def refuse_unfilled(call: Batch, outputs: Sequence[NDArray[Any]], before: int) -> None:
     """A missing value that slips past the imputers makes NaN scores, and so an arbitrary label."""
     if any(array.dtype.kind == "f" and np.isnan(array).any() for array in call.inputs):
         for output in outputs:
@@ -184,3 +192,228 @@ def join_outputs(
                 f"{part.shape} for another, which make no array together. Run them one at a time."
             )
     return np.concatenate(blocks)
+
+
+_CHANNELS = (1, 3, 4)
+_MNIST = (28, 28, 1)
+
+
+class PixelOptions(NamedTuple):
+    """A value becomes (value / divide_by - mean) / std."""
+
+    divide_by: float | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    channels: str | None = None
+    resize: bool = False
+    invert: bool | None = None
+    bgr: bool = False
+    background: int = 255
+
+    @property
+    def scales(self) -> bool:
+        return bool(self.divide_by or self.mean or self.std)
+
+
+def _sample_shape(port: Port) -> Shape:
+    shape = port.shape or ()
+    return shape[1:] if len(shape) == 4 or (len(shape) > 1 and has_batch_axis(shape)) else shape
+
+
+def _channel_axis(port: Port, stated: str | None) -> int:
+    """-3 or -1, for an input whose samples have three axes."""
+    if stated:
+        return -3 if stated == "first" else -1
+    shape = _sample_shape(port)
+    first, last = shape[0] in _CHANNELS, shape[2] in _CHANNELS
+    if first == last:
+        raise ValueError(
+            f"{describe_port(port)}, which does not show where an image's 1, 3 or 4 channels go. "
+            "Give --channels first or --channels last."
+        )
+    return -3 if first else -1
+
+
+def is_dark_on_light(grey: NDArray[Any]) -> bool:
+    """Whether an image, from 0 to 255, has a light border and darker marks: MNIST's opposite."""
+    border = np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]])
+    return bool(
+        (paper := np.sort(border)[len(border) // 10]) > 127 and grey.min() < float(paper) - 64
+    )
+
+
+def from_picture(
+    picture: Picture, name: str, port: Port, options: PixelOptions, notes: list[str]
+) -> DataFile:
+    """One sample for `port`."""
+    shape, (rows, columns, own_channels) = _sample_shape(port), picture.shape
+    size = f"{name} has the shape ({rows}, {columns}), in pixels high and wide"
+    if len(shape) == 3:
+        first = _channel_axis(port, options.channels) == -3
+        channels, height, width = shape if first else (shape[2], *shape[:2])
+    elif len(shape) == 2:
+        channels, height, width = 1, *shape
+    elif len(shape) == 1 and shape[0] == rows * columns:
+        channels, height, width = 1, rows, columns
+    elif len(shape) == 1 and isinstance(shape[0], int) and math.isqrt(shape[0]) ** 2 == shape[0]:
+        channels, height, width = 1, math.isqrt(shape[0]), math.isqrt(shape[0])
+    else:
+        channels = height = width = 0
+    channels, height, width = (
+        wanted if isinstance(wanted, int) else own
+        for wanted, own in ((channels, own_channels), (height, rows), (width, columns))
+    )
+    if channels not in _CHANNELS:
+        raise ValueError(f"{size}, but {describe_port(port)}, which is no image's. Give it .npy.")
+
+    if (height, width) != (rows, columns) and not options.resize:
+        raise ValueError(f"{size}, but {describe_port(port)}. Give --resize to stretch it.")
+    pixels = picture.pixels(channels, options.background, (height, width))
+    if pixels.shape == _MNIST and options.invert is None and is_dark_on_light(pixels[..., 0]):
+        notes.append(f"{name} is dark on light. If the model learnt from MNIST, give --invert.")
+    colour, opacity = pixels[..., :3], pixels[..., 3:]
+    colour = 255 - colour if options.invert else colour
+    pixels = np.dstack([colour[..., ::-1] if options.bgr else colour, opacity])
+
+    is_float = np.dtype(port.dtype).kind == "f"
+    values = _scaled(pixels, options, 255 if is_float else 1, -1, name)
+    if len(shape) == 3:
+        values = values.transpose(2, 0, 1) if first else values
+    else:
+        values = values.reshape((height, width) if len(shape) == 2 else -1)
+    return DataFile(name, values if is_float else np.rint(values))
+
+
+def scale_array(
+    source: DataFile, port: Port, stated: PixelOptions, for_images: PixelOptions, notes: list[str]
+) -> DataFile:
+    """Scale pixels that came as numbers, if the user says so. They may be scaled already."""
+    options = stated._replace(channels=for_images.channels)
+    if for_images.scales and not stated.scales and source.values.dtype.kind in "iu":
+        notes.append(
+            f"{source.name} is no image, so the bundle's scaling of pixels was not applied. If it "
+            "holds raw pixels, give --divide-by, --mean and --std."
+        )
+    if not stated.scales or port.dtype == object or source.values.dtype.kind == "U":
+        return source
+    values, shape = source.values, _sample_shape(port)
+    axis = -1
+    if len(shape) == 3 and max(len(options.mean or ()), len(options.std or ())) > 1:
+        axis = _channel_axis(port, options.channels)
+        if values.ndim < 3:
+            raise ValueError(f"{source.name} is flat; give --mean and --std one value each")
+    return source._replace(values=_scaled(values, options, 1, axis, source.name))
+
+
+def _scaled(
+    values: NDArray[Any], options: PixelOptions, usual_divisor: int, axis: int, name: str
+) -> NDArray[np.float64]:
+    channels = values.shape[axis] if values.ndim else 1
+
+    def by_channel(option: str, numbers: list[float]) -> NDArray[np.float64]:
+        if len(numbers) not in (1, channels):
+            raise ValueError(
+                f"{option} has {len(numbers)} values, but needs one, or one for each channel of "
+                f"{name}, which has {channels} as the model takes it"
+            )
+        return np.array(numbers, np.float64).reshape(-1, *(1,) * (-1 - axis))
+
+    mean, std = by_channel("--mean", options.mean or [0]), by_channel("--std", options.std or [1])
+    with np.errstate(over="ignore"):  # infinity is refused with the other values
+        divided = values.astype(np.float64) / (options.divide_by or usual_divisor)
+        return np.asarray((divided - mean) / std).reshape(values.shape)
+
+
+class TableModel(Protocol):
+    inputs: tuple[Port, ...]
+    columns: list[Column]
+    legend: Legend
+
+
+def wanted_for(
+    model: TableModel, options: CsvOptions, keep: Sequence[str], one_each: bool
+) -> Wanted:
+    """`one_each` says that there is a file for each of several inputs, which may be meant so."""
+    used = [column for column in model.columns if column.used]
+    names = [column.name for column in used]
+    named, text = bool(used) and all(names), {i for i, c in enumerate(used) if c.is_text}
+    words = {"true": 1.0, "false": 0.0} if named else {}
+    if any(column.gap is not None for column in used):
+        words |= dict.fromkeys(GAPS, math.nan)
+    # The name of a lone input, such as "x", need not be a column's.
+    insist = named and not one_each and bool(model.legend.features or text or len(model.inputs) > 1)
+    if options.columns and len(options.columns) != len(used):
+        if insist:
+            raise ValueError(
+                f"--columns has {len(options.columns)} columns, but the model takes {len(used)}: "
+                f"{listed(names)}. Give one for each, in that order."
+            )
+        return Wanted(keep=keep)
+    return Wanted(names if named else (), insist, text, words, keep)
+
+
+def has_all_columns(source: DataFile, wanted: Wanted, options: CsvOptions) -> bool:
+    """Whether a table was read as the model's own columns."""
+    if source.table is None or not wanted.names:
+        return False
+    return bool(wanted.insist or options.columns) or all(
+        candidates(source.table.names or (), wanted.names)
+    )
+
+
+def spread(
+    source: DataFile, ports: Sequence[Port], columns: Sequence[Column], notes: list[str]
+) -> list[DataFile]:
+    """A source for each input, with categories and missing values as the model takes them."""
+    table = source.table
+    assert table is not None
+    used = sorted((column for column in columns if column.used), key=lambda column: column.is_text)
+    count, numbers = table.values.shape
+    index = {column: position for position, column in enumerate(used)}
+
+    def prepared(column: Column) -> NDArray[Any]:
+        if not column.used:
+            return np.full(count, "", object) if column.is_text else np.zeros(count, np.int64)
+        place = partial(table.place, column=index[column], name=source.name)
+        if column.is_text:
+            cells = column.as_known(table.texts[index[column] - numbers], place, notes)
+            return column.text(cells, place, notes)
+        return column.numbers(table.values[:, index[column]], place, notes)
+
+    sources = []
+    for port in ports:
+        own = [column for column in columns if column.port.name == port.name]
+        parts = [prepared(column) for column in own]
+        same = len(own) == numbers == len(columns) and np.dtype(port.dtype).kind == "f"
+        places = [table.columns[index[column]] if column.used else 0 for column in own]
+        values = table.values if same else np.stack(parts, 1)
+        sources.append(DataFile(source.name, values, table._replace(columns=places)))
+    return sources
+
+
+class ColumnOrder:
+    """For a model with no names, the first file that has a header sets the columns' order."""
+
+    def __init__(self) -> None:
+        self._titles: Titles = None
+        self._leader = ""
+
+    def apply(self, source: DataFile, notes: list[str]) -> DataFile:
+        table, titles = source.table, titles_of(source)
+        if table is None or titles is None:
+            return source
+        titles = titles[: table.values.shape[1]]
+        if self._titles is None:
+            self._titles, self._leader = titles, source.name
+        if titles == self._titles or len(titles) != len(self._titles) or len(titles) == 1:
+            return source
+        if (order := order_by_title(titles, source.name, self._titles, self._leader)) is None:
+            column = next(i for i, title in enumerate(titles) if title != self._titles[i])
+            raise ValueError(
+                f"column {table.columns[column]} of {source.name} has another name than in "
+                f"{self._leader}. Give both the same names, or choose by number with --columns."
+            )
+        notes.append(f"put the columns of {source.name} in the order that {self._leader} has")
+        places = [table.columns[column] for column in order]
+        table = table._replace(values=table.values[:, order], names=None, columns=places)
+        return DataFile(source.name, table.values, table)

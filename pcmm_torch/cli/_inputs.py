@@ -1,19 +1,36 @@
-"""Decides which of the files given to `pcmm infer` goes to which of a model's inputs."""
+"""Decides which of the files for `pcmm infer` or `--check` goes to which of a model's inputs."""
 
 import argparse
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from onnx import ModelProto
+
+from .._data.arrays import Picture, is_image
+from .._data.names import listed
+from .._data.sources import Content, DataFile, read_data
 from .._io.limits import read_file
-from .._io.names import listed
-from ._csv_options import csv_options
-from ._feeds import Call, calls_for, cast, in_batches
-from ._legend_options import stated_pixels
-from ._pixels import PixelOptions, from_picture, scale_array
-from ._tables import ColumnOrder, Model, has_all_columns, spread, wanted_for
-from .data.images import Picture, is_image
-from .data.sources import Content, Source, read_data
+from .._onnx.export.metadata import Stated, make_legend
+from .._onnx.export.reading import read_source
+from .._onnx.run.client_half import Legend
+from .._onnx.run.ports import Column, Port, columns_of
+from ._feeds import (
+    Batch,
+    ColumnOrder,
+    PixelOptions,
+    TableModel,
+    calls_for,
+    cast,
+    from_picture,
+    has_all_columns,
+    in_batches,
+    scale_array,
+    spread,
+    wanted_for,
+)
+from ._options import csv_options, legend_keywords, stated_pixels
 
 _HELD_BYTES = 2**23  # of prepared images; the rest are read again when their turn comes
 
@@ -52,7 +69,7 @@ class _Part(NamedTuple):
     """What one file gives, or the files that go to a model's inputs together."""
 
     file: InputFile
-    calls: list[Call] | None  # None for an image that is not held
+    calls: list[Batch] | None  # None for an image that is not held
     samples: list[int | None]  # of each call
     kept: list[str]  # the cells of each column, joined by NUL, which spares a string for each
 
@@ -61,7 +78,7 @@ class Inputs:
     """The calls that run a model on files, in their order. All the files are checked at once."""
 
     def __init__(
-        self, files: Sequence[InputFile], model: Model, options: argparse.Namespace
+        self, files: Sequence[InputFile], model: TableModel, options: argparse.Namespace
     ) -> None:
         self._model, self._csv, stated = model, csv_options(options), stated_pixels(options)
         self._stated = PixelOptions(**stated)
@@ -89,7 +106,7 @@ class Inputs:
         self.several_files = len(self._parts) > 1
         self.samples = [samples for part in self._parts for samples in part.samples]
 
-    def __iter__(self) -> Iterator[Call]:
+    def __iter__(self) -> Iterator[Batch]:
         for file, calls, *_ in self._parts:
             yield from calls or self._alone(file, self._read(file), []).calls or ()
 
@@ -104,7 +121,7 @@ class Inputs:
 
     def _read(self, file: InputFile) -> Content:
         content = read_data(read_file(file.path), file.path, self._csv, self._wanted)
-        self.notes += content.notes if isinstance(content, Source) else ()
+        self.notes += content.notes if isinstance(content, DataFile) else ()
         return content
 
     def _is_whole(self, file: InputFile, content: Content, one_each: bool) -> bool:
@@ -117,11 +134,11 @@ class Inputs:
 
     def _alone(self, file: InputFile, content: Content, notes: list[str]) -> _Part:
         ports = self._model.inputs
-        if isinstance(content, Source) and has_all_columns(content, self._wanted, self._csv):
+        if isinstance(content, DataFile) and has_all_columns(content, self._wanted, self._csv):
             sources: Sequence[Content] = spread(content, ports, self._model.columns, notes)
         elif isinstance(content, dict) and len(ports) > 1:
             sources = [_member(file, content, port.name) for port in ports]
-        elif isinstance(content, Source) and not self._csv.columns:
+        elif isinstance(content, DataFile) and not self._csv.columns:
             sources = [self._order.apply(content, notes)]
         else:
             sources = [content]
@@ -163,14 +180,36 @@ class Inputs:
             sources.append(cast(content, port, gaps))
         calls = calls_for(sources, ports)
         calls = in_batches(calls, ports) if self._model.legend.by_row else calls
-        table = first.table if isinstance(first, Source) else None
+        table = first.table if isinstance(first, DataFile) else None
         kept = table.texts[len(table.texts) - len(self._wanted.keep) :] if table else []
         return _Part(files[0], calls, [call.samples for call in calls], [*map("\0".join, kept)])
 
 
-def _member(file: InputFile, arrays: dict[str, Source], name: str) -> Source:
+def _member(file: InputFile, arrays: dict[str, DataFile], name: str) -> DataFile:
     if name not in arrays:
         raise ValueError(
             f"{file.name} has no array for the input {name[:80]!r}; it has {listed(arrays)}"
         )
     return arrays[name]
+
+
+@dataclasses.dataclass
+class _Unexported:
+    inputs: tuple[Port, ...]
+    columns: list[Column]
+    legend: Legend
+
+
+def read_samples(arguments: Sequence[str], options: argparse.Namespace) -> Inputs:
+    """`options` are those of `pcmm export`, with the options for a legend and for tables."""
+    files, source = input_files(arguments), read_source(options.model)
+    legend = make_legend(source, Stated(**legend_keywords(options)))
+    outline = ModelProto()
+    outline.graph.node.extend(source.nodes)
+    outline.graph.output.extend(source.outputs)
+    outline.graph.initializer.extend(t for t in source.initializers.values() if len(t.dims) < 2)
+    ports = tuple(map(Port.of, source.inputs))
+    model = _Unexported(ports, columns_of(outline, ports, legend.features), legend)
+    # At export the options for pixels are recorded, so they apply to images alone.
+    unstated = argparse.Namespace(**vars(options) | dict.fromkeys(legend.pixels))
+    return Inputs(files, model, unstated)

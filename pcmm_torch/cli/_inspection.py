@@ -8,22 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._display.progress import ProgressBar
-from .._display.terminal import format_bytes, format_table, inert
+from .._data.names import listed
+from .._data.sources import is_safetensors
 from .._errors import FormatError
 from .._io.container import Container, unpack
 from .._io.limits import read_file
-from .._io.names import listed
 from .._io.plain import describe_integer, peak
-from .._plan import stored
+from .._io.terminal import ProgressBar, format_bytes, format_table, inert
+from .._model.report import bundle_report
+from .._plan import matrix
 from .._plan.matrix import Matrix
-from .._summary.stored import bundle_report
-from .._tensor import wire
+from .._tensor import tensor
 from .._tensor.scales import describe_scale
-from ._key_files import KeyKind, kind_of_key, load_public_key, load_secret_key
-from ._report import counted, format_lines, format_shape
+from ._output import counted, format_lines, format_shape
 from ._samples import Samples
-from .data.sources import is_safetensors
+from ._secrets import KeyKind, kind_of_key, load_public_key, load_secret_key
 
 _BASELINES = ("cussen", "schoolbook")
 
@@ -38,11 +37,11 @@ def describe_file(path: Path, password_file: Path | None) -> Description:
     if kind := kind_of_key(data):
         return _key(path, kind, password_file)
     found = Container(data, name).fields.get("format") if is_safetensors(data) else None
-    if found == wire.FORMAT:
+    if found == tensor.FORMAT:
         return _ciphertext(Samples.parse(data, name), len(data))
-    if found == stored.FORMAT:
-        container = unpack(data, stored.FORMAT, stored.VERSION, origin=name)
-        return _saved_plan(stored.restore_plan(container), len(data))
+    if found == matrix.FORMAT:
+        container = unpack(data, matrix.FORMAT, matrix.VERSION, origin=name)
+        return _saved_plan(matrix.restore_plan(container), len(data))
     if path.with_name("manifest.json").exists():
         remedy = " If it is part of a bundle, give the folder."
     elif path.suffix.lower() == ".onnx":
@@ -137,8 +136,7 @@ def _saved_plan(plan: Matrix, size: int) -> Description:
 
 def describe_bundle(folder: Path) -> Description:
     """Each half that is in the folder is checked. Without the server's, there are no baselines."""
-    from .._bundle.folder import read_half, read_manifest
-    from .._bundle.server_half import read_kernels
+    from .._bundle.folder import read_half, read_kernels, read_manifest
 
     manifest = read_manifest(folder)
     baselines: dict[str, dict[str, int]] = {}
@@ -189,8 +187,7 @@ def describe_bundle(folder: Path) -> Description:
 
 def _interface(client: bytes) -> tuple[dict[str, Any], list[tuple[str, str]]]:
     """What an ONNX model takes and gives, and what its bundle records of their meaning."""
-    from .._onnx.run.client_half import ClientHalf
-    from .._onnx.run.legend import Legend
+    from .._onnx.run.client_half import ClientHalf, Legend
 
     half, lines = ClientHalf.parse(client), []
     legend = Legend.of(half.model)

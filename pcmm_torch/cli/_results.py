@@ -1,11 +1,17 @@
-"""Hands over plain results: as CSV or JSON on standard output, or in a file named by its format."""
+"""Hands over plain results: as CSV or JSON on standard output, or in a file named by its format.
+
+In CSV, a spreadsheet finds numbers to be numbers and text to be text.
+"""
 
 import contextlib
+import io
 import json
 import math
 import os
+import re
 import sys
 import tempfile
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +19,69 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._io.atomic import sync_folder, write_atomically
-from ._destination import check_folder
-from .data.output import csv_lines, float_cell, npy_bytes, npz_bytes
+from .._io.files import sync_folder, write_atomically
+from .._io.terminal import inert
+from .._onnx.run.client_half import Legend
+from ._output import check_folder
+
+# Spreadsheets run such text as a formula, or turn it into a number, a date or a truth value.
+_NOT_LEFT_AS_TEXT = re.compile(
+    r"\s*(?:[-+=@'\uff0b\uff0d\uff1d\uff20]|[.,($€£]?\d|(?:true|false)\s*$"
+    r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-/ ]?\d+\s*$)",
+    re.IGNORECASE,
+)
+_PLAIN_NUMBER = re.compile(r"0|-?[1-9][0-9]*|-?(?:0|[1-9][0-9]*)\.[0-9]*[1-9]")
+
+
+def text_cell(text: object) -> str:
+    """Text in quotes, with control codes spelled out and a leading ' where one is needed."""
+    shown = inert(text)
+    # Where the delimiter is a semicolon, a spreadsheet starts a new cell there despite the quotes.
+    shown = re.sub(r';(?=[\s"]*[-+=@])', ";'", shown)
+    return '"' + "'" * bool(_NOT_LEFT_AS_TEXT.match(shown)) + shown.replace('"', '""') + '"'
+
+
+def float_cell(value: np.floating[Any]) -> str:
+    # An integer times a step of 0.001 can be off in the 17th digit; 15 give the decimal back.
+    return f"{value:.15g}" if value.itemsize > 4 else str(value)
+
+
+def _cells(row: NDArray[Any]) -> list[str]:
+    if row.dtype.kind in "Uf":
+        return [*map(text_cell if row.dtype.kind == "U" else float_cell, row)]
+    return [_copied(v) if isinstance(v, str) else str(int(v)) for v in row.tolist()]
+
+
+def _copied(cell: str) -> str:
+    """A cell of the user's own table stays a number if a spreadsheet keeps all its digits."""
+    return cell if len(cell) < 16 and _PLAIN_NUMBER.fullmatch(cell) else text_cell(cell)
+
+
+def csv_lines(blocks: Sequence[NDArray[Any]], header: Sequence[str | int] = ()) -> Iterator[str]:
+    """Matrices of one height, side by side. Integers are written in full."""
+    if header:
+        yield ",".join(text_cell(n) if isinstance(n, str) else str(n) for n in header) + "\n"
+    for parts in zip(*blocks, strict=True):
+        yield ",".join(cell for part in parts for cell in _cells(part)) + "\n"
+
+
+def npy_bytes(array: NDArray[Any]) -> bytes:
+    stream = io.BytesIO()
+    np.save(stream, array, allow_pickle=False)
+    return stream.getvalue()
+
+
+def npz_bytes(arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    """An archive whose members cannot be paths, whatever the arrays are called."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            member = re.sub(r"[^\w.-]|^\.", "_", name)[:200]
+            while f"{member}.npy" in archive.namelist():
+                member += "_"
+            archive.writestr(f"{member}.npy", npy_bytes(array))
+    return stream.getvalue()
+
 
 Arrays = Mapping[str, NDArray[Any]]
 Classes = Mapping[str, Sequence[str | int]]
@@ -112,3 +178,60 @@ def _csv(arrays: Arrays, vector_is_row: bool, classes: Classes) -> Iterator[str]
         else:
             header += [name] if block.shape[1] == 1 else [f"{name}[{title}]" for title in titles]
     return csv_lines(list(blocks.values()), header)
+
+
+def present(
+    outputs: Arrays,
+    count: int,
+    legend: Legend,
+    kept: Mapping[str, Sequence[str]],
+    top: int | None,
+    as_csv: bool,
+) -> tuple[Arrays, Classes]:
+    """The arrays to write for `count` samples, which are `outputs` if there is nothing to add."""
+    classes = {
+        name: labels
+        for name, labels in legend.classes.items()
+        if name in outputs and labels and outputs[name].size == count * len(labels)
+    }
+    lone = as_csv and len(outputs) == len(classes) == 1
+    if not (kept or top or lone):
+        return outputs, classes
+    arrays = {name: _by_sample(name, array, count) for name, array in outputs.items()}
+    if top:
+        arrays, classes = _best(arrays, classes, top), {}
+    elif lone:
+        label = "class" if "label" in arrays else "label"
+        arrays = {label: _best(arrays, classes, 1)["class_1"], **arrays}
+    copied = {
+        f"input {name}" if name in arrays else name: np.array(cells, object if as_csv else str)
+        for name, cells in kept.items()
+    }
+    if any(len(cells) != count for cells in copied.values()):
+        raise ValueError("--keep needs a model that takes each row of the table as one sample")
+    return copied | arrays, classes
+
+
+def _by_sample(name: str, array: NDArray[Any], count: int) -> NDArray[Any]:
+    if array.shape[:1] == (count,):
+        return array
+    if count == 1:
+        return array[None]
+    raise ValueError(
+        f"the output {name[:80]!r} has the shape {array.shape}, and so no row for each of the "
+        f"{count} samples. Leave out --keep and --top."
+    )
+
+
+def _best(arrays: Arrays, classes: Classes, top: int) -> dict[str, NDArray[Any]]:
+    """A class and its score for each rank. Classes with no names are numbered from 0."""
+    wide = (name for name, array in arrays.items() if array.dtype.kind == "f" and array[0].size > 1)
+    if (name := next(iter(classes), None) or next(wide, None)) is None:
+        raise ValueError("--top ranks classes, but no output has several scores for a sample")
+    scores = arrays[name].reshape(len(arrays[name]), -1)
+    labels = np.array(classes.get(name, range(scores.shape[1])))
+    best = {}
+    for rank, column in enumerate(np.argsort(-scores, 1, "stable")[:, :top].T, 1):
+        best[f"class_{rank}"] = labels[column]
+        best[f"score_{rank}"] = scores[np.arange(len(scores)), column]
+    return best

@@ -7,21 +7,20 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._display.progress import Progress
+from .._data.sources import TITLE_BYTES, DataFile, Titles, is_safetensors
 from .._errors import FormatError, KeyMismatchError, RangeError
 from .._io.container import unpack, write_container
 from .._io.limits import read_file
 from .._io.plain import Dtype, Floats, Integers, describe_integer, peak, widen
-from .._scheme.public import Public
-from .._tensor import wire
+from .._io.terminal import Progress
+from .._tensor import tensor as wire
 from .._tensor.arithmetic import aligned, multiply_integers, rescale
+from .._tensor.key_files import Public
 from .._tensor.rearrange import joined
 from .._tensor.scales import checked_scale
 from .._tensor.tensor import EncryptedTensor
-from ._key_files import kind_of_key
-from ._report import counted
-from ._titles import TITLE_BYTES, Titles
-from .data.sources import Source, is_safetensors
+from ._output import counted
+from ._secrets import kind_of_key
 
 _CHUNK_BYTES = 2**22  # of ciphertext, between reports of progress
 
@@ -115,7 +114,7 @@ def default_step(max_abs: float) -> float:
     return float(f"1e{min(exponent - 4, max(exponent - 7, 0))}")
 
 
-def _for_each_column(numbers: Sequence[float], option: str, source: Source) -> list[float]:
+def _for_each_column(numbers: Sequence[float], option: str, source: DataFile) -> list[float]:
     columns: int = source.values.shape[-1]
     if len(numbers) not in (1, columns):
         raise ValueError(
@@ -127,7 +126,7 @@ def _for_each_column(numbers: Sequence[float], option: str, source: Source) -> l
 
 
 def round_samples(
-    source: Source, max_abs: Sequence[float], steps: Sequence[float] | None, *, clip: bool
+    source: DataFile, max_abs: Sequence[float], steps: Sequence[float] | None, *, clip: bool
 ) -> Rounded:
     """Integers stay as they are unless `steps` is given."""
     ranges = _for_each_column(max_abs, "--max-abs", source)

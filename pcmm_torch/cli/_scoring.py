@@ -1,26 +1,100 @@
-"""Applies weights to encrypted samples, with each column's step folded into its weights.
+"""Reads the weights that `pcmm apply` takes, and applies them to encrypted samples.
 
 The weights become integers, with one unit for each output. They are kept exactly where the results
 then fit, and are otherwise rounded.
 """
 
 import math
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._display.progress import Progress
+from .._data.matrix_market import is_matrix_market, parse_matrix_market
+from .._data.sources import Titles, is_safetensors, read_numbers, titles_of
+from .._data.text import CsvOptions
 from .._elgamal.points import giant_steps
-from .._errors import RangeError
-from .._io.limits import check_shape, limit
+from .._errors import FormatError, RangeError
+from .._io.container import Container, unpack
+from .._io.limits import check_shape, limit, read_file
 from .._io.plain import Dtype, Floats
-from .._plan.layout import layout_along, run_matrix
+from .._io.terminal import Progress
+from .._plan import matrix as stored
 from .._plan.matrix import MAX_WEIGHT, Matrix, SparseMatrix
-from .._scheme.scheme import EC_ELGAMAL
+from .._plan.patches import layout_along, run_matrix
+from .._plan.scheme import EC_ELGAMAL, Indices
+from .._tensor import tensor as wire
 from .._tensor.scales import checked_scale
 from .._tensor.tensor import EncryptedTensor
 from ._samples import Samples, require_room
-from ._weights import Weights
+
+
+class Weights(NamedTuple):
+    """The non-zero entries of a matrix, and its program if it came with one."""
+
+    name: str
+    shape: tuple[int, int]
+    rows: Indices
+    columns: Indices
+    values: Floats  # which hold every integer that a plan can
+    compiled: Matrix | None = None
+    notes: tuple[str, ...] = ()
+    titles: Titles = None
+
+    def require_fit(self, shape: tuple[int, ...], name: str) -> None:
+        """Refuse samples whose columns are not the inputs."""
+        outputs, inputs = self.shape
+        if not shape or 0 in shape:
+            raise ValueError(f"{name} has the shape {shape}, and so no samples")
+        if inputs != shape[-1]:
+            hint = " They may be transposed." if outputs == shape[-1] else ""
+            raise ValueError(
+                f"the weights in {self.name} have the shape {self.shape}, but {name} has the "
+                f"shape {shape}, and so needs (outputs, {shape[-1]}).{hint}"
+            )
+
+
+def read_weights(path: Path, options: CsvOptions) -> Weights:
+    data, name = read_file(path), repr(str(path))
+    if is_safetensors(data):
+        return _from_plan(data, name)
+    if path.suffix.lower() == ".mtx" or is_matrix_market(data):
+        return _from_sparse(parse_matrix_market(data, name).tocoo(), name)
+    source = read_numbers(data, path, options)
+    if source.values.dtype == object:
+        source.refuse_any(np.abs(source.values) > 10**308, "which no float can hold")
+    matrix = np.atleast_2d(source.values)
+    if matrix.ndim != 2:
+        raise ValueError(f"{name} has the shape {matrix.shape}, but weights are (outputs, inputs)")
+    rows, columns = matrix.nonzero()
+    values = matrix[rows, columns].astype(np.float64)
+    return Weights(
+        name, matrix.shape, rows, columns, values, None, tuple(source.notes), titles_of(source)
+    )
+
+
+def _from_plan(data: bytes, name: str) -> Weights:
+    if Container(data, name).fields.get("format") == wire.FORMAT:
+        raise FormatError(f"{name} is a ciphertext. Give the weights first, then the ciphertexts.")
+    container = unpack(data, stored.FORMAT, stored.VERSION, origin=name)
+    matrix = stored.restore_plan(container)
+    rows, columns, values = matrix.entries()
+    return Weights(name, matrix.shape, rows, columns, values.astype(np.float64), matrix)
+
+
+def _from_sparse(matrix: Any, name: str) -> Weights:
+    matrix.eliminate_zeros()
+    rows, columns = matrix.row.astype(np.int64), matrix.col.astype(np.int64)
+    if 0 in matrix.shape:
+        raise FormatError(f"{name} has the shape {matrix.shape}, and so no weights")
+    if not (finite := np.isfinite(matrix.data)).all():
+        entry = finite.argmin()
+        raise FormatError(
+            f"row {rows[entry] + 1}, column {columns[entry] + 1} of {name} is "
+            f"{matrix.data[entry]}, where a finite number belongs"
+        )
+    return Weights(name, matrix.shape, rows, columns, matrix.data.astype(np.float64))
+
 
 _USUAL_BITS = 12
 _FEWEST_BITS = 8

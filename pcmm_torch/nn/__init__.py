@@ -4,7 +4,6 @@ from .._io.extras import require as _require
 
 _require(None, "torch", purpose="pcmm_torch.nn")
 
-from ._conv import EncryptedConv
-from ._linear import EncryptedLinear
+from ._layers import EncryptedConv, EncryptedLinear
 
 __all__ = ["EncryptedConv", "EncryptedLinear"]

@@ -6,8 +6,7 @@ _require(None, "torch", purpose="pcmm_torch.packed")
 _require("packed", "tenseal", "scipy", "zstandard", purpose="pcmm_torch.packed")
 
 from ._keys import EvaluationKey, PublicKey, SecretKey
-from ._linear import EncryptedLinear, LinearJob
-from ._matmul import Matmul
+from ._matmul import EncryptedLinear, LinearJob, Matmul
 from ._matrix import EncryptedMatrix
 from ._slots import Cost
 from ._sparse import SparseMatvec

@@ -13,14 +13,11 @@ import torch
 from numpy.typing import NDArray
 
 from .._errors import FormatError, KeyMismatchError
-from .._io.container import Container
-from .._io.message import Message
-from ._checks import check_ciphertexts, require
+from .._io.container import Container, Message
 from ._keys import EvaluationKey, PublicKey, SecretKey
-from ._matrix import EncryptedMatrix
-from ._numbers import Ranges, parse_max_abs, product_dtype
+from ._matrix import EncryptedMatrix, Ranges, parse_max_abs, product_dtype
 from ._seal import ALL_PRIMES, PRODUCT_PRIMES
-from ._slots import ROLES, Circuit, Cost, Index, Packed, Role, rehearse
+from ._slots import ROLES, Circuit, Cost, Index, Packed, Role, check_ciphertexts, rehearse, require
 
 
 class Job(Message):

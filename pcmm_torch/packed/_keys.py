@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tenseal import sealapi
 
-from .._io.atomic import Buffer
-from .._io.container import Container, pack, unpack
-from .._io.message import Content, Message, read_fingerprint
+from .._io.container import Container, Content, Message, pack, read_fingerprint, unpack
+from .._io.files import Buffer
 from .._pickles import pickled
-from .._scheme.secret import Secret, restore_secret, store_secret
+from .._tensor.key_files import Secret, restore_secret, store_secret
 from ._seal import SCHEMES, Scheme, SealMachine, galois_element, scheme_named, serialize
 from ._slots import SLOTS
 

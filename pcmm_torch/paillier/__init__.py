@@ -8,7 +8,6 @@ from .._io.extras import require as _require
 
 _require("paillier", "gmpy2", purpose="pcmm_torch.paillier")
 
-from ._keys import PublicKey, SecretKey
-from ._phe import from_phe, to_phe
+from ._keys import PublicKey, SecretKey, from_phe, to_phe
 
 __all__ = ["PublicKey", "SecretKey", "from_phe", "to_phe"]

@@ -9,13 +9,12 @@ import gmpy2
 import numpy as np
 from numpy.typing import NDArray
 
-from .._display.progress import Progress
 from .._errors import FormatError
 from .._io.limits import thread_count
 from .._io.plain import Integers
+from .._io.terminal import Progress
 from .._native import Program
-from .._plan.runner import run_program
-from .._scheme.scheme import PAILLIER, Cipher, Layout, Scheme
+from .._plan.scheme import PAILLIER, Cipher, Layout, Scheme, run_program
 
 Number = Any  # gmpy2.mpz
 

@@ -8,8 +8,7 @@ from .._io.extras import require as _require
 
 _require(None, "torch", purpose="pcmm_torch.tfhe")
 
-from ._evaluation_key import EvaluationKey
-from ._secret_key import SecretKey
-from ._tensor import EncryptedIntegers
+from ._integers import EncryptedIntegers
+from ._keys import EvaluationKey, SecretKey
 
 __all__ = ["EncryptedIntegers", "EvaluationKey", "SecretKey"]

@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 import pcmm_torch as pcmm
 from benchmarks.paper import baselines, timings
 from benchmarks.paper.counts import counts
-from pcmm_torch.cli.bench.paper import BITS, SIZES, pi5_seconds, unsigned_weights
+from pcmm_torch.cli.bench.survey import BITS, SIZES, pi5_seconds, unsigned_weights
 
 PRIME = 2**61 - 1
 entries = st.integers(-2, 2) | st.integers(-(2**16), 2**16)

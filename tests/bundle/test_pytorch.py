@@ -14,12 +14,12 @@ import pcmm_torch as pcmm
 from pcmm_torch import paillier
 from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._bundle.manifest import Half
-from pcmm_torch._client.link import Link
-from pcmm_torch._convert.client_half import restore_module
-from pcmm_torch._convert.surgery import client_layers
+from pcmm_torch._client.links import Link
 from pcmm_torch._io.container import pack, read_container
+from pcmm_torch._model.report import bundle_report
 from pcmm_torch._plan.matrix import DenseMatrix
-from pcmm_torch._summary.stored import bundle_report
+from pcmm_torch._torch.client_half import restore_module
+from pcmm_torch._torch.surgery import client_layers
 
 
 def on_meta(make):

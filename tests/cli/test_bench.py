@@ -7,9 +7,9 @@ import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch.cli import main
-from pcmm_torch.cli.bench import timing
+from pcmm_torch.cli.bench import workloads
 from pcmm_torch.cli.bench.elgamal import ElGamal
-from pcmm_torch.cli.bench.product import Product
+from pcmm_torch.cli.bench.survey import Product
 from pcmm_torch.cli.bench.workloads import WORKLOADS, measure, signed_weights
 from pcmm_torch.cli.commands import bench
 
@@ -86,7 +86,7 @@ def test_a_part_is_scaled_to_what_the_whole_would_cost(clock):
 
 
 def test_a_nested_phase_is_counted_once(clock):
-    watch = timing.Stopwatch()
+    watch = workloads.Stopwatch()
     for _ in range(2):
         with watch("outer"):
             clock.advance(1)
@@ -98,4 +98,4 @@ def test_a_nested_phase_is_counted_once(clock):
 @pytest.mark.parametrize(("durations", "median"), [([8, 1, 2, 30], 2), ([50], 50)])
 def test_the_first_call_counts_only_when_it_is_the_only_one(clock, durations, median):
     remaining = iter(durations)
-    assert timing.median_seconds(lambda: clock.advance(next(remaining)), budget=20) == median
+    assert workloads.median_seconds(lambda: clock.advance(next(remaining)), budget=20) == median

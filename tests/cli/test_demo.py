@@ -10,14 +10,12 @@ import torch
 
 import pcmm_torch as pcmm
 from models.networks import as_input, trained, untrained
-from pcmm_torch._client.link import Link
+from pcmm_torch._client.links import Link
 from pcmm_torch.cli import main
-from pcmm_torch.cli.bench.meter import MeteredLink
+from pcmm_torch.cli.bench.elgamal import MeteredLink
 from pcmm_torch.cli.mnist import DATA
-from pcmm_torch.cli.mnist.idx import load_digits
-from pcmm_torch.cli.mnist.networks import Private
-from pcmm_torch.cli.mnist.picture import side_by_side
-from pcmm_torch.cli.mnist.trial import run_trial
+from pcmm_torch.cli.mnist.digits import load_digits, side_by_side
+from pcmm_torch.cli.mnist.networks import Private, run_trial
 from tests.server.parties import TOKEN, in_process, in_thread, network
 
 

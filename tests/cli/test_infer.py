@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 from PIL import Image
 
 import pcmm_torch as pcmm
-from pcmm_torch._client.link import InProcess
+from pcmm_torch._client.links import InProcess
 from tests.cli import small_models
 from tests.cli.small_models import FLOAT, weights
 

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key, l
 
 import pcmm_torch as pcmm
 from pcmm_torch._io.container import write_container
-from pcmm_torch.cli._token import read_token
+from pcmm_torch.cli._secrets import read_token
 
 ENCRYPT = "encrypt x.csv --max-abs 9 -o x.enc --key"
 

@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pcmm_torch as pcmm
-from pcmm_torch._display import progress as _progress
+from pcmm_torch._io import terminal as _progress
 
 X = np.array([[3, -1, 4], [100, 0, -100]])
 W = np.array([[1, 2, 3], [0, -5, 1], [0, 0, 0], [70000, 0, -9]])

@@ -15,14 +15,15 @@ from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
-from pcmm_torch._client.link import Link
+from pcmm_torch._client.links import Link
 from pcmm_torch._client.product import Layer, Resize
-from pcmm_torch._convert.surgery import client_layers
-from pcmm_torch._display import progress
-from pcmm_torch._elgamal import commitment, points
+from pcmm_torch._elgamal import compact as commitment
+from pcmm_torch._elgamal import points
+from pcmm_torch._io import terminal
 from pcmm_torch._io.container import pack, peek
 from pcmm_torch._plan.geometry import ConvGeometry
 from pcmm_torch._plan.kernel import Kernel
+from pcmm_torch._torch.surgery import client_layers
 from tests.plan.test_kernel import convolutions, uneven_same
 from tests.release.golden import FILES, SAMPLES, onnx_model, torch_model
 
@@ -374,8 +375,8 @@ def test_a_fork_never_repeats_its_parents_randomness(bundle, x, tmp_path):
 
 def test_set_up_shows_in_the_progress_bar(monkeypatch, x):
     private, notes = pcmm.convert(network(), compact=True), []
-    monkeypatch.setattr(progress.ProgressBar, "note", lambda _, text: notes.append(text))
-    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(terminal.ProgressBar, "note", lambda _, text: notes.append(text))
+    monkeypatch.setattr(terminal, "DELAY_SECONDS", 0)
     private(x)
     assert list(dict.fromkeys(notes)) == ["0 (set-up)", "0", "3 (set-up)", "3"]
 

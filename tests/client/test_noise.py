@@ -12,7 +12,7 @@ import pcmm_torch as pcmm
 from benchmarks.accuracy import CLASSIFIERS, fitted, linear, tried
 from models.networks import as_input, trained
 from pcmm_torch.cli.mnist import DATA
-from pcmm_torch.cli.mnist.idx import load_digits
+from pcmm_torch.cli.mnist.digits import load_digits
 
 DROWNED, FINE = torch.tensor([[1e5, 1]]), torch.tensor([[1.0, 1]])
 

@@ -11,13 +11,13 @@ from torch import nn
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._bundle.torch_half import TorchHalf
-from pcmm_torch._client import layer as client
-from pcmm_torch._client import rounding
-from pcmm_torch._client.layer import ClientLayer
-from pcmm_torch._client.link import Link
+from pcmm_torch._client import layers as client
+from pcmm_torch._client.layers import ClientLayer
+from pcmm_torch._client.links import Link
 from pcmm_torch._client.splitting import Split
-from pcmm_torch._convert.surgery import client_layers
-from pcmm_torch._plan.limbs import WHOLE
+from pcmm_torch._model import rounding
+from pcmm_torch._plan.quantize import WHOLE
+from pcmm_torch._torch.surgery import client_layers
 
 WIDEST = {"weight_bits": 24, "activation_bits": 32, "balance": False}
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pcmm_torch import _native
-from pcmm_torch._elgamal.hash_to_curve import hash_to_curve
+from pcmm_torch._elgamal.compact import hash_to_curve
 from tests.elgamal.integers import P, plus, to_pair
 
 B = 0x5AC635D8AA3A93E7B3EBBD55769886BC651D06B0CC53B0F63BCE3C3E27D2604B

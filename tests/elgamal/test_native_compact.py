@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pcmm_torch import _native
-from pcmm_torch._elgamal.hash_to_curve import hash_to_curve
+from pcmm_torch._elgamal.compact import hash_to_curve
 from tests.elgamal.integers import combination
 
 BOUND = 2**16

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pcmm_torch._io.matrix_market import parse_matrix_market
-from pcmm_torch.cli.data.sources import read_numbers
-from pcmm_torch.cli.data.table import CsvOptions, read_table
+from pcmm_torch._data.matrix_market import parse_matrix_market
+from pcmm_torch._data.sources import read_numbers
+from pcmm_torch._data.table import CsvOptions, read_table
 
 from .mutation import mutate_bytes
 from .target import Target

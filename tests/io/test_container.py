@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch._convert.client_half import _raw, _tensor
-from pcmm_torch._io.atomic import write_atomically
 from pcmm_torch._io.container import pack, peek, read_container, unpack, write_container
+from pcmm_torch._io.files import write_atomically
+from pcmm_torch._torch.client_half import _raw, _tensor
 
 ARRAYS = {
     "bytes": np.arange(5, dtype=np.uint8),

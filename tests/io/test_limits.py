@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import pcmm_torch as pcmm
 from pcmm_torch._io.container import write_container
-from pcmm_torch._plan.stored import store_plan
+from pcmm_torch._plan.matrix import store_plan
 from tests.isolation import ROOT, isolated, linux_only, memory_cap
 
 KEY = pcmm.SecretKey.generate()

@@ -6,7 +6,7 @@ import pytest
 
 import pcmm_torch as pcmm
 from pcmm_torch._client.product import Rehearsal, rehearsal
-from pcmm_torch._onnx.run.held import held_weights
+from pcmm_torch._onnx.run.client_weights import held_weights
 from tests.onnx.models import integers, normal, parse
 
 X = normal(3, 4)

@@ -8,7 +8,7 @@ import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
-from pcmm_torch._client.link import Link
+from pcmm_torch._client.links import Link
 from pcmm_torch._onnx.export.draft import Draft, float_graph
 from tests.onnx.models import distance, normal, parse
 

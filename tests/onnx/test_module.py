@@ -19,7 +19,7 @@ from onnx import helper, numpy_helper
 import pcmm_torch as pcmm
 from pcmm_torch import paillier
 from pcmm_torch._bundle.folder import read_manifest
-from pcmm_torch._client.link import Link
+from pcmm_torch._client.links import Link
 from pcmm_torch._load import _onnx_module
 from pcmm_torch._onnx.run.client_half import ClientHalf
 from tests.onnx.models import normal, parse

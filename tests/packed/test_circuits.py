@@ -9,12 +9,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from pcmm_torch.packed import Matmul, SparseMatvec
-from pcmm_torch.packed._bicyclic import bicyclic
-from pcmm_torch.packed._cssc import Aggregation, Chunk, Cssc
-from pcmm_torch.packed._methods import METHODS, choose, price
-from pcmm_torch.packed._segmented import LongRotation
+from pcmm_torch.packed._bicyclic import bicyclic, permute
+from pcmm_torch.packed._methods import METHODS, LongRotation, choose, price
 from pcmm_torch.packed._slots import SLOTS, rehearse, route, segments, sum_rotations
-from pcmm_torch.packed._switch import permute
+from pcmm_torch.packed._sparse import Aggregation, Chunk, Cssc
 from tests.packed.plain_slots import Plain, PlainSlots
 
 size = st.integers(1, 24)

@@ -6,7 +6,7 @@ import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch import packed
-from pcmm_torch.packed._numbers import LARGEST_RESULT
+from pcmm_torch.packed._matrix import LARGEST_RESULT
 from tests.packed.parties import assert_right, exchange, integers, key_for, sent
 
 both_schemes = pytest.mark.parametrize("scheme", ["bfv", "ckks"])

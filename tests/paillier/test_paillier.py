@@ -19,7 +19,7 @@ from torch import nn
 import pcmm_torch as pcmm
 from pcmm_torch._io.container import pack, peek
 from pcmm_torch._plan.matrix import METHODS
-from pcmm_torch._tensor.wire import read_header
+from pcmm_torch._tensor.tensor import read_header
 
 phe = pytest.importorskip("phe")
 paillier = pytest.importorskip("pcmm_torch.paillier", exc_type=ImportError)

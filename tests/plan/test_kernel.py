@@ -13,10 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import pcmm_torch as pcmm
-from pcmm_torch._plan import clear
-from pcmm_torch._plan.clear import float_product
 from pcmm_torch._plan.geometry import ConvGeometry, LinearGeometry, geometry_from_json
-from pcmm_torch._plan.kernel import Kernel
+from pcmm_torch._plan.kernel import Kernel, float_product
 from pcmm_torch._plan.quantize import quantize_weights
 from pcmm_torch._tensor.products import apply_kernel
 
@@ -193,5 +191,5 @@ def test_a_simulation_is_the_same_in_any_pieces(case):
     kernel = Kernel(ConvGeometry.of(conv), conv.weight.long())
     whole = simulated(kernel, x, 7)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(clear, "_AT_ONCE", 50)
+        patch.setattr("pcmm_torch._plan.kernel._AT_ONCE", 50)
         assert torch.equal(simulated(kernel, x, 7), whole)

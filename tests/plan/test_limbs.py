@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pcmm_torch._plan.limbs import Limbs, join_products
+from pcmm_torch._plan.quantize import Limbs, join_products
 
 
 @st.composite

@@ -12,9 +12,8 @@ from hypothesis.extra.numpy import arrays
 
 import pcmm_torch as pcmm
 from pcmm_torch._io.container import write_container
-from pcmm_torch._plan.matrix import METHODS
-from pcmm_torch._plan.runner import run_program
-from pcmm_torch._plan.stored import _is_prime, store_plan
+from pcmm_torch._plan.matrix import METHODS, _is_prime, store_plan
+from pcmm_torch._plan.scheme import run_program
 
 KEY = pcmm.SecretKey.generate()
 WEIGHTS = torch.tensor([[3, 0, -7], [0, 0, 0], [5, 5, -128], [1, -1, 0]])

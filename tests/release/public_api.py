@@ -8,7 +8,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-from pcmm_torch._summary.report import CompactCost, LayerReport, Report, Totals
+from pcmm_torch._model.report import CompactCost, LayerReport, Report, Totals
 
 RECORD = Path(__file__).with_name("public_api.txt")
 MODULES = (

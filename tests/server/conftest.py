@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import pcmm_torch as pcmm
-from pcmm_torch._server.engine import LocalEngine
+from pcmm_torch._server.models import LocalEngine
 from tests.server.parties import PATIENCE, TOKEN, in_thread, integers, network
 
 

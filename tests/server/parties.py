@@ -22,10 +22,10 @@ from torch import nn
 
 from pcmm_torch._bundle.protocol import Limits
 from pcmm_torch._io.container import pack, peek
-from pcmm_torch._server.listener import Listener
-from pcmm_torch._server.models import Source
+from pcmm_torch._server.clients import Tokens, read_clients
+from pcmm_torch._server.connections import Listener
+from pcmm_torch._server.models import BundleFolder
 from pcmm_torch._server.server import open_server
-from pcmm_torch._server.tokens import Tokens, read_clients
 
 TOKEN = "s3cret-of-the-tests"
 PATIENCE = 300  # only a broken test waits this long
@@ -100,7 +100,7 @@ class Address:
 def in_thread(bundle, *, port=0, tls=(None, None), token=None, clients=None, **options):
     """`bundle` is a folder, or folders by name. The address gets the server's `service`."""
     named = bundle.items() if isinstance(bundle, dict) else [(None, bundle)]
-    sources = [Source(folder, name) for name, folder in named]
+    sources = [BundleFolder(folder, name) for name, folder in named]
     tokens = Tokens(lambda: read_clients(clients)) if clients else Tokens.single(token)
     limits = Limits(**{name: options.pop(name) for name in vars(Limits()) if name in options})
     with (

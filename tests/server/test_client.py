@@ -18,7 +18,7 @@ import torch
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._client import http as _transport
-from pcmm_torch._client import remote as client
+from pcmm_torch._client import http as client
 from pcmm_torch._io.container import peek
 from tests.server.parties import SAMPLE, TOKEN, altered, in_thread, network, self_signed, wait_until
 from tests.server.relay import relay_to

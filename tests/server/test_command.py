@@ -15,7 +15,7 @@ import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
-from pcmm_torch._server.listener import Listener
+from pcmm_torch._server.connections import Listener
 from pcmm_torch.cli import main
 from tests.isolation import linux_only
 from tests.server.parties import (

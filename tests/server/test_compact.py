@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch._client.remote import Remote
+from pcmm_torch._client.http import Remote
 from pcmm_torch._io.container import peek
 from tests.server.parties import LINEAR, SAMPLE, TOKEN, Address, altered, in_thread, network
 from tests.server.relay import relay_to

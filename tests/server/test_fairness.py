@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pcmm_torch._server import acceptor, queue
-from pcmm_torch._server.engine import LocalEngine
+from pcmm_torch._server import connections, queue
+from pcmm_torch._server.models import LocalEngine
 from tests.server.parties import (
     LINEAR,
     PATIENCE,
@@ -78,7 +78,7 @@ def test_a_reader_that_stalls_gives_way_too(expanding, key, monkeypatch):
 def test_connections_are_capped_and_those_that_stall_make_way(
     bundle, body, kind, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(acceptor, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(connections, "_GRACE_SECONDS", 0.2)
     tls = self_signed(tmp_path) if kind == "handshake" else (None, None)
     with (
         in_thread(bundle, max_connections=4, upload_timeout=10 * PATIENCE, tls=tls) as server,
@@ -94,7 +94,7 @@ def test_connections_are_capped_and_those_that_stall_make_way(
 def test_a_connection_whose_request_is_being_computed_never_makes_way(
     bundle, body, brake, monkeypatch, caplog
 ):
-    monkeypatch.setattr(acceptor, "_GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "_GRACE_SECONDS", 0.01)
     with in_thread(bundle, max_connections=1) as server, server.connect() as busy:
         busy.sendall(server.head(LINEAR, len(body)) + body)
         wait_until(lambda: brake.entered)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pcmm_torch as pcmm
-from pcmm_torch._server.engine import LocalEngine
+from pcmm_torch._server.models import LocalEngine
 from tests.server.parties import PATIENCE, SAMPLE, TOKEN, in_thread, network, wait_until
 
 NGINX = shutil.which("nginx", path=f"{os.environ.get('PATH')}:/usr/sbin")

@@ -6,8 +6,8 @@ from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch import paillier
-from pcmm_torch._server.engine import LocalEngine
-from pcmm_torch._server.shards import Split
+from pcmm_torch._server.cluster import Split
+from pcmm_torch._server.models import LocalEngine
 from tests.server.parties import integers
 
 LAYERS = {

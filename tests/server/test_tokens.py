@@ -8,8 +8,7 @@ import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch._io.container import peek
-from pcmm_torch._server.tokens import Grant, read_clients
-from pcmm_torch._server.usage import Usage
+from pcmm_torch._server.clients import Grant, Usage, read_clients
 from tests.server.parties import LINEAR, SAMPLE, Address, altered, in_thread, network, reply_on
 
 ALICE = '[alice]\ntoken = "hush-a"\nquota = 7\n'

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import pcmm_torch as pcmm
 from pcmm_torch._io.container import pack, peek
-from pcmm_torch._tensor.wire import read_header
+from pcmm_torch._tensor.tensor import read_header
 
 KEY = pcmm.SecretKey.generate()
 encrypt = KEY.public_key.encrypt

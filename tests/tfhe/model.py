@@ -11,8 +11,7 @@ from collections import Counter
 
 import numpy as np
 
-from pcmm_torch.tfhe._circuit import Circuit, Digit, Wire
-from pcmm_torch.tfhe._number import Number
+from pcmm_torch.tfhe._circuit import Circuit, Digit, Number, Wire
 
 TAG = 16
 CIPHERTEXT_BYTES = TAG + 1

@@ -5,11 +5,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pcmm_torch.tfhe._addition import add, subtract, total
-from pcmm_torch.tfhe._circuit import ZERO, Digit
-from pcmm_torch.tfhe._comparison import maximum, relu, round_off, sign
-from pcmm_torch.tfhe._number import Number
-from pcmm_torch.tfhe._products import karatsuba, multiply, scale, schoolbook, square
+from pcmm_torch.tfhe._arithmetic import (
+    add,
+    karatsuba,
+    maximum,
+    multiply,
+    relu,
+    round_off,
+    scale,
+    schoolbook,
+    sign,
+    square,
+    subtract,
+    total,
+)
+from pcmm_torch.tfhe._circuit import ZERO, Digit, Number
 from tests.tfhe.model import (
     all_forms,
     all_pairs,

@@ -4,7 +4,7 @@ from statistics import mean
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pcmm_torch.tfhe._chains import shortest_chains, windows
+from pcmm_torch.tfhe._arithmetic import shortest_chains, windows
 
 
 def additions(scalar):

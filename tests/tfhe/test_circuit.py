@@ -1,8 +1,7 @@
 import pytest
 
-from pcmm_torch.tfhe._addition import total
-from pcmm_torch.tfhe._circuit import MAX_QUADRATIC_WEIGHT, Circuit, Digit, Wire
-from pcmm_torch.tfhe._number import Number
+from pcmm_torch.tfhe._arithmetic import total
+from pcmm_torch.tfhe._circuit import MAX_QUADRATIC_WEIGHT, Circuit, Digit, Number, Wire
 from tests.tfhe import model
 
 

@@ -1,23 +1,110 @@
-"""Builds the client's graph: the nodes that stand around each call, and the layers behind it."""
+"""Builds the client's graph: operands, the nodes around each call, and the layers behind it."""
 
 import contextlib
+import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ..._io.limits import check_limit
 from ..._io.plain import peak
+from ..._model.rounding import DraftLayer
 from ..._plan.geometry import Geometry
-from ..graphs import all_nodes, subgraphs
+from ..graphs import all_nodes, attributes, named, optional_input, subgraphs
 from ..run.calls import Call
 from .constants import Array, Constants
-from .operands import Activation, Weights
-from .reading import Source
-from .rounding import DraftLayer
+from .reading import FlatModel
+
+INTEGER_BITS = {
+    getattr(TensorProto, f"{sign}INT{bits}"): bits
+    for sign in ("", "U")
+    for bits in (2, 4, 8, 16, 32)
+    if hasattr(TensorProto, f"{sign}INT{bits}")
+}
+FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+
+# Each value that one of these gives is a value of its first input, or zero.
+_SELECTING = {
+    *("DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Relu", "Reshape"),
+    *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """Floats, or else integers of `bits` bits, each with the step that it counts."""
+
+    values: Array
+    steps: Array | None = None
+    bits: int = 0
+
+    @classmethod
+    def of_integers(cls, integers: Array, bits: int = 0) -> Self:
+        bits = bits or min(max(peak(integers), 1).bit_length() + 1, 64)
+        return cls(integers, np.broadcast_to(np.float64(1), integers.shape), bits)
+
+    def floats(self) -> Array:
+        return self.values if self.steps is None else self.values * self.steps
+
+    def arranged(self, move: Callable[[Array], Array]) -> "Weights":
+        steps = None if self.steps is None else move(self.steps)
+        return Weights(move(self.values), steps, self.bits)
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """A float64 value of the graph. If `exact` it holds integers, of `bits` bits if that is set."""
+
+    name: str
+    rank: int | None
+    exact: bool = False
+    bits: int = 0
+
+    @classmethod
+    def centred(cls, name: str, rank: int | None, bits: int) -> Self:
+        """Integers of `bits` bits, less their zero point."""
+        return cls(name, rank, True, bits)
+
+
+class Obstacle(Exception):
+    """Why a node cannot be encrypted, as the rest of a sentence that begins with the node."""
+
+
+def dequantizer(name: str, source: FlatModel, constants: Constants) -> tuple[NodeProto, int] | None:
+    """The `DequantizeLinear` whose values `name` holds, and the bits of its integers."""
+    while (node := constants.producers.get(name)) is not None and node.input:
+        if node.op_type == "DequantizeLinear":
+            kind = source.element_type(node.input[0]) or source.element_type(
+                optional_input(node, 2)
+            )
+            return (node, INTEGER_BITS[kind]) if kind in INTEGER_BITS else None
+        widened = node.op_type == "Cast" and attributes(node).get("to") in FLOATS[2:]
+        if node.op_type not in _SELECTING and not widened:
+            return None
+        name = node.input[0]
+    return None
+
+
+def read_weights(name: str, source: FlatModel, constants: Constants) -> Weights:
+    values = constants[name]
+    if values.dtype.kind in "iu":
+        return Weights.of_integers(values)
+    if (found := dequantizer(name, source, constants)) is None or not np.isfinite(values).all():
+        return Weights(values)
+    # Dequantizing ones in their place carries each weight's step through the same nodes.
+    node, bits = found
+    ones = np.ones(constants[node.output[0]].shape, np.int8)
+    probe = helper.make_node(node.op_type, [node.input[0], node.input[1]], node.output)
+    probe.domain = node.domain
+    probe.attribute.extend(node.attribute)
+    steps = constants.evaluate(name, [probe], {node.input[0]: ones})
+    ratios = np.divide(values, steps, np.zeros(values.shape), where=steps != 0, dtype=np.float64)
+    return Weights(ratios.round().astype(np.int64), steps, bits)
+
 
 CALL = "pcmm.Call"
 """The operator that holds a call's place among the nodes, until the graph is written."""
@@ -26,7 +113,7 @@ CALL = "pcmm.Call"
 class Builder:
     """`owner` is the name of the node that is being replaced."""
 
-    def __init__(self, source: Source, constants: Constants) -> None:
+    def __init__(self, source: FlatModel, constants: Constants) -> None:
         self.source, self.constants, self.owner = source, constants, ""
         self.nodes: list[NodeProto] = []
         self.initializers = dict(source.initializers)
@@ -142,3 +229,59 @@ def _float64(name: str, rank: int | None) -> ValueInfoProto:
     return helper.make_tensor_value_info(
         name, TensorProto.DOUBLE, None if rank is None else [None] * rank
     )
+
+
+# The parameters that each takes, with onnxruntime's defaults for these nodes.
+_PARAMETERS: Mapping[str, Mapping[str, float]] = {
+    **{name: {} for name in ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
+    "Affine": {"alpha": 0.0, "beta": 0.0},
+    "Clip": {"low": -np.inf, "high": np.inf},
+    "Elu": {"alpha": 1.0},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "HardSwish": {},
+    "LeakyRelu": {"alpha": 0.01},
+    "ParametricSoftplus": {"alpha": 1.0, "beta": 1.0},
+    "ScaledTanh": {"alpha": 0.0, "beta": 0.0},
+    "Selu": {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875},
+    "ThresholdedRelu": {"alpha": 0.0},
+}
+_NAMES = {name.lower(): name for name in _PARAMETERS}
+
+
+class Named:
+    """An activation on float32. It takes its parameters from the first lists that it needs."""
+
+    def __init__(self, name: str, lists: Sequence[Iterator[float]]) -> None:
+        if name.lower() not in _NAMES:
+            raise ValueError(f"it has the unknown activation {named(name)}")
+        self._name = _NAMES[name.lower()]
+        pairs = zip(_PARAMETERS[self._name].items(), lists, strict=False)
+        self._options: dict[str, Any] = {
+            key: next(given, default) for (key, default), given in pairs
+        }
+
+    def emit(self, build: Builder, x: str) -> str:
+        def number(key: str) -> str:
+            return build.constant(self._options[key], np.float32)
+
+        match self._name:
+            case "Affine":
+                return build.emit("Add", build.emit("Mul", x, number("alpha")), number("beta"))
+            case "Clip":
+                return clipped(build, x, self._options["low"], self._options["high"])
+            case "HardSwish":
+                return build.emit("Mul", x, build.emit("HardSigmoid", x, alpha=1 / 6))
+            case "ParametricSoftplus" | "ScaledTanh":
+                inner = "Tanh" if self._name == "ScaledTanh" else "Softplus"
+                y = build.emit(inner, build.emit("Mul", x, number("beta")))
+                return build.emit("Mul", y, number("alpha"))
+            case "ThresholdedRelu":
+                above = build.emit("Greater", x, number("alpha"))
+                return build.emit("Where", above, x, build.constant(0, np.float32))
+        return build.emit(self._name, x, **self._options)
+
+
+def clipped(build: Builder, x: str, low: float, high: float) -> str:
+    if build.source.opsets[""] < 11:
+        return build.emit("Clip", x, min=low, max=high)
+    return build.emit("Clip", x, *(build.constant(end, np.float32) for end in (low, high)))

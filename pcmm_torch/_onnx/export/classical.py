@@ -7,11 +7,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ..graphs import ML, attributes, named
-from .builder import Builder
+from .builder import Activation, Builder, Obstacle, Weights
 from .constants import Array
-from .operands import Activation, Obstacle, Weights
 from .products import matmul
-from .reading import Source
+from .reading import FlatModel
 
 OPERATORS = ("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor")
 _TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
@@ -123,7 +122,7 @@ def _finish_in_kind(build: Builder, node: NodeProto, scores: str, **weights: Any
     build.nodes.append(finish)
 
 
-def drop_zipmaps(source: Source) -> None:
+def drop_zipmaps(source: FlatModel) -> None:
     """Let each ZipMap pass its batch × classes tensor on, in place of a list of dictionaries."""
     classes: dict[str, int] = {}
     for node in source.nodes:

@@ -1,23 +1,215 @@
-"""An ONNX model that is cut once, and can then be rounded in any number of ways and exported."""
+"""The ONNX front end: cuts a model at its products, into layers and the client's graph."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
-from onnx import ModelProto
+import onnx
+from onnx import ModelProto, NodeProto
+from onnx.checker import ValidationError
 
-from ..._bundle.selection import Only
-from ..._bundle.writing import Cut
-from ..._client.link import Link
-from ..._io.atomic import StrPath, write_atomically
-from ..run.client_half import ClientHalf, write_half
-from ..run.graph import Graph
-from ..runtime import make_model
-from . import classical, leftovers
-from .annotation import Stated, make_legend
-from .cutting import cut_source
-from .reading import read_source
-from .rounding import DraftLayer, round_layers
+from ..._bundle.folder import Cut
+from ..._client.links import Link
+from ..._errors import FormatError, PcmmError
+from ..._io.files import StrPath, write_atomically
+from ..._io.terminal import ProgressBar, inert
+from ..._model.rounding import DraftLayer, round_layers
+from ..._model.selection import Only, choose
+from ..graphs import (
+    CONTROL,
+    MICROSOFT,
+    MULTIPLYING,
+    OPSET_OF_SCAN,
+    all_nodes,
+    named,
+    operator_of,
+    remove_nodes,
+    subgraphs,
+)
+from ..run.client import Graph
+from ..run.client_half import ClientHalf, Legend, version_for, write_half
+from ..runtime import make_model, reason
+from . import classical, client_weights, einsum, experts, fused, products, recurrent
+from .builder import CALL, Builder, Obstacle
+from .constants import Constants, fold_sizes
+from .metadata import Stated, make_legend
+from .reading import FlatModel, read_source
+
+
+class _Family(Protocol):
+    """A module that replaces the nodes of some operators."""
+
+    @property
+    def OPERATORS(self) -> Sequence[str]: ...
+
+    def weights_of(self, build: Builder, node: NodeProto) -> list[str]:
+        """The constants that the node's layers would be made from. It may raise `Obstacle`."""
+
+    def replace(self, build: Builder, node: NodeProto) -> None: ...
+
+
+_FAMILIES: list[_Family] = [classical, einsum, fused, products, experts, recurrent]
+
+
+class _Product(NamedTuple):
+    family: _Family
+    constants: list[str]
+
+
+class Pieces(NamedTuple):
+    """`plain` is the manifest's, and the other fields are `Draft`'s."""
+
+    client_half: bytes
+    layers: list[DraftLayer]
+    left_out: list[str]
+    plain: dict[str, str]
+    tied: dict[str, str]
+
+
+def cut_source(source: FlatModel, only: Only, exclude: Only, legend: Legend) -> Pieces:
+    classical.drop_zipmaps(source)
+    fold_sizes(source)
+    build = Builder(source, Constants(source))
+    found = _find_products(build)
+    candidates = [node for node in all_nodes(source.nodes) if node.name in found]
+    marks = choose(only, [(node.name,) for node in candidates], candidates, exclude)
+    chosen = dict(itertools.compress(found.items(), marks))
+    left_out = [name for name in found if name not in chosen]
+    build.make_room(len(chosen))
+    with ProgressBar("Cutting", len(chosen), unit="nodes") as bar:
+        _rewrite(build, source.nodes, chosen, bar)
+
+    plain = client_weights.plain(build, chosen, left_out)
+    stored = {
+        node: [tensor.name for name in constants for tensor in build.constants.sources(name)]
+        for node, (_, constants) in chosen.items()
+    }
+    client_weights.prune(build, {name for names in stored.values() for name in names})
+    client_weights.check_no_nan(build)
+    alive = {node.name for node in all_nodes(build.nodes)}
+    plain = {name: kind for name, kind in plain.items() if name in alive} | build.kept
+    layers = list(build.layers.values())
+    tied = client_weights.overlapping(build) | {
+        layer.name: name
+        for layer in layers
+        for name in stored[layer.node]
+        if name in build.initializers
+    }
+    return Pieces(_client_half(build, legend), layers, left_out, plain, tied)
+
+
+def _within_reach(nodes: Iterable[NodeProto], opset: int) -> Iterator[NodeProto]:
+    """The nodes at which a client can stop."""
+    for node in nodes:
+        yield node
+        if node.op_type in CONTROL and (node.op_type != "Scan" or opset >= OPSET_OF_SCAN):
+            for graph in subgraphs(node):
+                yield from _within_reach(graph.node, opset)
+
+
+def _find_products(build: Builder) -> dict[str, _Product]:
+    """For each node that can be encrypted, by its name."""
+    found, obstacles = {}, {}
+    reached = {node.name for node in _within_reach(build.source.nodes, build.source.opsets[""])}
+    for node in all_nodes(build.source.nodes):
+        if operator_of(node) in MULTIPLYING:
+            try:
+                if node.name not in reached:
+                    raise Obstacle("is inside an operator in which a client cannot stop")
+                found[node.name] = _product(build, node)
+            except Obstacle as obstacle:
+                obstacles[node.name] = f"the {node.op_type} node {named(node.name)} {obstacle}"
+    if not found:
+        raise ValueError(f"nothing to encrypt: {_cause(build.source, obstacles)}.")
+    return found
+
+
+def _product(build: Builder, node: NodeProto) -> _Product:
+    if build.constants.makes(node):
+        raise Obstacle("works on constants alone, and never meets an input")
+    obstacles = []
+    for family in (family for family in _FAMILIES if operator_of(node) in family.OPERATORS):
+        try:
+            with _blaming(node):
+                _check_schema(build, node)
+                return _Product(family, family.weights_of(build, node))
+        except Obstacle as obstacle:
+            obstacles.append(obstacle)
+    raise obstacles[0] if obstacles else Obstacle("has no encrypted form")
+
+
+def _cause(source: FlatModel, obstacles: Mapping[str, str]) -> str:
+    if obstacles:
+        first, *others = obstacles.values()
+        return first + (f". Nor can {len(others)} more be encrypted" if others else "")
+    counts = Counter(node.op_type for node in all_nodes(source.nodes))
+    commonest = [inert(name) for name, _ in counts.most_common()]
+    return (
+        "the model has no matrix product, convolution, recurrence or linear model. Its operators "
+        f"are {', '.join(commonest[:6] or ['none'])}{' and others' * (len(commonest) > 6)}"
+    )
+
+
+@contextlib.contextmanager
+def _blaming(node: NodeProto) -> Iterator[None]:
+    """Whatever trips over the node's attributes or shapes is the file's fault."""
+    try:
+        yield
+    except PcmmError:
+        raise
+    except (ArithmeticError, LookupError, TypeError, ValueError, ValidationError) as error:
+        raise FormatError(
+            f"the {node.op_type} node {named(node.name)} is not valid: "
+            f"{reason(error).rstrip('.')}. Export the model again from its framework."
+        ) from None
+
+
+def _check_schema(build: Builder, node: NodeProto) -> None:
+    """So that the node's inputs and the types of its attributes can be relied on."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(build.source.opsets)
+    if node.domain != MICROSOFT:
+        onnx.checker.check_node(node, context)
+
+
+def _rewrite(
+    build: Builder, nodes: Iterable[NodeProto], chosen: Mapping[str, _Product], bar: ProgressBar
+) -> None:
+    for node in nodes:
+        if node.name in chosen:
+            bar.note(node.name)
+            build.owner = node.name
+            with _blaming(node):
+                chosen[node.name].family.replace(build, node)
+            bar.advance()
+        elif node.op_type in CONTROL:
+            build.nodes.append(copy := NodeProto())
+            copy.CopyFrom(node)
+            for old, new in zip(subgraphs(node), subgraphs(copy), strict=True):
+                with build.subgraph() as inner:
+                    _rewrite(build, old.node, chosen, bar)
+                del new.node[:]
+                new.node.extend(inner)
+        else:
+            build.nodes.append(node)
+
+
+def _client_half(build: Builder, legend: Legend) -> bytes:
+    source = build.source
+    outermost = {name for node in build.nodes for name in node.output}
+    model = make_model(
+        source.opsets,
+        build.nodes,
+        [*source.inputs, *build.answers],
+        [*source.outputs, *(value for value in build.requests if value.name in outermost)],
+        build.initializers.values(),
+    )
+    remove_nodes(model.graph, lambda node: node.op_type == CALL)
+    geometries = {name: layer.geometry for name, layer in build.layers.items()}
+    return write_half(model, build.calls, version_for(model, build.calls, geometries), legend)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +257,6 @@ def cut_graph(graph: Graph, tied: Mapping[str, str], commit: bool) -> Cut:
     """What `write_bundle` takes, for a graph that a draft with these `tied` layers gave."""
     layers = [layer.whole(committed=commit) for layer in graph.layers]
     half = ClientHalf.parse(graph.client_half)
-    exposed = leftovers.copied(half.model, layers) | dict(tied)
+    exposed = client_weights.copied(half.model, layers) | dict(tied)
     data = half.with_arrays(layers)
     return Cut("onnx", layers, lambda path: write_atomically(path, [data]), graph.plain, exposed)

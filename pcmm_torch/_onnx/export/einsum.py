@@ -10,11 +10,9 @@ import numpy as np
 from onnx import NodeProto
 
 from ..graphs import attributes, named
-from .builder import Builder
+from .builder import Activation, Builder, Obstacle, Weights, read_weights
 from .constants import Array
-from .linear_nodes import cast_back, check_stored, element_type, float_product
-from .operands import Activation, Obstacle, Weights, read_weights
-from .products import matmul
+from .products import cast_back, check_stored, element_type, float_product, matmul
 
 OPERATORS = ("Einsum",)
 

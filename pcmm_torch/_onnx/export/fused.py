@@ -7,12 +7,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ..graphs import MICROSOFT, attributes, optional_input
-from . import activations, linear_nodes
-from .builder import Builder
+from . import builder, products
+from .builder import Activation, Builder, Obstacle, Weights, read_weights
 from .constants import Array
-from .linear_nodes import check_stored, element_type
-from .operands import Activation, Obstacle, Weights, read_weights
-from .products import matmul, product
+from .products import check_stored, element_type, matmul, product
 
 _STANDARD = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
 _TRANSPOSING = ("FusedMatMul", "TransposeMatMul")
@@ -38,7 +36,7 @@ def _plain(node: NodeProto, operator: str, inputs: list[str], output: str) -> No
 def weights_of(build: Builder, node: NodeProto) -> list[str]:
     if node.op_type not in _OTHERS:
         operator = _STANDARD.get(node.op_type, "MatMul")
-        return linear_nodes.weights_of(build, _plain(node, operator, node.input[:2], ""))
+        return products.weights_of(build, _plain(node, operator, node.input[:2], ""))
     if node.input[0] in build.constants:
         raise Obstacle("has a constant where its input should be")
     check_stored(build, *node.input[1 : 5 if node.op_type == "MatMulNBits" else 2])
@@ -75,7 +73,7 @@ def _finish(build: Builder, node: NodeProto, y: str, bias: str) -> None:
 
 def _scaled(build: Builder, node: NodeProto, inputs: list[str], *scales: str) -> str:
     """A `MatMulInteger` of `inputs`, times the scales of its two operands."""
-    linear_nodes.replace(build, _plain(node, "MatMulInteger", inputs, y := build.fresh()))
+    products.replace(build, _plain(node, "MatMulInteger", inputs, y := build.fresh()))
     kind = build.source.element_type(scales[-1]) or _FLOAT
     factor = build.cast(build.emit("Mul", *scales), _FLOAT)
     return build.cast(build.emit("Mul", build.cast(y, _FLOAT), factor), kind)
@@ -83,7 +81,7 @@ def _scaled(build: Builder, node: NodeProto, inputs: list[str], *scales: str) ->
 
 def _activated(build: Builder, node: NodeProto) -> None:
     options, y = attributes(node), build.fresh()
-    linear_nodes.replace(build, _plain(node, _STANDARD[node.op_type], node.input[:3], y))
+    products.replace(build, _plain(node, _STANDARD[node.op_type], node.input[:3], y))
     if addend := optional_input(node, 3):
         y = build.emit("Add", y, addend)
     if name := options.get("activation"):
@@ -92,7 +90,7 @@ def _activated(build: Builder, node: NodeProto) -> None:
         else:
             keys = "activation_alpha", "activation_gamma" if name == "Selu" else "activation_beta"
             lists = [iter([options[key]] if key in options else []) for key in keys]
-        y = activations.Named(name, lists).emit(build, build.cast(y, _FLOAT))
+        y = builder.Named(name, lists).emit(build, build.cast(y, _FLOAT))
     stored = next(name for name in node.input if name in build.constants)
     build.cast(y, element_type(build, stored), node.output[0])
 
@@ -113,7 +111,7 @@ def _transposed(build: Builder, node: NodeProto) -> None:
             x = dataclasses.replace(x, name=build.emit("Transpose", x.name, perm=order))
         return product(build, _plain(node, "MatMul", [], ""), x, weights, left)
 
-    y = linear_nodes.float_product(build, variable, weights, kind, multiply)
+    y = products.float_product(build, variable, weights, kind, multiply)
     build.cast(build.emit("Mul", y, build.constant(options.get("alpha", 1))), kind, node.output[0])
 
 
@@ -128,7 +126,7 @@ def _attention(build: Builder, node: NodeProto) -> None:
         y = _scaled(build, node, [x, w, x_zero, w_zero], x_scale, w_scale)
         kind, others = build.source.element_type(w_scale) or _FLOAT, [mask, past]
     else:
-        linear_nodes.replace(build, _plain(node, "MatMul", [x, w], y := build.fresh()))
+        products.replace(build, _plain(node, "MatMul", [x, w], y := build.fresh()))
         kind, others = element_type(build, w), node.input[3:]
     side = build.layers[build.calls[-1].layers[0]].geometry.weight_shape[0]
     square = build.emit("ConstantOfShape", build.constant([side, side], np.int64))
@@ -170,7 +168,7 @@ def _in_blocks(build: Builder, node: NodeProto) -> None:
             centres = centres.astype(np.int32)
     weights = Weights((integers - centres[:, blocks]).T, steps[:, blocks].T, bits)
     kind = element_type(build, scales)
-    y = linear_nodes.float_product(
+    y = products.float_product(
         build, x, weights, kind, lambda x: matmul(build, node.name, x, weights)
     )
     _finish(build, node, build.cast(y, kind), bias)

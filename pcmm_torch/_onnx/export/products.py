@@ -1,17 +1,26 @@
-"""The product in a matrix or convolution node, as calls of encrypted layers."""
+"""Replaces a matrix or convolution node, float or quantized, by calls of encrypted layers."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from ..._plan.geometry import ConvGeometry, LinearGeometry
-from ..graphs import attributes, named
+from ..graphs import MICROSOFT, attributes, named, optional_input
 from ..run.calls import AUTO_PADS, ConvCall, MatMulCall, same_padding, spans
-from .builder import Builder
-from .operands import Activation, Weights
+from .builder import (
+    FLOATS,
+    INTEGER_BITS,
+    Activation,
+    Builder,
+    Obstacle,
+    Weights,
+    dequantizer,
+    read_weights,
+)
 
 
 def product(build: Builder, node: NodeProto, x: Activation, weights: Weights, left: bool) -> str:
@@ -137,3 +146,211 @@ def _constant_image(build: Builder, node: NodeProto, x: Activation, weights: Wei
     rows = dataclasses.replace(x, name=build.reshape(filters, [groups, -1, size]), rank=3)
     y = build.reshape(matmul(build, node.name, rows, matrices), [-1, batch, *places])
     return build.emit("Transpose", y, perm=[1, 0, *range(2, 2 + len(places))])
+
+
+_FLOAT = ("Gemm", "MatMul", "Conv", "ConvTranspose")
+_INTEGER = ("MatMulInteger", "ConvInteger")
+_SCALED = ("QLinearMatMul", "QLinearConv", "QGemm")
+OPERATORS = (*_FLOAT, *_INTEGER, *_SCALED[:2], f"{MICROSOFT}.QGemm")
+
+
+def _operands(node: NodeProto) -> tuple[str, str]:
+    return optional_input(node, 0), optional_input(node, 3 if node.op_type in _SCALED else 1)
+
+
+def check_stored(build: Builder, *names: str) -> None:
+    """Weights must be the same in every run."""
+    for name in names:
+        if any(value.name == name for value in build.source.inputs):
+            raise Obstacle(
+                f"takes {named(name)} from the model's inputs, not from stored weights. If those "
+                "are weights, export the model with them (export_params=True, in PyTorch)"
+            )
+        if name and name not in build.constants:
+            raise Obstacle(f"has no stored weights: {named(name)} is computed from the input")
+
+
+def weights_of(build: Builder, node: NodeProto) -> list[str]:
+    first, second = _operands(node)
+    left = first in build.constants
+    if left and second in build.constants:
+        raise Obstacle("multiplies two constants")
+    check_stored(build, name := first if left else second)
+    shape, quantized = _shape(build, name), node.op_type not in _FLOAT
+    if quantized and _bits(build, node, left) is None:
+        raise Obstacle("is quantized to floats, not to integers")
+    if node.op_type == "QGemm" and _zero_points(node)[not left] not in build.constants:
+        raise Obstacle("has no stored zero point for its weights")
+    convolves = "Conv" in node.op_type
+    if 0 in (shape if convolves else shape[:-2]):
+        raise Obstacle("has no weights")
+    if convolves and len(shape) > 5:
+        raise Obstacle("convolves over more than three axes")
+    if convolves and left and (quantized or not filter_size(build, node)):
+        raise Obstacle("convolves a constant with a filter that is quantized or has no fixed size")
+    return [name]
+
+
+def _shape(build: Builder, constant: str) -> tuple[int, ...]:
+    inferred = build.source.shape(constant)
+    if inferred is None or None in inferred:
+        return tuple(build.constants[constant].shape)
+    return tuple(size or 0 for size in inferred)
+
+
+def replace(build: Builder, node: NodeProto) -> None:
+    left = _operands(node)[0] in build.constants
+    if node.op_type in _FLOAT:
+        _replace_float(build, node, left)
+    elif node.op_type in _SCALED:
+        _replace_scaled(build, node, left)
+    else:
+        cast_back(build, _integer_product(build, node, left), TensorProto.INT32, node.output[0])
+
+
+def cast_back(build: Builder, y: str, to: int, output: str = "") -> str:
+    """Integers go by way of int64, so that one too large for its type wraps as it would have."""
+    return build.cast(y if to in FLOATS else build.cast(y, TensorProto.INT64), to, output)
+
+
+def _by_channel(build: Builder, node: NodeProto, name: str, rank: int) -> str:
+    """A bias or a scale, in the shape in which it broadcasts over the node's output."""
+    return build.reshape(name, [-1] + [1] * (rank - 2)) if "Conv" in node.op_type else name
+
+
+def _replace_float(build: Builder, node: NodeProto, left: bool) -> None:
+    name, variable = _operands(node)[:: 1 if left else -1]
+    weights = read_weights(name, build.source, build.constants)
+    kind = element_type(build, name)
+    y = float_product(
+        build, variable, weights, kind, lambda x: product(build, node, x, weights, left)
+    )
+    options = attributes(node)
+    y = _times(build, y, options.get("alpha", 1))
+    if (bias := optional_input(node, 2)) and options.get("beta", 1):
+        term = _times(build, build.cast(bias), options.get("beta", 1))
+        y = build.emit("Add", y, _by_channel(build, node, term, weights.values.ndim))
+    cast_back(build, y, kind, node.output[0])
+
+
+def float_product(
+    build: Builder, variable: str, weights: Weights, kind: int, apply: Callable[[Activation], str]
+) -> str:
+    """`apply` to a value of type `kind`, which goes as integers if it and `weights` hold some."""
+    x = Activation(build.cast(variable), build.rank(variable), exact=kind not in FLOATS)
+    if x.exact or weights.steps is None or not (grid := _grid(build, variable, kind)):
+        return apply(x)
+    step = build.reshape(build.cast(grid[0]), [])
+    y = apply(Activation.centred(build.emit("Div", x.name, step), x.rank, grid[1]))
+    return build.emit("Mul", y, step)
+
+
+def element_type(build: Builder, constant: str) -> int:
+    known = build.source.element_type(constant)
+    return known or helper.np_dtype_to_tensor_dtype(build.constants[constant].dtype)
+
+
+def _times(build: Builder, name: str, factor: float) -> str:
+    return name if factor == 1 else build.emit("Mul", name, build.constant(factor))
+
+
+def _grid(build: Builder, variable: str, kind: int) -> tuple[str, int] | None:
+    """The step and the bits of a float input that holds dequantized integers with one step."""
+    if (found := dequantizer(variable, build.source, build.constants)) is None:
+        return None
+    node, bits = found
+    step = node.input[1]
+    single = build.source.shape(step) in ([], [1])
+    wide = {kind, build.source.element_type(step)} <= {TensorProto.FLOAT, TensorProto.DOUBLE}
+    return (step, bits) if single and bits <= (16 if wide else 8) else None
+
+
+def _zero_points(node: NodeProto) -> tuple[str, str]:
+    return optional_input(node, 2), optional_input(node, 5 if node.op_type in _SCALED else 3)
+
+
+def _bits(build: Builder, node: NodeProto, left: bool) -> tuple[int, int] | None:
+    """Of a quantized node's weights and its input, or None if they are floats of 8 bits."""
+    pairs = list(zip(_operands(node), _zero_points(node), strict=True))[:: 1 if left else -1]
+    types = build.source.element_type
+    weight, variable = (types(name) or types(zero) or TensorProto.INT8 for name, zero in pairs)
+    if weight in INTEGER_BITS and variable in INTEGER_BITS:
+        return INTEGER_BITS[weight], INTEGER_BITS[variable]
+    return None
+
+
+def _is_vector(build: Builder, name: str) -> bool:
+    """Whether a scale or a zero point has one axis, with a value for each row or column."""
+    shape = build.source.shape(name)
+    return shape is not None and len(shape) == 1 and shape != [1]
+
+
+def _integer_product(build: Builder, node: NodeProto, left: bool) -> str:
+    """The exact product of the two operands, each less its zero point."""
+    options, order = attributes(node), 1 if left else -1
+    name, variable = _operands(node)[::order]
+    weight_zero, input_zero = _zero_points(node)[::order]
+    weight_bits, input_bits = _bits(build, node, left) or (8, 8)
+    down_rows = (not options.get("transA"), "Conv" in node.op_type or options.get("transB"))
+    weights_down_rows, input_down_rows = down_rows[::order]
+
+    x = build.cast(variable)
+    if input_zero:
+        zero = build.cast(input_zero)
+        if input_down_rows and _is_vector(build, input_zero):
+            zero = build.reshape(zero, [-1, 1])
+        x = build.emit("Sub", x, zero)
+    stored = build.constants[name]
+    integers = stored.astype(np.int32)
+    if weight_zero in build.constants:
+        zeros = build.constants[weight_zero]
+        if weights_down_rows and zeros.ndim == 1:
+            axes = stored.ndim - 1 if "Conv" in node.op_type else min(stored.ndim - 1, 1)
+            zeros = zeros.reshape(-1, *[1] * axes)
+        integers -= zeros
+    centred = Activation.centred(x, build.rank(variable), input_bits)
+    y = product(build, node, centred, Weights.of_integers(integers, weight_bits), left)
+    if weight_zero and weight_zero not in build.constants:  # the client takes its share away
+        zero = _by_channel(build, node, build.cast(weight_zero), stored.ndim)
+        if left and _is_vector(build, weight_zero):
+            zero = build.reshape(zero, [-1, 1])
+        sums = _product_with_ones(build, node, left, np.ones_like(stored))
+        y = build.emit("Sub", y, build.emit("Mul", sums, zero))
+    return y
+
+
+def _product_with_ones(build: Builder, node: NodeProto, left: bool, ones: np.ndarray) -> str:
+    """For each output, the sum of the inputs that meet in it, less their zero point."""
+    inputs = [*_operands(node), *_zero_points(node)]
+    inputs[not left], inputs[2 + (not left)] = build.constant(ones, ones.dtype), ""
+    sums = build.emit("ConvInteger" if "Conv" in node.op_type else "MatMulInteger", *inputs)
+    build.nodes[-1].attribute.extend(node.attribute)
+    return build.cast(sums)
+
+
+def _replace_scaled(build: Builder, node: NodeProto, left: bool) -> None:
+    """Rescales in float32, in onnxruntime's order, so that the same integers come out."""
+    y, gemm = _integer_product(build, node, left), node.op_type == "QGemm"
+    rank = len(_shape(build, _operands(node)[not left]))
+    bias, scale, zero = (optional_input(node, i) for i in ((6, 7, 8) if gemm else (8, 6, 7)))
+    if bias:
+        y = build.emit("Add", y, _by_channel(build, node, build.cast(bias), rank))
+
+    def single(name: str) -> str:
+        narrow = build.cast(name, TensorProto.FLOAT)
+        return build.reshape(narrow, []) if build.source.shape(name) == [1] else narrow
+
+    first, second = single(node.input[1]), _by_channel(build, node, single(node.input[4]), rank)
+    if _is_vector(build, node.input[1]):
+        first = build.reshape(first, [-1, 1])
+    if (alpha := attributes(node).get("alpha", 1)) != 1:
+        first = build.emit("Mul", build.constant(alpha, np.float32), first)
+    factor = build.emit("Mul", first, second)
+    if scale:
+        factor = build.emit("Div", factor, single(scale))
+    y = build.emit("Mul", build.cast(y, TensorProto.FLOAT), factor)
+    if scale:
+        one, zero = build.constant(1, np.float32), zero and build.reshape(zero, [])
+        build.emit("QuantizeLinear", y, one, zero, output=node.output[0])
+    else:
+        build.emit("Identity", y, output=node.output[0])

@@ -11,13 +11,10 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
-from ..graphs import attributes, named, optional_input
-from ..operators import RECURRENT
-from . import activations
-from .builder import Builder
-from .linear_nodes import check_stored, element_type
-from .operands import Activation, Weights, read_weights
-from .products import matmul
+from ..graphs import RECURRENT, attributes, named, optional_input
+from . import builder
+from .builder import Activation, Builder, Weights, read_weights
+from .products import check_stored, element_type, matmul
 
 OPERATORS = RECURRENT
 
@@ -61,7 +58,7 @@ class _Cell:
     weights: Weights
     bias: str
     peepholes: str
-    functions: Sequence[activations.Named]
+    functions: Sequence[builder.Named]
 
     def gates(self, value: str, start: int, stop: int) -> str:
         size = self.weights.values.shape[1]
@@ -76,7 +73,7 @@ class _Cell:
 
     def activate(self, index: int, x: str) -> str:
         if (clip := self.options.get("clip")) is not None:
-            x = activations.clipped(self.build, x, -clip, clip)
+            x = builder.clipped(self.build, x, -clip, clip)
         return self.functions[index].emit(self.build, x)
 
     def add(self, a: str, b: str) -> str:
@@ -174,14 +171,14 @@ def replace(build: Builder, node: NodeProto) -> None:
             build.cast(build.emit("Transpose", y, perm=orders[layout]), own_type, output)
 
 
-def _functions(options: dict[str, Any], kind: str, count: int) -> list[list[activations.Named]]:
+def _functions(options: dict[str, Any], kind: str, count: int) -> list[list[builder.Named]]:
     """The activations of each direction."""
     usual = _USUAL[kind]
     names = [name.decode() for name in options.get("activations", [])] or usual * count
     if len(names) < len(usual) * count:
         raise ValueError(f"it has {len(names)} activations, not {len(usual) * count}")
     lists = [iter(options.get(f"activation_{name}", [])) for name in ("alpha", "beta")]
-    functions = [activations.Named(name, lists) for name in names]
+    functions = [builder.Named(name, lists) for name in names]
     return [functions[d * len(usual) :][: len(usual)] for d in range(count)]
 
 

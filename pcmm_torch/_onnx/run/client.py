@@ -1,14 +1,105 @@
-"""`Client`: the key holder's side of a bundle that was made from ONNX, on numpy alone."""
+"""`Client`, and its `Graph`: a client half with its layers in place, run on numpy alone."""
 
-from typing import Any
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from ..._bundle.manifest import Manifest
+from ..._client.forward import Paths, forward_pass
+from ..._client.layers import ClientLayer
+from ..._client.links import Link
+from ..._client.opening import Build, open_bundle
 from ..._client.product import Compactness, Transport
-from ..._client.source import Build, open_bundle
-from ..._io.atomic import StrPath
+from ..._io.files import StrPath
 from ..._pickles import pickled
+from ..._plan.geometry import Geometry
 from ..._tensor.keys import BaseSecretKey
-from .graph import Graph
+from ..graphs import named
+from .calls import Step
+from .client_half import ClientHalf, Legend
+from .ports import Port, columns_of, frame_inputs, is_frame
+
+
+@pickled
+class Graph:
+    """`plain` gives the kind of each part that keeps its weights at the client.
+
+    If it has calls, it runs once `with_layers` has given it layers of these `geometries`.
+    """
+
+    def __init__(
+        self, client_half: bytes, plain: Mapping[str, str], geometries: Mapping[str, Geometry]
+    ) -> None:
+        self._open(client_half, ClientHalf.parse(client_half), plain, geometries)
+
+    @classmethod
+    def of(cls, manifest: Manifest, client_half: bytes, link: Link) -> Self:
+        half, graph = ClientHalf.parse(client_half), cls.__new__(cls)
+        facts, arrays = manifest.layers, half.layer_arrays(manifest.layers)
+        layers = [ClientLayer.of(facts[name], arrays[name], link) for name in facts]
+        graph._open(
+            client_half, half, manifest.plain, {each.name: each.geometry for each in layers}
+        )
+        return graph.with_layers(layers)
+
+    def _open(
+        self,
+        data: bytes,
+        half: ClientHalf,
+        plain: Mapping[str, str],
+        geometries: Mapping[str, Geometry],
+    ) -> None:
+        self.client_half, self.plain = data, dict(plain)
+        self.layers: list[ClientLayer] = []
+        self._paths = Paths()
+        self.inputs, self.outputs = half.ports()
+        self.legend = Legend.of(half.model)
+        self.columns = columns_of(half.model, self.inputs, self.legend.features)
+        self._calls = half.calls(geometries)
+        self._stages = half.stages(self._calls)
+        self._products: dict[str, Step] = {}
+
+    def with_layers(self, layers: Sequence[ClientLayer]) -> Self:
+        """A graph that shares this one's sessions."""
+        graph, by_name = object.__new__(type(self)), {layer.name: layer for layer in layers}
+        products = {call.output: call.bind(by_name) for call in self._calls}
+        vars(graph).update(vars(self), layers=list(layers), _paths=Paths(), _products=products)
+        return graph
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and is_frame(args[0]):
+            args = frame_inputs(args[0], self.inputs, self.columns)
+        names = [port.name for port in self.inputs]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if len(args) + len(kwargs) != len(names) or given.keys() != set(names):
+            by_name = f" and {', '.join(map(named, kwargs))} by name" if kwargs else ""
+            raise TypeError(
+                f"the model takes the inputs {', '.join(map(named, names))}, each once, but was "
+                f"given {len(args)} in order{by_name}."
+            )
+        feeds = {port.name: port.feed(given[port.name]) for port in self.inputs}
+        with forward_pass(len(self.layers), self._paths, feeds):
+            results = tuple(map(copy.copy, self._stages.run(feeds, self._products)))
+        return results[0] if len(results) == 1 else results
+
+    def describe(self) -> str:
+        def listed(ports: tuple[Port, ...]) -> str:
+            shapes = ("" if port.shape is None else f" {port.shape_text()}" for port in ports)
+            return ", ".join(named(p.name) + shape for p, shape in zip(ports, shapes, strict=True))
+
+        layers = len(self.layers)
+        return f"{listed(self.inputs)} -> {listed(self.outputs)}, encrypted layers: {layers}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Sessions cannot be copied, so a copy opens its own."""
+        return self.reopened, (self.client_half, self.plain, self.layers)
+
+    @classmethod
+    def reopened(
+        cls, client_half: bytes, plain: Mapping[str, str], layers: Sequence[ClientLayer]
+    ) -> Self:
+        geometries = {layer.name: layer.geometry for layer in layers}
+        return cls(client_half, plain, geometries).with_layers(layers)
 
 
 @pickled

@@ -1,19 +1,80 @@
-"""A survey of this machine within a time allowance: what would take too long is run in part."""
+"""A survey of this machine within a time allowance: what would take too long is run in part.
+
+It has the matrices that Ramapragada and Banerjee timed, and their results (IACR CiC 2(1), 2025).
+"""
 
 import dataclasses
 import math
 from typing import Any
 
-from ..._client.set_up import calls_to_repay
-from ..._display.progress import ProgressBar
-from ..._elgamal.backend import backends, use_backend
-from ..._elgamal.points import current_backend
+import numpy as np
+
+from ..._client.masking import calls_to_repay
+from ..._elgamal.keys import SecretKey
+from ..._elgamal.points import backends, current_backend, use_backend
 from ..._io.limits import thread_count
-from . import paper
+from ..._io.terminal import ProgressBar
+from ..._tensor.products import Plan
 from .elgamal import Compact, ElGamal
-from .product import Product
-from .timing import hardware
-from .workloads import WORKLOADS, Shape, measure, signed_weights
+from .workloads import (
+    LARGEST_INPUT,
+    WORKLOADS,
+    Matrix,
+    Shape,
+    hardware,
+    inputs,
+    measure,
+    median_seconds,
+    signed_weights,
+)
+
+SIZES = (8, 16, 32, 64, 128, 256, 512)
+
+_CUSSEN_SECONDS = {
+    4: (0.02, 0.09, 0.43, 2.46, 14.31, 95.5, 687.85),
+    8: (0.05, 0.18, 0.7, 3.65, 20.96, 139.56, 932.97),
+    12: (0.1, 0.5, 1.71, 7.13, 34.53, 198.54, 1305.7),
+    16: (0.12, 0.91, 4.93, 17.14, 69.5, 334.51, 1862.09),
+}
+BITS = tuple(_CUSSEN_SECONDS)
+
+
+def pi5_seconds(size: int, bits: int) -> float:
+    """Their Table 9: Cussen's method on square matrices, with MIRACL on a Raspberry Pi 5."""
+    return _CUSSEN_SECONDS[bits][SIZES.index(size)]
+
+
+def unsigned_weights(rows: int, columns: int, bits: int) -> Matrix:
+    return np.random.default_rng(0).integers(1, 2**bits, (rows, columns))
+
+
+class Product:
+    """`weights`, compiled, and an encrypted input of `columns` columns."""
+
+    def __init__(self, weights: Matrix, columns: int, *, method: str = "auto") -> None:
+        self._weights, self._values = weights, inputs(weights.shape[1], columns)
+        self._key = SecretKey.generate()
+        self.plan = Plan.compile(weights, method=method)
+        with use_backend(backends()[0]):
+            self.input = self._key.public_key.encrypt(self._values, max_abs=LARGEST_INPUT)
+        self.point_additions = 2 * columns * self.plan.additions
+
+    def run(self) -> None:
+        self._output = self.plan @ self.input
+
+    def check(self) -> None:
+        """Decrypt the last run's result, and compare it with the plain product."""
+        with use_backend(backends()[0]):
+            result = self._key.decrypt_to_numpy(self._output)
+        if not np.array_equal(result, self._weights @ self._values):
+            raise ArithmeticError(f"the product with {self.plan!r} is wrong")
+
+    def seconds(self, budget: float) -> float:
+        """The time of one run on the current backend, checked."""
+        seconds = median_seconds(self.run, budget=budget)
+        self.check()
+        return seconds
+
 
 _PAPER_BITS = 8
 _PAPER_SIZES = (32, 64, 128, 256, 512)
@@ -81,11 +142,11 @@ def _part(shape: Shape, affordable: float) -> Shape:
 
 def _paper_product(size: int, affordable: float, budget: float) -> dict[str, Any]:
     rows, _, columns = _part((size, size, size), affordable)
-    product = Product(paper.unsigned_weights(rows, size, _PAPER_BITS), columns)
+    product = Product(unsigned_weights(rows, size, _PAPER_BITS), columns)
     return {
         "n": size,
         "t": _PAPER_BITS,
         "seconds": product.seconds(budget) * size**2 / (rows * columns),
         "extrapolated": rows * columns < size**2,
-        "paper_pi5_seconds": paper.pi5_seconds(size, _PAPER_BITS),
+        "paper_pi5_seconds": pi5_seconds(size, _PAPER_BITS),
     }

@@ -8,12 +8,10 @@ short decimals do, and are otherwise rounded to 12 bits, or to as few as 8 to fi
 import argparse
 from pathlib import Path
 
-from ..._display.progress import ProgressBar
-from ..._display.terminal import format_bytes
-from .. import _arguments
-from .._csv_options import add_csv_options, csv_options
-from .._destination import check_output
-from .._report import format_shape, print_notes, print_report
+from ..._io.terminal import ProgressBar, format_bytes
+from .. import _options
+from .._options import add_csv_options, csv_options
+from .._output import check_output, format_shape, print_notes, print_report
 
 SUMMARY = "multiply encrypted samples by a matrix, with no key"
 EXAMPLES = """
@@ -32,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X.enc",
         help="what `pcmm encrypt` wrote; the rows of several files follow one another",
     )
-    _arguments.add_output(parser, "Y.enc", "the result's file")
+    _options.add_output(parser, "Y.enc", "the result's file")
     parser.add_argument(
         "--sum",
         choices=["files", "rows"],
@@ -40,22 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--bits",
-        type=_arguments.bits,
+        type=_options.bits,
         metavar="T",
         help="round the weights to T bits, from 2 to 16; fewer are faster to apply and decrypt",
     )
-    _arguments.add_method(parser)
-    _arguments.add_json(parser)
+    _options.add_method(parser)
+    _options.add_json(parser)
     add_csv_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     check_output(options.output, [options.weights, *options.samples])
 
+    from ..._data.sources import order_by_title
     from .._samples import Samples, merge, sum_rows
-    from .._scoring import score
-    from .._titles import order_by_title
-    from .._weights import read_weights
+    from .._scoring import read_weights, score
 
     weights = read_weights(options.weights, csv_options(options))
     names = [repr(str(path)) for path in options.samples]

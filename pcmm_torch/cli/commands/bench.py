@@ -7,8 +7,8 @@ import argparse
 import json
 from typing import Any
 
-from ..._display.terminal import format_bytes, format_seconds, format_table
-from .. import _arguments
+from ..._io.terminal import format_bytes, format_seconds, format_table
+from .. import _options
 
 SUMMARY = "measure this machine, beside the paper's Raspberry Pi 5"
 EXAMPLES = """
@@ -21,19 +21,19 @@ PCMM_BACKEND=portable pcmm bench
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads",
-        type=_arguments.whole_number(1, 1024),
+        type=_options.whole_number(1, 1024),
         default=1,
         metavar="N",
         help="threads to use (default: 1)",
     )
     parser.add_argument(
         "--seconds",
-        type=_arguments.whole_number(1, 86400),
+        type=_options.whole_number(1, 86400),
         default=30,
         metavar="S",
         help="about how long to measure for; with more, less is extrapolated (default: 30)",
     )
-    _arguments.add_json(parser)
+    _options.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:

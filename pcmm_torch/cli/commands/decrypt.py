@@ -7,12 +7,11 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._display.progress import ProgressBar
 from ..._errors import KeyMismatchError
-from .. import _arguments
-from .._destination import check_output
-from .._key_files import add_password_file, load_secret_key
-from .._report import format_shape, print_report
+from ..._io.terminal import ProgressBar
+from .. import _options
+from .._output import check_output, format_shape, print_report
+from .._secrets import add_password_file, load_secret_key
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -30,9 +29,9 @@ pcmm decrypt scores.enc --key owner.pem -o scores.npy
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ciphertext", type=Path, metavar="Y.enc", help="the file to decrypt")
     parser.add_argument("--key", type=Path, required=True, metavar="KEY.pem", help="the secret key")
-    _arguments.add_results_file(parser, "OUT")
+    _options.add_results_file(parser, "OUT")
     add_password_file(parser, "of the key (default: ask at the terminal)")
-    _arguments.add_json(parser)
+    _options.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -68,8 +67,8 @@ def _decrypt(key: BaseSecretKey, x: EncryptedTensor) -> NDArray[Any]:
     import numpy as np
 
     from ..._elgamal.points import check_search
-    from ..._scheme.scheme import EC_ELGAMAL
-    from ..._tensor.fixed_point import from_fixed_point
+    from ..._plan.scheme import EC_ELGAMAL
+    from ..._tensor.scales import from_fixed_point
     from .._samples import chunk_size
 
     count, size = x.numel(), chunk_size(x.public_key)

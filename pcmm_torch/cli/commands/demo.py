@@ -13,16 +13,17 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._display.terminal import format_bytes, format_seconds, inert
-from .. import _arguments, _serving
-from .._report import print_notes
-from .._token import add_token_file, read_token
+from ..._io.terminal import format_bytes, format_seconds, inert
+from .. import _options
+from .._output import print_notes
+from .._secrets import add_token_file, read_token
+from . import serve
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from ..bench.meter import MeteredLink
+    from ..bench.elgamal import MeteredLink
     from ..mnist.networks import Private
 
 SUMMARY = "classify encrypted MNIST digits"
@@ -45,13 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", choices=["mlp", "cnn"], help="the network (default: cnn)")
     parser.add_argument(
         "--bits",
-        type=_arguments.bits,
+        type=_options.bits,
         metavar="T",
         help="bits to a weight, from 2 to 16 (default: 8)",
     )
     parser.add_argument(
         "--count",
-        type=_arguments.whole_number(1),
+        type=_options.whole_number(1),
         metavar="N",
         help=f"how many digits to classify (default: {_DEFAULT_COUNT})",
     )
@@ -61,9 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a folder of MNIST's idx files, gzipped or not (default: 200 digits built in)",
     )
-    _arguments.add_method(parser)
-    _arguments.add_compact(parser)
-    _arguments.add_json(parser)
+    _options.add_method(parser)
+    _options.add_compact(parser)
+    _options.add_json(parser)
     parser.set_defaults(method=None)
 
     apart = parser.add_argument_group("on two machines")
@@ -71,13 +72,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     role.add_argument("--serve", action="store_true", help="be the server, which has the weights")
     role.add_argument("--server", metavar="URL", help="be the client, which has the digits")
     add_token_file(apart)
-    _serving.add_listening(parser.add_argument_group("with --serve"))
+    serve.add_listening(parser.add_argument_group("with --serve"))
     client = parser.add_argument_group("with --server")
     client.add_argument("--digest", metavar="HEX", help="the digest that the server must have")
     client.add_argument("--ca-file", type=Path, metavar="FILE", help="the certificates to trust")
     client.add_argument(
         "--timeout",
-        type=_arguments.positive_number,
+        type=_options.positive_number,
         metavar="SECONDS",
         help="how long to wait for a reply (default: 60)",
     )
@@ -112,7 +113,7 @@ def _check_role(options: argparse.Namespace) -> None:
 
 def _rounded(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[str, Any]]:
     """The private network with its weights at hand, its link, and the choices that made it."""
-    from ..bench.meter import MeteredLink
+    from ..bench.elgamal import MeteredLink
     from ..mnist.networks import Private
 
     chosen = {name: getattr(options, name) or default for name, default in _DEFAULT_MODEL.items()}
@@ -129,14 +130,14 @@ def _serve(options: argparse.Namespace) -> None:
             _rounded(options)[0].export(path := Path(folder, "demo.pcmm"))
             return path
 
-        _serving.serve(options, bundle, Limits())
+        serve.serve(options, bundle, Limits())
 
 
 def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[str, Any]]:
     """The same for a server's network."""
-    from ..._client.remote import Remote
-    from ..._client.source import offered
-    from ..bench.meter import MeteredLink
+    from ..._client.http import Remote
+    from ..._client.opening import offered
+    from ..bench.elgamal import MeteredLink
     from ..mnist.networks import Private, architecture_of
 
     given = {name: getattr(options, name) for name in _CONNECTING}
@@ -166,9 +167,9 @@ def _classify(options: argparse.Namespace) -> None:
 
     from ..._elgamal.points import current_backend
     from ..._io.limits import thread_count
-    from .._pixels import is_dark_on_light
-    from ..mnist.picture import side_by_side
-    from ..mnist.trial import run_trial
+    from .._feeds import is_dark_on_light
+    from ..mnist.digits import side_by_side
+    from ..mnist.networks import run_trial
 
     if is_dark_on_light(images[0]):
         print_notes(
@@ -190,7 +191,7 @@ def _classify(options: argparse.Namespace) -> None:
 
 def _digits(folder: Path | None, count: int | None) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     from ..mnist import DATA
-    from ..mnist.idx import load_digits
+    from ..mnist.digits import load_digits
 
     images, labels = load_digits(DATA if folder is None else folder.expanduser())
     if count is not None and count > len(images):

@@ -9,14 +9,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..._display.progress import ProgressBar
-from ..._display.terminal import format_bytes
 from ..._io.limits import read_file
-from .. import _arguments
-from .._csv_options import add_csv_options, csv_options
-from .._destination import check_output
-from .._key_files import load_public_key
-from .._report import counted, format_shape, print_notes, print_report
+from ..._io.terminal import ProgressBar, format_bytes
+from .. import _options
+from .._options import add_csv_options, csv_options
+from .._output import check_output, counted, format_shape, print_notes, print_report
+from .._secrets import load_public_key
 
 SUMMARY = "encrypt a table of numbers with a public key"
 EXAMPLES = """
@@ -33,34 +31,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--max-abs",
-        type=_arguments.positive_numbers,
+        type=_options.positive_numbers,
         required=True,
         metavar="V[,V...]",
         help="the largest magnitude that a value may have: one for all, or one for each column",
     )
-    _arguments.add_output(parser, "X.enc", "the ciphertext's file")
+    _options.add_output(parser, "X.enc", "the ciphertext's file")
     parser.add_argument(
         "--step",
-        type=_arguments.positive_numbers,
+        type=_options.positive_numbers,
         metavar="S[,S...]",
         help="round values to multiples of S, integers too (default: from --max-abs)",
     )
     parser.add_argument(
         "--clip", action="store_true", help="clamp values past --max-abs, instead of refusing them"
     )
-    _arguments.add_json(parser)
+    _options.add_json(parser)
     add_csv_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..data.sources import read_numbers
+    from ..._data.sources import read_numbers
 
     check_output(options.output, [options.data])
     source = read_numbers(read_file(options.data), options.data, csv_options(options))
     key = load_public_key(options.key)
 
+    from ..._data.sources import titles_of
     from .._samples import encrypt_samples, round_samples
-    from .._titles import titles_of
 
     rounded = round_samples(source, options.max_abs, options.step, clip=options.clip)
     with ProgressBar("Encrypting") as bar:

@@ -10,11 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..._display.terminal import format_bytes
-from .. import _arguments
-from .._csv_options import add_csv_options
-from .._legend_options import add_legend_options, legend_keywords
-from .._report import format_lines, print_notes
+from ..._io.terminal import format_bytes
+from .. import _options
+from .._options import add_csv_options, add_legend_options, legend_keywords
+from .._output import format_lines, print_notes
 
 SUMMARY = "make a bundle from an ONNX model"
 EXAMPLES = """
@@ -28,21 +27,21 @@ _BALANCE: dict[str, Any] = {"auto": "auto", "on": True, "off": False}
 
 
 def _tolerance(text: str) -> float:
-    return _arguments.positive_number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    return _options.positive_number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.onnx", help="the model")
-    _arguments.add_output(parser, "BUNDLE", "the folder to make")
+    _options.add_output(parser, "BUNDLE", "the folder to make")
     parser.add_argument(
         "--bits",
-        type=_arguments.whole_number(2, 24),
+        type=_options.whole_number(2, 24),
         metavar="T",
         help="bits to a weight, from 2 to 24 (default: 8, or more for a small balanced layer)",
     )
     parser.add_argument(
         "--activation-bits",
-        type=_arguments.whole_number(2, 32),
+        type=_options.whole_number(2, 32),
         metavar="B",
         help="bits to an activation, from 2 to 32 (default: 12, or more likewise)",
     )
@@ -52,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="even out features that come in different units (default: auto, where needed)",
     )
-    _arguments.add_method(parser)
+    _options.add_method(parser)
     parser.add_argument(
         "--only",
         action="append",
@@ -71,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="commit to the weights, so that a client can check every result with --verify",
     )
     parser.add_argument("--force", action="store_true", help="replace a bundle that exists")
-    _arguments.add_json(parser)
+    _options.add_json(parser)
     accuracy = parser.add_argument_group("accuracy")
     accuracy.add_argument(
         "--check",
@@ -103,12 +102,12 @@ def run(options: argparse.Namespace) -> None:
 
     balance, notes = _BALANCE[options.balance], []
     if options.check:
-        from ..._summary.trial import Call, Trial
-        from .._check_samples import read_samples
+        from ..._model.search import Arguments, Trial
+        from .._inputs import read_samples
 
         check_destination(options.output, options.force)
         samples = read_samples(options.check, options)
-        calls: list[Call] = [(call.inputs, {}) for call in samples]
+        calls: list[Arguments] = [(call.inputs, {}) for call in samples]
         notes = samples.notes
         trial = Trial.of_onnx(options.model, calls, options.only, options.exclude)
         bits = trial.choose(options.tolerance, balance) if options.tolerance else bits

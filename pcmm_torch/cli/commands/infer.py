@@ -13,13 +13,11 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._display.progress import ProgressBar
-from .. import _arguments
-from .._csv_options import add_csv_options, column_list
-from .._destination import check_output
-from .._legend_options import add_pixel_options
-from .._report import format_lines, format_shape, print_notes
-from .._token import add_token_file, read_token
+from ..._io.terminal import ProgressBar
+from .. import _options
+from .._options import add_csv_options, add_pixel_options, column_list
+from .._output import check_output, format_lines, format_shape, print_notes
+from .._secrets import add_token_file, read_token
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -42,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "inputs", nargs="+", metavar="INPUT", help="a file, NAME=FILE, or a folder of images"
     )
-    _arguments.add_results_file(parser, "OUT.npy")
+    _options.add_results_file(parser, "OUT.npy")
     parser.add_argument(
         "--keep",
         action="extend",
@@ -53,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--top",
-        type=_arguments.whole_number(1),
+        type=_options.whole_number(1),
         metavar="K",
         help="give only the K best classes of each sample, with their scores",
     )
@@ -65,21 +63,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--digest", metavar="HEX", help="refuse any bundle but this one (see `pcmm inspect`)"
     )
-    _arguments.add_compact(parser)
+    _options.add_compact(parser)
     parser.add_argument(
         "--verify",
         action="store_true",
         help="accept only the exact results of the weights that the bundle commits to; it needs "
         "`pcmm export --commit`, and with a URL, --digest",
     )
-    _arguments.add_json(parser)
+    _options.add_json(parser)
 
     server = parser.add_argument_group("with a URL")
     add_token_file(server)
     server.add_argument("--ca-file", type=Path, metavar="FILE", help="the certificates to trust")
     server.add_argument(
         "--timeout",
-        type=_arguments.positive_number,
+        type=_options.positive_number,
         default=60,
         metavar="SECONDS",
         help="how long to wait for a reply (default: 60)",
@@ -90,8 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from .._inputs import Inputs, input_files
-    from .._predictions import present
-    from .._results import files_for, is_csv, print_csv, to_json, write_results
+    from .._results import files_for, is_csv, present, print_csv, to_json, write_results
 
     files, output = input_files(options.inputs), options.output
     sources = [*(file.path for file in files), *filter(None, [options.token_file, options.ca_file])]
@@ -148,7 +145,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _load(options: argparse.Namespace) -> Any:
     from ..._bundle.folder import read_manifest
-    from ..._client.source import is_url
+    from ..._client.opening import is_url
     from ..._onnx.run.client import Client
 
     shared = {"digest": options.digest, "compact": options.compact, "verify": options.verify}

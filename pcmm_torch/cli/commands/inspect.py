@@ -9,8 +9,8 @@ import argparse
 import json
 from pathlib import Path
 
-from .. import _arguments
-from .._key_files import add_password_file
+from .. import _options
+from .._secrets import add_password_file
 
 SUMMARY = "describe a bundle, a plan, a ciphertext or a key"
 EXAMPLES = """
@@ -23,7 +23,7 @@ pcmm inspect owner.pub.pem
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="PATH", help="a bundle's folder, or a file")
     add_password_file(parser, "of a secret key")
-    _arguments.add_json(parser)
+    _options.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:

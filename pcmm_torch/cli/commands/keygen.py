@@ -8,11 +8,9 @@ import argparse
 import os
 from pathlib import Path
 
-from .. import _arguments
-from .._destination import check_folder
-from .._key_files import SCHEMES, add_password_file, key_types, public_path
-from .._report import print_report
-from .._secret_file import read_secret_line
+from .. import _options
+from .._output import check_folder, print_report
+from .._secrets import SCHEMES, add_password_file, key_types, public_path, read_secret_line
 
 SUMMARY = "make a secret key and its public key"
 EXAMPLES = """
@@ -22,7 +20,7 @@ pcmm keygen -o owner.pem --password-file password.txt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _arguments.add_output(parser, "KEY.pem", "the secret key's file")
+    _options.add_output(parser, "KEY.pem", "the secret key's file")
     parser.add_argument("--force", action="store_true", help="replace files that exist")
     add_password_file(parser, "to protect the secret key with")
     parser.add_argument(
@@ -31,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="elgamal",
         help="paillier is far slower, but its results may pass 2**40 (default: elgamal)",
     )
-    _arguments.add_json(parser)
+    _options.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -46,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
             )
     password = options.password_file and read_secret_line(options.password_file, "password")
 
-    from ..._io.atomic import write_atomically
+    from ..._io.files import write_atomically
 
     key = key_types(options.scheme).SecretKey.generate()
     # The public key goes first, as it is the one that can be put back.

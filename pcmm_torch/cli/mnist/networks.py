@@ -1,24 +1,30 @@
-"""Two small MNIST classifiers, on numpy. Both take (batch, 1, 28, 28) pixels between 0 and 1."""
+"""Two small MNIST classifiers on numpy, and a trial of one for its accuracy, time and bytes.
+
+Both take (batch, 1, 28, 28) pixels between 0 and 1.
+"""
 
 import functools
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from safetensors.numpy import load_file
 
+from ..._bundle.folder import Cut, write_bundle
 from ..._bundle.manifest import Manifest
-from ..._bundle.selection import DEFAULT_ACTIVATION_BITS
 from ..._bundle.torch_half import TorchHalf, write_torch_half
-from ..._bundle.writing import Cut, write_bundle
-from ..._client.layer import ClientLayer
-from ..._client.link import Link
-from ..._client.rounding import round_layer
+from ..._client.layers import ClientLayer
+from ..._client.links import Link
 from ..._errors import AccuracyWarning
-from ..._plan.clear import float_product
+from ..._io.terminal import ProgressBar
+from ..._model.rounding import round_layer
+from ..._model.selection import DEFAULT_ACTIVATION_BITS
 from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry
+from ..._plan.kernel import float_product
+from ..bench.elgamal import MeteredLink
 from . import DATA
 
 
@@ -135,3 +141,33 @@ class Private(NamedTuple):
             write_torch_half(path, description, self.biases, whole)
 
         write_bundle(Cut("pytorch", whole, write, {}, {}), folder, overwrite=False)
+
+
+BATCH = 50  # enough to repay the set-up of compact ciphertexts at once
+
+
+def run_trial(private: Private, link: MeteredLink, images: Array, labels: Array) -> dict[str, Any]:
+    """Accuracy beside the float network's, and the cost of an image in a batch, after set-up."""
+    link.reset()
+    count, digits, start = len(images), [], time.perf_counter() - link.seconds["set_up"]
+    with ProgressBar("Classifying", count, unit="images") as bar:
+        for first in range(0, count, BATCH):
+            digits.append(private.digits(images[first : first + BATCH]))
+            bar.advance(len(digits[-1]))
+    seconds, phases = time.perf_counter() - link.seconds["set_up"] - start, link.seconds
+    return {
+        "images": count,
+        "accuracy": float(np.mean(np.concatenate(digits) == labels)),
+        "float_accuracy": float(np.mean(float_digits(private.name, images) == labels)),
+        "seconds_per_image": seconds / count,
+        "encrypt_seconds_per_image": phases["encrypt"] / count,
+        "evaluate_seconds_per_image": (phases["receive"] + phases["multiply"]) / count,
+        "decrypt_seconds_per_image": phases["decrypt"] / count,
+        "bytes_up_per_image": round(link.bytes["up"] / count),
+        "bytes_down_per_image": round(link.bytes["down"] / count),
+        "compact_layers": len(link.compact.keys) if link.compact else 0,
+        "set_up_seconds": phases["set_up"],
+        "set_up_bytes": link.bytes["set_up"],
+        "rounds": len(private.layers),
+        "batch": min(BATCH, count),
+    }

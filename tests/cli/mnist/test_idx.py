@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pcmm_torch import FormatError
-from pcmm_torch.cli.mnist.idx import load_digits
+from pcmm_torch.cli.mnist.digits import load_digits
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 28, 28), np.uint8)
 LABELS = np.array([7, 0, 9], np.uint8)

@@ -7,7 +7,7 @@ import torch
 import pcmm_torch as pcmm
 from models.networks import as_input, trained
 from pcmm_torch.cli.mnist import DATA
-from pcmm_torch.cli.mnist.idx import load_digits
+from pcmm_torch.cli.mnist.digits import load_digits
 
 LEAST_CORRECT = {"cnn": 9700, "mlp": 9400}
 MOST_LOST = {8: 30, 4: 100}

@@ -1,0 +1,142 @@
+"""One forward pass of a model: its progress bar, and the path through its layers that it takes."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from .._errors import PrivacyWarning
+from .._io import terminal
+from .._io.terminal import inert
+from .._pickles import pickled
+from .._plan.geometry import Shape
+from .product import rehearsal
+
+_Path = list[tuple[str, Shape]]
+_DEEPEST = 6
+_REMEMBERED = 64
+
+
+@pickled
+class Paths:
+    """Notices when one model's requests depend on the values of its input, which the server sees.
+
+    Inputs of one kind must lead to the same layers, and those of one size to the same requests.
+    """
+
+    def __init__(self) -> None:
+        self._layers: dict[object, set[str]] = {}
+        self._requests: dict[object, _Path] = {}
+        self._warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Paths, ()
+
+    def compare(self, kind: object, sizes: object, path: _Path) -> None:
+        if self._warned:
+            return
+        if len(self._requests) > _REMEMBERED:
+            self._layers, self._requests = {}, {}
+        names, known = {name for name, _ in path}, self._requests.setdefault((kind, sizes), path)
+        differing = names ^ self._layers.setdefault(kind, names)
+        if differing or known != path:
+            self._warned = True
+            differing = differing or {name for name, _ in set(known) ^ set(path)} or names
+            warnings.warn(
+                "the layers that this model asks for depend on the values of its input, as with "
+                f"experts or early exits: the use of '{inert(min(differing), limit=200)}' differs "
+                "from an earlier call's. The server sees that path. To hide it, run every branch "
+                "on every input, or leave the branches unencrypted with exclude=.",
+                PrivacyWarning,
+                stacklevel=1,
+            )
+
+
+def _outline(value: Any, kind: list[object], sizes: list[object], depth: int = 0) -> None:
+    """Note what is public of an input: its nesting and its switches, and its arrays' sizes."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        shape = (None,) if getattr(value, "is_nested", False) else tuple(value.shape)
+        is_switch = shape in ((), (1,)) and "bool" in str(value.dtype)
+        kind.append(bool(value) if is_switch else (len(shape), 0 in shape))
+        sizes.append(shape)
+    elif value is None or isinstance(value, bool | str):
+        kind.append(value)
+    elif depth < _DEEPEST:
+        if not isinstance(value, list | tuple):  # such as a cache of keys and values
+            kind += [type(value)] * hasattr(value, "__dict__")
+            fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+            value = [part for field in fields.items() for part in field]
+        sizes.append(len(value))
+        for item in value:
+            _outline(item, kind, sizes, depth + 1)
+
+
+class Pass:
+    """Each layer has an equal share of the bar, which is made only if the pass proves slow."""
+
+    def __init__(self, layers: int, paths: Paths | None, inputs: object) -> None:
+        self.path: _Path = []
+        self.afterwards: list[Callable[[], None]] = []  # what must wait for the last request
+        self._layers, self._paths = layers, paths
+        self._kind: list[object] = []
+        self._sizes: list[object] = []
+        _outline(inputs, self._kind, self._sizes)
+        self._bar: terminal.ProgressBar | None = None
+        self._due = time.monotonic() + terminal.DELAY_SECONDS
+        self._seen: set[str] = set()
+        self._note, self._start, self._length = "", 0.0, 0.0
+
+    def begin(self, name: str, start: float, stop: float, note: str = "") -> None:
+        """Move to a request, which covers the part of the layer from `start` to `stop`."""
+        self._seen.add(name)
+        self._start, self._length = len(self._seen) - 1 + start, stop - start
+        self._note = name + note
+        self(0, 1)
+
+    def __call__(self, done: int, total: int) -> None:
+        """Move within the present request."""
+        if time.monotonic() >= self._due:
+            self._bar = self._bar or terminal.ProgressBar("Forward pass", self._layers, waited=True)
+            position = self._start + self._length * done / max(total, 1)
+            self._bar.note(self._note)
+            self._bar(min(position, self._layers), self._layers)
+
+    def end(self, completed: bool) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if completed and self._paths is not None and rehearsal.get() is None:
+            self._paths.compare(tuple(self._kind), tuple(self._sizes), self.path)
+        for step in self.afterwards:
+            step()
+
+
+current_pass: ContextVar[Pass | None] = ContextVar("pcmm_pass", default=None)
+
+
+def begin_pass(layers: int, paths: Paths | None = None, inputs: object = None) -> Pass:
+    end_pass(completed=False)
+    current_pass.set(running := Pass(layers, paths, inputs))
+    return running
+
+
+def end_pass(*, completed: bool) -> None:
+    if (running := current_pass.get()) is not None:
+        current_pass.set(None)
+        running.end(completed)
+
+
+@contextlib.contextmanager
+def forward_pass(layers: int, paths: Paths | None = None, inputs: object = None) -> Iterator[Pass]:
+    """The running pass, or else one of that many layers, for the length of the block."""
+    running, completed = current_pass.get(), False
+    try:
+        yield running or begin_pass(layers, paths, inputs)
+        completed = True
+    except KeyboardInterrupt:  # torch calls no hook for this one
+        running = None
+        raise
+    finally:
+        if running is None:
+            end_pass(completed=completed)

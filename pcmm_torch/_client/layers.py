@@ -1,0 +1,322 @@
+"""The key holder's side of one layer, which needs no weights: batch, round, ask and rescale.
+
+A client half holds these arrays for each layer:
+
+| Kind | Content |
+|---|---|
+| scales | Each output's weight scale |
+| balance | Each input feature's factor |
+| limbs | The count and the bits of the weights' limbs, the count of the input's, and its bound |
+| noise | The share of the usual rounding noise that the layer has |
+| regrouped | Present if the weights were quantized by groups, and have been rounded again |
+| commitments | For `verify=True` |
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._bundle.folder import WholeLayer
+from .._bundle.manifest import LayerFacts
+from .._elgamal.compact import POINT_BYTES, commit
+from .._errors import FormatError, RangeError, UnsupportedError
+from .._io.limits import check_shape
+from .._io.plain import Floats, Integers
+from .._io.record import REMEDY
+from .._io.terminal import inert
+from .._pickles import pickled
+from .._plan.geometry import Array, ConvGeometry, Geometry
+from .._plan.kernel import float_product
+from .._plan.quantize import WHOLE, Limbs, group_count, input_features, join_products
+from .forward import forward_pass
+from .links import Link
+from .noise import Noise, Tally, noise_of, warn_once
+from .product import Layer, Product, rehearsal
+from .splitting import cheapest_split
+
+
+def outputs_reached(geometry: Geometry, marked: Array) -> Array:
+    """A mask of the output for a batch: whether each value depends on a `marked` input."""
+    if not isinstance(geometry, ConvGeometry):
+        return np.broadcast_to(marked.any(1, keepdims=True), geometry.output_shape(marked.shape))
+    groups = geometry.groups
+    by_group = marked.reshape(len(marked), groups, -1, *marked.shape[2:]).any(2)
+    slim = dataclasses.replace(geometry, in_channels=groups, out_channels=groups)
+    reached = float_product(slim, np.asarray(by_group, float), np.ones(slim.weight_shape)) > 0
+    return reached.repeat(geometry.out_channels // groups, 1)
+
+
+_WIDEST = 48  # bits in all the limbs of an integer, which itself has at most 33
+
+
+def stored_arrays(fields: Mapping[str, Any]) -> dict[str, Array]:
+    """Those that an ordinary layer does without."""
+    weights, inputs, arrays = fields["weight_limbs"], fields["input_limbs"], {}
+    if fields["balance"] is not None:
+        arrays["balance"] = fields["balance"]
+    if (weights, inputs) != (WHOLE, WHOLE):
+        arrays["limbs"] = np.array([*weights, inputs.count, fields["input_bound"]], np.int64)
+    if fields["noise_share"] != 1:
+        arrays["noise"] = np.array([fields["noise_share"]], np.float64)
+    return arrays | ({"regrouped": np.ones(1, np.uint8)} if fields["regrouped"] else {})
+
+
+def read_fields(
+    facts: LayerFacts, arrays: Mapping[str, Array], link: Link | None = None
+) -> dict[str, Any]:
+    """With no `link`, the layer as it was exported, for a report."""
+    served, subject = facts.geometry, f"layer '{inert(facts.name, limit=200)}'"
+
+    def stored(kind: str, dtype: str, *shape: int) -> Array:
+        array = arrays.get(kind, np.empty(0))
+        if array.dtype != dtype or array.shape != shape or not np.isfinite(array).all():
+            raise FormatError(
+                f"the client half's {kind} for {subject} are not "
+                f"{' × '.join(map(str, shape))} finite {dtype} values. {REMEDY}"
+            )
+        return array
+
+    names = ("name", "gain", "weight_bits", "activation_bits")
+    fields = {name: getattr(facts, name) for name in names}
+    weights, inputs, bound = WHOLE, WHOLE, facts.input_bound
+    if "limbs" in arrays:
+        *numbers, count, bound = stored("limbs", "int64", 4).tolist()
+        weights, inputs = Limbs(*numbers), Limbs.of(bound, count)
+        if not (count > 0 and 0 < bound <= 2**32 and _fit(facts, weights, inputs, bound)):
+            raise FormatError(f"the client half's limbs do not fit {subject}. {REMEDY}")
+    elif link is not None:  # inputs can be split with no word to the server, and to the same result
+        bounds = facts.output_bound, bound, link.max_bound
+        inputs = cheapest_split(served, facts.weight_bits, *bounds, weights_too=False).inputs
+    geometry = weights.narrowed(served)
+    fields |= {"geometry": geometry, "input_bound": bound, "regrouped": "regrouped" in arrays}
+    fields |= {"weight_limbs": weights, "input_limbs": inputs}
+    if link is not None and link.compact is not None and link.compact.verify:
+        if "commitments" not in arrays:
+            raise UnsupportedError(
+                f"verify=True needs commitments, and the bundle has none for {subject}. Ask "
+                "its owner to export it with commit=True (--commit)."
+            )
+        shape = input_features(served), served.taps, POINT_BYTES
+        fields["commitments"] = stored("commitments", "uint8", *shape)
+    if "balance" in arrays:
+        fields["balance"] = stored("balance", "float64", input_features(served))
+    if "noise" in arrays:
+        fields["noise_share"] = stored("noise", "float64", 1).item()
+    return fields | {"scale": stored("scales", "float64", geometry.channel_shape[0])}
+
+
+def _fit(facts: LayerFacts, weights: Limbs, inputs: Limbs, bound: int) -> bool:
+    in_a_group = facts.geometry.channel_shape[0] // group_count(facts.geometry)
+    split = (limbs for limbs in (weights, inputs) if limbs != WHOLE)
+    return (
+        all(min(limbs) > 1 and math.prod(limbs) <= _WIDEST for limbs in split)
+        and in_a_group % weights.count == 0
+        and inputs.bound(bound) == facts.input_bound
+    )
+
+
+REQUEST_VALUES = 2**20
+"""The most ciphertexts in a request or its reply, unless one sample alone has more."""
+
+_Multiply = Callable[[Integers], Array]
+
+
+def _power(values: Floats) -> float:
+    """The sum of squares. `np.vdot` would wake BLAS's threads, which then spin on other cores."""
+    flat = values.ravel("K")
+    return float(np.einsum("i,i", flat, flat))
+
+
+@pickled
+@dataclass(frozen=True, eq=False)
+class ClientLayer(Layer):
+    """A layer whose integer weights are behind `link`.
+
+    `scale` holds each output's weight scale. Its inputs are integers within ±`input_bound`.
+    `geometry` is the model's, but `gain` is that of the weights' limbs, which the server holds.
+    """
+
+    scale: Floats = field(repr=False)
+    weight_bits: int
+    activation_bits: int
+    input_bound: int
+    link: Link = field(repr=False)
+    _: KW_ONLY
+    balance: Floats | None = field(default=None, repr=False)
+    """What each input feature is multiplied by before it is rounded."""
+    weight_limbs: Limbs = WHOLE
+    input_limbs: Limbs = WHOLE
+    regrouped: bool = False
+    """Whether the weights were quantized by groups, and have been rounded again by outputs."""
+    noise_share: float = 1.0
+    """Of the usual variance of rounding. It is less where many weights are exact."""
+
+    def __post_init__(self) -> None:
+        if (bound := self.gain * self.request_bound) > self.link.max_bound:
+            excess = math.ceil(math.log2(bound / self.link.max_bound))
+            raise RangeError(
+                f"layer '{inert(self.name)}' could give integers up to {bound}, and the key "
+                f"decrypts up to {self.link.max_bound}. Lower its weight_bits ({self.weight_bits}) "
+                f"and activation_bits ({self.activation_bits}) by {excess} in all."
+            )
+
+    @classmethod
+    def of(cls, facts: LayerFacts, arrays: Mapping[str, Array], link: Link) -> Self:
+        """A bundle's layer, from its manifest and its arrays in the client half."""
+        return cls(link=link, **read_fields(facts, arrays, link))
+
+    def whole(self, *, committed: bool = False) -> WholeLayer:
+        """With its weights, which must be at hand."""
+        kernel, extras = self.link.kernels[self.name], stored_arrays(vars(self))
+        extras |= {"commitments": commit(kernel)} if committed else {}
+        bits = self.weight_bits, self.activation_bits, self.request_bound
+        return WholeLayer(self.name, kernel, self.scale, *bits, extras)
+
+    @functools.cached_property
+    def request_bound(self) -> int:
+        return self.input_limbs.bound(self.input_bound)
+
+    @property
+    def served(self) -> Layer:
+        """The layer as the server knows it, with an output for each limb of the weights."""
+        return self if self.weight_limbs.count == 1 else self._widened
+
+    @functools.cached_property
+    def _widened(self) -> Layer:
+        geometry = self.weight_limbs.widened(self.geometry)
+        return Layer(self.name, geometry, self.gain, commitments=self.commitments)
+
+    @functools.cached_property
+    def _steps(self) -> Floats:
+        return self.scale.reshape(self.geometry.channel_shape) / self.input_bound
+
+    @functools.cached_property
+    def _noise(self) -> Noise:
+        bits = self.weight_bits, self.activation_bits
+        return noise_of(self.geometry, self.scale, *bits, self.input_bound, self.noise_share)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields alone. What the layer has tallied of its inputs stays in memory."""
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+
+    def __call__(self, x: Array, bias: Array | None = None, dtype: DTypeLike = np.float64) -> Array:
+        """The layer's output for real numbers, which are rounded sample by sample."""
+        return self._batched(None, x, bias, False, dtype)
+
+    def exact(self, x: Array) -> Floats:
+        """The same for an input that holds whole numbers already, and is encrypted as it is."""
+        return self._batched(None, x, None, True, np.float64)
+
+    def through(self, product: Product, x: Array, bias: Array | None, exact: bool) -> Floats:
+        """Either of those by a given product, as a rehearsal needs."""
+        return self._batched(product, x, bias, exact, np.float64)
+
+    def _batched(
+        self, given: Product | None, x: Array, bias: Array | None, exact: bool, dtype: DTypeLike
+    ) -> Array:
+        """The samples of `x` go few enough at a time to keep memory in bounds."""
+        try:
+            y = np.empty(self.geometry.output_shape(x.shape), dtype)
+        except ValueError as error:
+            raise ValueError(f"layer '{inert(self.name)}': {error}") from None
+        if not y.size:
+            return y
+        dims, served, limbs = self.geometry.sample_dims, self.served, self.input_limbs.count
+        samples, results = x.reshape(-1, *x.shape[-dims:]), y.reshape(-1, *y.shape[-dims:])
+        if bias is not None:
+            bias = bias.reshape(self.geometry.channel_shape)
+        if given is None and (other := rehearsal.get()) is not None:
+            with np.errstate(all="ignore"):
+                y[...] = other(self, x, bias, exact)
+            return y
+        values = max(x.size, y.size * self.weight_limbs.count) // len(samples)
+        if values > REQUEST_VALUES and not (given or self.link.simulate):
+            check_shape((values,), "one sample, flat,")
+        most, total = max(REQUEST_VALUES // values, 1), len(samples) * limbs
+
+        def multiply(integers: Integers) -> Array:
+            whole = limbs == 1 and served is self
+            columns, replies = integers if whole else self.input_limbs.split(integers), []
+
+            def ask(part: slice) -> None:
+                done = first * limbs
+                progress.begin(self.name, (done + part.start) / total, (done + part.stop) / total)
+                replies.append(product(served, columns[part], self.request_bound))
+
+            self.link.in_requests(served, columns.shape, most, ask, product)
+            parts = replies[0] if len(replies) == 1 else np.concatenate(replies)
+            return parts if whole else join_products(parts, self.input_limbs, self.weight_limbs)
+
+        with forward_pass(1) as progress, np.errstate(all="ignore"):
+            run = self._unrounded if exact else self._rounded
+            product = given or self.link.product_for(served, (total, *samples.shape[1:]))
+            for first in range(0, len(samples), step := max(most // limbs, 1)):
+                part = slice(first, first + step)
+                results[part] = run(multiply, samples[part].astype(np.float64), bias)
+            progress(1, 1)
+        return y
+
+    def _rounded(self, multiply: _Multiply, samples: Floats, bias: Array | None) -> Floats:
+        """Each sample has its own scale, which stays here. The server gets one public bound."""
+        count, groups, spoiled = len(samples), 1, None
+        if self.balance is not None:
+            samples *= self.balance.reshape(-1, *(1,) * (samples.ndim - 2))
+            groups = group_count(self.geometry)  # no factor relates one group to another
+        flat = samples.reshape(count, groups, -1)
+        peaks = np.abs(flat).max(2, keepdims=True)
+        if not peaks.max() < math.inf:  # zeros are sent in their place, like any other value
+            spoiled = ~np.isfinite(flat)
+            flat[spoiled] = 0
+            peaks = np.abs(flat).max(2, keepdims=True)
+        peaks[peaks == 0] = 1
+        lost = flat / peaks * self.input_bound
+        integers = np.rint(lost)
+        result: Floats = multiply(integers.astype(np.int64).reshape(samples.shape)) * self._steps
+        shape, result = result.shape, result.reshape(count, groups, -1)
+        result *= peaks
+        result = result.reshape(shape)
+        if bias is not None:
+            result += bias
+        lost -= integers
+        lost *= peaks
+        self._listen(flat, lost, result)
+        if spoiled is not None:
+            result[outputs_reached(self.geometry, spoiled.reshape(samples.shape))] = math.nan
+        return result
+
+    def _listen(self, samples: Floats, lost: Floats, result: Floats) -> None:
+        """Estimate the noise in `result`, and have a warning follow the pass if it is too much.
+
+        A few values may be small by chance, so they are judged with those of the last calls.
+        """
+        by_input, by_loss, limit, tally = self._noise
+        if (groups := len(by_input)) == 1:
+            noise = by_input[0] * _power(samples) + by_loss[0] * _power(lost)
+        else:
+            pairs = np.stack([samples, lost]).reshape(2, len(samples), groups, -1)
+            noise = np.sum([by_input, by_loss] * np.einsum("angi,angi->ag", pairs, pairs))
+        noise, signal = float(noise) * result.size / samples.size, _power(result)
+        if not noise + signal < math.inf or rehearsal.get() is not None:
+            return
+        kept = max(1 - result.size / Tally.MEMORY, 0)
+        tally.noise, tally.signal = tally.noise * kept + noise, tally.signal * kept + signal
+        tally.count = tally.count * kept + result.size
+        if tally.noise > tally.signal * limit * (1 + Tally.DOUBT / tally.count):
+            warn_once(self.link, self.name, self.balance is not None)
+
+    def _unrounded(self, multiply: _Multiply, samples: Floats, bias: Array | None) -> Floats:
+        integers, bound = np.rint(samples), self.input_bound
+        if not (within := np.abs(integers) <= bound).all():
+            raise RangeError(
+                f"the input of layer '{inert(self.name)}' holds {samples[~within][0]:g}, but it "
+                f"takes integers within ±{bound}. Check the input, or export with more "
+                "activation_bits."
+            )
+        steps = self.scale.reshape(self.geometry.channel_shape)
+        return multiply(integers.astype(np.int64)) * steps

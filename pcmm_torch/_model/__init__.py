@@ -1,0 +1,1 @@
+"""A model apart from its framework: the draft, selecting, rounding, accuracy and the report."""

@@ -1,0 +1,208 @@
+"""How close a private model comes to the float one, and the rehearsals that measure it."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from .._client.layers import ClientLayer
+from .._client.links import Link
+from .._client.product import Layer, Rehearsal
+from .._errors import UnsupportedError
+from .._io.extras import is_tensor
+from .._io.plain import INT64_MAX, Floats, Integers
+from .._io.terminal import inert
+from .._plan.geometry import Array, Shape
+from .._plan.kernel import float_product
+from .rounding import Rounding, float_weight, round_layer
+
+
+class Closeness:
+    """Over all the calls that have been added. Outputs are arrays or tensors, nested in any way.
+
+    Attributes:
+        values: How many finite values have been expected.
+    """
+
+    def __init__(self) -> None:
+        self._distances: defaultdict[int, float] = defaultdict(float)
+        self._lengths: defaultdict[int, float] = defaultdict(float)
+        self.values = self._labels = self._equal = 0
+
+    def add(self, outputs: object, expected: object) -> Self:
+        """The labels are the first output of integers or text, or else each row's best score."""
+        found, wanted = list(_arrays(outputs)), list(_arrays(expected))
+        if [array.shape for array in found] != [array.shape for array in wanted]:
+            self._distances[-1] = math.inf  # as when a detector finds one box more
+            return self
+        labels, best = [], []
+        for place, (got, want) in enumerate(zip(found, wanted, strict=True)):
+            if want.dtype.kind not in "fc":
+                labels.append(got == want)
+                self.values += want.size
+                continue
+            alike = (got == want) | (np.isnan(got) & np.isnan(want))
+            with np.errstate(all="ignore"):
+                distance = _norm(got[~alike] - want[~alike])
+            self._distances[place] = math.hypot(self._distances[place], distance)
+            self.values += len(finite := want[np.isfinite(want)])
+            self._lengths[place] = math.hypot(self._lengths[place], _norm(finite))
+            if len(wanted) == 1 and want.ndim in (1, 2) and want.shape[-1] > 1:
+                best.append(got.argmax(-1) == want.argmax(-1))
+        for equal in (labels or best)[:1]:
+            self._labels, self._equal = self._labels + equal.size, self._equal + int(equal.sum())
+        return self
+
+    @property
+    def error(self) -> float:
+        """The relative L2 distance of the worst output, or the share of labels that differ if the
+        model gives nothing else. It is infinite where the outputs cannot be compared.
+        """
+        if not self._distances:
+            return 1 - self._equal / self._labels if self._labels else 0.0
+        return max(
+            distance and (distance / self._lengths[place] if self._lengths[place] else math.inf)
+            for place, distance in self._distances.items()
+        )
+
+    @property
+    def equal_labels(self) -> float | None:
+        """Their share, or None for outputs that cannot be a classifier's."""
+        return self._equal / self._labels if self._labels else None
+
+
+def _norm(values: Array) -> float:
+    """With no overflow on the way. It is infinite if a value is NaN."""
+    largest = float(np.abs(values).max(initial=0))
+    if not 0 < largest < math.inf:
+        return largest and math.inf
+    return largest * float(np.linalg.norm(values / largest))
+
+
+def _arrays(value: Any) -> Iterator[Array]:
+    """Floats come as float64. What is neither an array nor a plain container is left out."""
+    if is_tensor(value):
+        value = (value.double() if value.is_floating_point() else value).numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic | int | float):
+        array = np.asarray(value)
+        yield array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
+    elif isinstance(value, Mapping):
+        yield from _arrays(list(value.values()))
+    elif dataclasses.is_dataclass(value):
+        yield from _arrays(vars(value))
+    elif isinstance(value, list | tuple):
+        if value and all(isinstance(item, str) for item in value):
+            yield np.array(value, object)
+        else:
+            yield from (array for item in value for array in _arrays(item))
+
+
+Pair = tuple[int, int]
+"""The bits of a layer's weights, and of its input."""
+
+
+class _Roomy(Link):
+    """A simulation takes no logarithms, and gives the same results with fewer limbs."""
+
+    max_bound = INT64_MAX
+
+
+def in_float(layer: ClientLayer, x: Array, bias: Array | None, weight: Array) -> Floats:
+    y = float_product(layer.geometry, x, weight)
+    return y if bias is None else y + bias
+
+
+class Replay(Rehearsal):
+    """The layers in `bits` are rounded to those bits, and the others not at all.
+
+    Attributes:
+        columns: For each layer that has run, how many rows or patches it has been given.
+        exact: The layers whose inputs are integers already.
+    """
+
+    def __init__(self) -> None:
+        self.bits: Mapping[ClientLayer, Pair] = {}
+        self.columns: dict[ClientLayer, int] = {}
+        self.exact: set[ClientLayer] = set()
+        self._weights: dict[ClientLayer, Array] = {}
+        self._rounded: dict[ClientLayer, ClientLayer] = {}
+
+    def __call__(self, layer: ClientLayer, x: Array, bias: Array | None, exact: bool) -> Array:
+        self.columns[layer] = self.columns.get(layer, 0) + layer.geometry.columns(x.shape)
+        if exact:
+            self.exact.add(layer)
+        if layer not in self.bits:
+            return in_float(layer, x, bias, self._weight(layer))
+        return super().__call__(self.rounded(layer, self.bits[layer]), x, bias, exact)
+
+    def rounded(self, layer: ClientLayer, bits: Pair) -> ClientLayer:
+        known = self._rounded.get(layer)
+        if known is None or (known.weight_bits, known.activation_bits) != bits:
+            known = self._rounded[layer] = round_layer(
+                *(layer.name, layer.geometry, self._weight(layer)),
+                _Roomy(key=layer.link.key, simulate=True),
+                weight_bits=bits[0],
+                activation_bits=bits[1],
+                method="auto",
+                input_bound=layer.input_bound if layer in self.exact else None,
+                trained=Rounding(*bits, layer.balance),
+            )
+        return known
+
+    def _weight(self, layer: ClientLayer) -> Array:
+        if layer not in self._weights:
+            weight = float_weight(layer)
+            assert weight is not None  # only a loaded bundle has none
+            self._weights[layer] = weight if weight.size < 2**20 else weight.astype(np.float32)
+        return self._weights[layer]
+
+
+@dataclasses.dataclass
+class Use:
+    """All that one layer was asked for in the pass. `closeness` is None if it cannot be known."""
+
+    shape: Shape = ()
+    requests: list[tuple[Shape, int]] = dataclasses.field(default_factory=list)
+    closeness: Closeness | None = None
+
+
+class Counting(Rehearsal):
+    """Simulates each product, and notes its size and its distance from the float layer's."""
+
+    def __init__(self) -> None:
+        self.uses: defaultdict[ClientLayer, Use] = defaultdict(Use)
+        self.encrypted_macs = self.plain_macs = 0
+        self.unknown: set[str] = set()
+
+    def __call__(self, layer: ClientLayer, x: Array, bias: Array | None, exact: bool) -> Array:
+        if layer.name not in layer.link.kernels:
+            raise UnsupportedError(
+                f"summary simulates the model, but only the evaluator has the weights of layer "
+                f"'{inert(layer.name)}'. Run it on the converted model, or on one loaded from a "
+                "folder with both halves."
+            )
+
+        def product(served: Layer, integers: Integers, bound: int) -> Integers:
+            use.requests.append((integers.shape, bound))
+            return layer.link.simulated(served, integers, bound)
+
+        use = self.uses[layer]
+        use.shape = use.shape or x.shape
+        self.encrypted_macs += layer.geometry.work(x.shape)
+        y = layer.through(product, x, bias, exact)
+        if (weight := float_weight(layer)) is not None:
+            expected = in_float(layer, x, bias, weight)
+            use.closeness = (use.closeness or Closeness()).add(y.ravel(), expected.ravel())
+        return y
+
+    def count_plain(self, macs: int) -> None:
+        self.plain_macs += macs
+
+    def count_encrypted(self, macs: int) -> None:
+        self.encrypted_macs += macs
+
+    def count_unknown(self, kind: str) -> None:
+        self.unknown.add(kind)

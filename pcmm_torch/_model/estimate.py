@@ -1,0 +1,179 @@
+"""The seconds that a forward pass would take, from a short measurement of this machine."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _native
+from .._client.links import Link
+from .._client.product import Layer
+from .._elgamal import points
+from .._elgamal.keys import SecretKey
+from .._elgamal.points import current_backend, job
+from .._io.limits import thread_count
+from .._plan.geometry import LinearGeometry
+from .._plan.kernel import Kernel
+from .._tensor.keys import BaseSecretKey
+from .._tensor.products import Plan
+
+_TRIAL_SECONDS = 0.02
+_TRIALS = 3
+_WIDE = 16  # columns, beyond which an addition gets no cheaper
+_TRIAL_LOG_BITS = 16
+_TRIAL_GIANT_STEPS = 1024
+
+
+class Request(NamedTuple):
+    """One round, as counts of ciphertexts and of operations. `bound` is the reply's."""
+
+    inputs: int
+    outputs: int
+    bound: int
+    additions: int
+    columns: int
+
+
+class Estimate(NamedTuple):
+    encrypt_seconds: float
+    evaluate_seconds: float
+    decrypt_seconds: float
+    backend: str
+    threads: int
+
+
+class _Rates(NamedTuple):
+    """Seconds for one of each."""
+
+    encryption: float
+    narrow_addition: float
+    wide_addition: float
+    decryption: float
+    giant_step: float
+
+
+_measured: dict[object, _Rates] = {}
+
+
+def estimate(key: BaseSecretKey, requests: Sequence[Request], *, compact: bool = False) -> Estimate:
+    """For a warm process: compiling plans, building tables and any network are left out."""
+    scheme, threads = key.public_key._scheme, thread_count()
+    backend = current_backend() if isinstance(key, SecretKey) else scheme.name
+    setting = (backend, scheme.key_bits, threads)
+    rates = _measured.get(setting) or _measured.setdefault(setting, _measure(key))
+    if compact:
+        rates = _measured.get((setting, compact)) or _measured.setdefault(
+            (setting, compact), _compact(rates)
+        )
+
+    def addition(columns: int) -> float:
+        narrowness = max(_WIDE / columns - 1, 0) / (_WIDE - 1)
+        return rates.wide_addition + narrowness * (rates.narrow_addition - rates.wide_addition)
+
+    width = sum(2 * request.bound * request.outputs for request in requests)
+    bits = points.log_bits(width, max((request.bound for request in requests), default=0))
+    return Estimate(
+        sum(request.inputs for request in requests) * rates.encryption,
+        sum(request.additions * addition(request.columns) for request in requests),
+        sum(
+            r.outputs * (rates.decryption + (r.bound >> bits) * rates.giant_step) for r in requests
+        ),
+        backend,
+        threads,
+    )
+
+
+def _seconds_each(trial: Callable[[int], tuple[Callable[[], object], int]]) -> float:
+    """`trial(size)` gives a call and its count of operations. The size doubles until it is slow.
+
+    The least time counts, since other programs can only add to it.
+    """
+
+    def timed(call: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    size = 1
+    while True:
+        call, count = trial(size)
+        if timed(call) > _TRIAL_SECONDS:
+            best = min(timed(call) for _ in range(_TRIALS))
+            if best > _TRIAL_SECONDS:
+                return best / count
+        size *= 2
+
+
+def _measure(key: BaseSecretKey) -> _Rates:
+    public = key.public_key
+    random = np.random.default_rng(0)
+    samples = public.encrypt(random.integers(-1, 2, 16), max_abs=1)
+
+    def encryptions(count: int) -> tuple[Callable[[], object], int]:
+        values = np.ones(count, np.int64)
+        return lambda: public.encrypt(values, max_abs=2047), count
+
+    def decryptions(count: int) -> tuple[Callable[[], object], int]:
+        cipher = samples._picked(np.arange(count) % len(samples))
+        return lambda: key.decrypt_to_numpy(cipher), count
+
+    def additions(size: int, columns: int) -> tuple[Callable[[], object], int]:
+        side = int(8 * size**0.5)
+        plan = Plan.compile(random.integers(-127, 128, (side, side)))
+        cipher = public.encrypt(np.ones((side, columns), np.int64), max_abs=1)
+        return lambda: plan @ cipher, plan.additions * columns
+
+    narrow = _seconds_each(lambda size: additions(size, 1))
+    on_curve = isinstance(key, SecretKey)
+    return _Rates(
+        _seconds_each(encryptions),
+        narrow,
+        _seconds_each(lambda size: additions(size, _WIDE)) if on_curve else narrow,
+        _seconds_each(decryptions),
+        _giant_step_seconds() if on_curve else 0.0,
+    )
+
+
+def _compact(ordinary: _Rates) -> _Rates:
+    """Weights of zero cost no additions, which leaves the time for the inputs or the outputs."""
+
+    def seconds_each(inputs: int, outputs: int) -> float:
+        link, layer = Link(compact=True), Layer("trial", LinearGeometry(inputs, outputs), 0)
+        link.kernels[layer.name] = Kernel(layer.geometry, np.zeros((outputs, inputs), np.int8))
+        product = link.product_for(layer, (1, inputs))
+
+        def trial(count: int) -> tuple[Callable[[], object], int]:
+            return lambda: product(
+                layer, np.ones((count, inputs), np.int64), 2047
+            ), count * _WIDE**2
+
+        return _seconds_each(trial)
+
+    return ordinary._replace(
+        encryption=seconds_each(_WIDE**2, 1),
+        narrow_addition=ordinary.narrow_addition / 2,
+        wide_addition=ordinary.wide_addition / 2,
+        decryption=seconds_each(1, _WIDE**2),
+    )
+
+
+def _giant_step_seconds() -> float:
+    """With a table of its own, since the shared one grows with use and would hide the steps."""
+    key = SecretKey.generate()
+    generator = points._generator_table(current_backend())
+    logs = _native.LogTable(job(), generator, _TRIAL_LOG_BITS)
+    cipher = key.public_key.encrypt(np.zeros(1, np.int64), max_abs=1)._cipher
+
+    def decrypt(many: points.Ciphertexts, steps: int) -> object:
+        bound = steps << _TRIAL_LOG_BITS
+        return _native.decrypt(job(), generator, logs, key._scalar, many, bound)
+
+    def with_steps(steps: int) -> float:
+        def trial(count: int) -> tuple[Callable[[], object], int]:
+            many = cipher.repeat(count, axis=0)
+            return lambda: decrypt(many, steps), count
+
+        return _seconds_each(trial)
+
+    return max(with_steps(_TRIAL_GIANT_STEPS + 1) - with_steps(1), 0) / _TRIAL_GIANT_STEPS

@@ -1,1 +1,0 @@
-"""What an additively homomorphic scheme must offer, and the list of schemes."""

@@ -1,0 +1,229 @@
+"""A converted model to its client half, which is every tensor but the sealed ones, and back."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._bundle.folder import Cut
+from .._bundle.manifest import Manifest
+from .._bundle.torch_half import TorchHalf, write_torch_half
+from .._client.layers import ClientLayer
+from .._client.links import Link
+from .._errors import UnsupportedError
+from .._io.container import DTYPE_NAMES, Container, RawArray
+from .._io.plain import to_numpy, torch_memory
+from .._io.record import Record
+from .._io.terminal import inert
+from .._model.client_weights import find_exposed
+from .architecture import check_outline, has_fixed_shape, outline
+from .cloning import loose_tensors, replacing_tensors
+from .conversion import convert
+from .quantized import swapped_layers
+from .sealed import SealedWeight
+from .sites import Form, Site, bare_sites, find_sites, is_ordinary, joined, with_forms
+from .surgery import client_layers, install, plain_parts, plain_tensors, sealed_weights, uncompiled
+
+_CODES = {getattr(torch, name): code for code, name in DTYPE_NAMES.items()}
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+}
+
+
+def cut_module(private: nn.Module, commit: bool) -> Cut:
+    private = uncompiled(private)
+    if not client_layers(private) and (swapped := swapped_layers(private)):
+        private = convert(private, only=lambda path, _: path in swapped, simulate=True)
+    _check_exportable(private)
+    layers, weights = client_layers(private), sealed_weights(private).values()
+    attributes = dict(_tensor_attributes(private))
+    tensors = plain_tensors(private) | attributes
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    stored = {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
+    for name, tensor in stored.items():
+        if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+            raise UnsupportedError(
+                f"the tensor '{inert(name)}' is sparse, quantized or on the meta device, and a "
+                "bundle holds ordinary tensors only. Replace it by a dense one with its values."
+            )
+    description = {
+        "modules": outline(private),
+        "aliases": {n: first_names[id(t)] for n, t in tensors.items() if n not in stored},
+        "dtypes": {w.source.name: str(w.dtype).removeprefix("torch.") for w in weights},
+    }
+    optional = {"forms": _other_forms(private), "loose": _loose_digest(private)}
+    description |= {name: value for name, value in optional.items() if value}
+    arrays = {name: _raw(name, tensor) for name, tensor in stored.items()}
+    whole = [layer.whole(committed=commit) for layer in layers]
+    plain = plain_parts(private) | {name: "Tensor" for name in attributes if name in stored}
+    floats = ((n, to_numpy(t, n)) for n, t in stored.items() if t.is_floating_point())
+    cuts = (layers for weight in weights for layers in weight.source.layers.values())
+    exposed = find_exposed(([layer.whole() for layer in layers] for layers in cuts), floats)
+    return Cut(
+        "pytorch",
+        whole,
+        lambda path: write_torch_half(path, description, arrays, whole),
+        plain,
+        exposed,
+    )
+
+
+def _other_forms(model: nn.Module) -> list[dict[str, Any]]:
+    """The forms that do not follow from a module's class. A skeleton's code is not run for them."""
+    records = []
+    for path, weight in sealed_weights(model).items():
+        source = weight.source
+        if forms := [form.to_json() for form in source.layers][not source.is_bare :]:
+            records.append({"tensor": path, "name": source.name, "forms": forms})
+    return records
+
+
+def _sites_in(skeleton: nn.Module, records: Sequence[Record], most: int) -> list[Site]:
+    """The inverse of `_other_forms`. No form has more than `most` layers."""
+    usual = find_sites(skeleton)
+    sites = {joined(site.paths[0], site.attribute): site for site in usual}
+    tensors = [record.get("tensor", str) for record in records]
+    bare = {joined(s.paths[0], s.attribute): s for s in bare_sites(skeleton, usual, tensors)}
+    for tensor, record in zip(tensors, records, strict=True):
+        forms = [Form.parse(each) for each in record.records("forms")]
+        if not forms or sum(form.count for form in forms) > most:
+            raise record.error("forms", "does not fit the manifest's layers")
+        if site := sites.get(tensor) or bare.get(tensor):  # the outline says if it is missing
+            named = dataclasses.replace(site, names=(record.get("name", str),))
+            sites[tensor] = with_forms(named, forms)
+    return list(sites.values())
+
+
+def _loose_digest(model: nn.Module) -> str:
+    """That of the parameters that are not registered, such as those of layers in a plain list."""
+    loose = (t for t, _ in loose_tensors(model) if type(t) is nn.Parameter and is_ordinary(t))
+    digests = sorted(
+        hashlib.sha256(b"" if t.is_meta else _raw("a parameter", t).data).digest() for t in loose
+    )
+    return hashlib.sha256(b"".join(digests)).hexdigest() if digests else ""
+
+
+def _raw(name: str, tensor: Tensor) -> RawArray:
+    if tensor.dtype not in _CODES:
+        raise UnsupportedError(f"{name!r} has dtype {tensor.dtype}, which safetensors cannot hold")
+    flat = tensor.detach().cpu().reshape(-1)
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return RawArray(_CODES[tensor.dtype], tuple(tensor.shape), flat.view(torch.uint8).numpy().data)
+
+
+def _tensor(raw: RawArray) -> Tensor:
+    dtype = getattr(torch, DTYPE_NAMES[raw.code])
+    with torch_memory():
+        tensor = torch.empty(math.prod(raw.shape), dtype=dtype, device="cpu")
+    tensor.view(torch.uint8).numpy()[:] = np.frombuffer(raw.data, np.uint8)
+    return tensor.reshape(raw.shape)
+
+
+def _tensor_attributes(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Tensors that a module holds without registering them. A skeleton's would differ too."""
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and not isinstance(value, SealedWeight):
+                yield joined(path, name), value
+
+
+def _check_exportable(model: nn.Module) -> None:
+    if not (layers := client_layers(model)):
+        raise ValueError(
+            f"this {type(model).__name__} has no encrypted layer. Export the result of "
+            "pcmm_torch.convert(model)."
+        )
+    if not sealed_weights(model):
+        raise UnsupportedError(
+            "this module holds a model that was made from ONNX, and a bundle has one or the other. "
+            "Export that model by itself."
+        )
+    names: set[str] = set()
+    for layer in layers:
+        if layer.name not in layer.link.kernels:
+            raise UnsupportedError(
+                f"only the evaluator has the weights of layer '{inert(layer.name)}'. Export the "
+                "model that convert returned."
+            )
+        if layer.name in names:
+            raise ValueError(
+                f"the model has two layers named '{inert(layer.name)}', from separate calls of "
+                "convert. Convert the whole model in one call."
+            )
+        names.add(layer.name)
+    for path, module in model.named_modules():
+        packed = any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
+        if packed or type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise UnsupportedError(
+                f"the {type(module).__name__} at '{inert(path)}' has state that is not a tensor, "
+                "which a bundle cannot hold. Keep that state in buffers."
+            )
+
+
+@torch.inference_mode(False)
+def restore_module(skeleton: nn.Module, manifest: Manifest, data: bytes, link: Link) -> nn.Module:
+    """A copy of `skeleton` with the client half's tensors, and its layers behind `link`."""
+    container = TorchHalf(data)
+    description = container.description
+    arrays = container.layer_arrays(manifest.layers)
+    layers = [ClientLayer.of(facts, arrays[name], link) for name, facts in manifest.layers.items()]
+    dtypes = description.record("dtypes")
+    forms = description.records("forms") if "forms" in description.fields else []
+    model = install(
+        skeleton,
+        layers,
+        dtypes={name: _DTYPES[dtypes.choice(name, _DTYPES)] for name in dtypes.fields},
+        sites_in=lambda original: _sites_in(original, forms, len(layers)),
+        check=lambda replica: check_outline(replica, description.records("modules")),
+    )
+    with replacing_tensors(model):
+        _fill(model, container, description.map_of("aliases", str))
+    if "loose" in description.fields and _loose_digest(model) != description.get("loose", str):
+        raise ValueError(
+            "the exported model used parameters that it had not registered, as in a plain list of "
+            "layers or a closure, so the bundle lacks them, and those of model= differ. Register "
+            "them, with nn.ModuleList for example, and export again."
+        )
+    return model
+
+
+def _fill(model: nn.Module, container: Container, aliases: Mapping[str, str]) -> None:
+    """Replace every tensor of `model` by the stored one, keeping the ties that were stored."""
+    tensors: dict[str, Tensor] = {}
+    parameters: dict[str, nn.Parameter] = {}
+    for path, module in model.named_modules():
+        held = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+        for name, old in (held | module._buffers | module._parameters).items():
+            full_name = joined(path, name)
+            key = aliases.get(full_name, full_name)
+            optional = old is None or (name in held and not old.is_meta)
+            if isinstance(old, SealedWeight) or (optional and key not in container.names):
+                continue
+            if key not in container.names:
+                raise ValueError(
+                    f"model= has a tensor '{inert(full_name)}', which the bundle lacks. Build it "
+                    "as the exported model was built."
+                )
+            if key not in tensors:
+                tensors[key] = _tensor(container.raw(key))
+            value = tensors[key]
+            fixed = old is not None and name not in held and has_fixed_shape(module, name, old)
+            if fixed and _form(value) != _form(old):
+                raise container.error(key, f"holds {_form(value)}, but the model has {_form(old)}")
+            if isinstance(old, nn.Parameter):
+                trainable = old.requires_grad and (value.is_floating_point() or value.is_complex())
+                value = parameters.setdefault(key, nn.Parameter(value, trainable))
+            setattr(module, name, value)
+
+
+def _form(tensor: Any) -> str:
+    """What must agree between a skeleton's tensor and the stored one. Precision need not."""
+    kind = "floats" if tensor.is_floating_point() else "integers"
+    return f"{'complex numbers' if tensor.is_complex() else kind} of shape {tuple(tensor.shape)}"

@@ -1,0 +1,168 @@
+"""`convert` and `prepare_qat`: copies of a model that run encrypted, or train through rounding."""
+
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
+
+import torch
+from torch import nn
+
+from .._client.links import Link
+from .._client.product import Compactness
+from .._io.extras import is_onnx
+from .._io.files import StrPath
+from .._io.plain import to_numpy
+from .._model.balancing import Balance, check_balance
+from .._model.rounding import choose_rounding, is_for_tables
+from .._model.selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only, bits_for
+from .._plan.geometry import Array, Geometry
+from .._tensor.keys import BaseSecretKey
+from .cloning import replicate
+from .draft import choose_sites, seal_all
+from .qat import Mark, TrainedWeight
+from .quantized import PRIORS
+from .sites import Site, find_sites
+from .surgery import finish, float_model, prepare
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+class _Options(TypedDict, total=False):
+    weight_bits: Bits
+    activation_bits: Bits
+    only: Only
+    exclude: Only
+    balance: Balance
+    method: str
+    key: BaseSecretKey | None
+    simulate: bool
+    compact: Compactness
+
+
+@overload
+def convert(model: _Model, **options: Unpack[_Options]) -> _Model: ...
+@overload
+def convert(
+    model: "torch.export.ExportedProgram | StrPath | ModelProto", **options: Unpack[_Options]
+) -> nn.Module: ...
+def convert(
+    model: Any,
+    *,
+    weight_bits: Bits = DEFAULT_WEIGHT_BITS,
+    activation_bits: Bits = DEFAULT_ACTIVATION_BITS,
+    only: Only = None,
+    exclude: Only = None,
+    balance: Balance = "auto",
+    method: str = "auto",
+    key: BaseSecretKey | None = None,
+    simulate: bool = False,
+    compact: Compactness = "auto",
+) -> nn.Module:
+    """A copy of `model`, in eval mode, whose products with its weights run encrypted.
+
+    The copy takes and returns plain tensors. Each converted layer rounds every sample by that
+    sample's own largest value, encrypts it, applies the integer weights to the ciphertexts, and
+    decrypts. Both parties are then in one process, which protects nothing: use this to measure
+    accuracy and cost, and `export` to deploy.
+
+    Args:
+        model: An `nn.Module`, a `torch.export` program, or an ONNX model or the path of one.
+        weight_bits: From 2 to 24, or a `{glob: bits}` mapping. The most specific pattern wins,
+            and a layer that none matches has the default.
+        activation_bits: The same, from 2 to 32, for each layer's input.
+        only: The layers to convert: a list of module names or glob patterns, which also choose
+            all that is inside a module, or a function `(name, module) -> bool`.
+        exclude: The layers to leave plain, in the same forms.
+        balance: Whether to even out the columns of a layer whose features come in different
+            units. With "auto", where they differ widely. The client then holds each column's
+            rough size, and a small layer gets more bits unless they are set.
+        method: The planner, as in `Plan.compile`.
+        key: The secret key. By default a fresh one, which lives as long as the copy.
+        simulate: Do the same integer arithmetic with no encryption. The results are identical.
+        compact: Whether a layer sends one point for each value and not two, after a set-up. With
+            "auto" it does once its inputs so far would have paid for that. Results are identical.
+    """
+    check_balance(balance)
+    link = Link(key=key, simulate=simulate, compact=compact)
+    if is_onnx(model):
+        from .onnx_module import convert_onnx
+
+        return convert_onnx(
+            *(model, link),
+            only=only,
+            exclude=exclude,
+            weight_bits=weight_bits,
+            activation_bits=activation_bits,
+            method=method,
+            balance=balance,
+        )
+    with torch.inference_mode(False):  # tensors made under it could not be used outside it
+        original = float_model(model)
+        sites, chosen = choose_sites(original, only, exclude)
+        layers = [names for site in sites for names in site.layers]
+        for_weights = bits_for("weight_bits", weight_bits, layers, default=DEFAULT_WEIGHT_BITS)
+        for_inputs = bits_for(
+            "activation_bits", activation_bits, layers, default=DEFAULT_ACTIVATION_BITS
+        )
+        pairs = zip(for_weights, for_inputs, strict=True)
+        bits = {names[0]: pair for names, pair in zip(layers, pairs, strict=True)}
+        private = prepare(original, chosen)
+        seal_all(private, chosen, link, bits, method, balance)
+        finish(private)
+    return private
+
+
+def prepare_qat(
+    model: _Model,
+    weight_bits: Bits = DEFAULT_WEIGHT_BITS,
+    activation_bits: Bits = DEFAULT_ACTIVATION_BITS,
+    *,
+    balance: Balance = "auto",
+) -> _Model:
+    """A copy of `model` to fine-tune, in which each layer rounds as `convert` will round it.
+
+    Gradients pass straight through the rounding. The copy has the model's own classes and
+    `state_dict`. `convert` takes it, and uses these bits unless it is given others.
+
+    Args:
+        weight_bits, activation_bits, balance: As in `convert`. Balancing is settled here, by the
+            weights that the model has now.
+    """
+    check_balance(balance)
+    original = float_model(model)
+    if not (sites := [site for site in find_sites(original) if not site.optional]):
+        raise ValueError(
+            f"nothing to prepare: this {type(original).__name__} has no linear, convolution or "
+            "attention module."
+        )
+    layers = [names for site in sites for names in site.layers]
+    bits = zip(
+        bits_for("weight_bits", weight_bits, layers, default=DEFAULT_WEIGHT_BITS),
+        bits_for("activation_bits", activation_bits, layers, default=DEFAULT_ACTIVATION_BITS),
+        strict=True,
+    )
+    with torch.inference_mode(False):
+        fixed = prepare(original, sites)
+
+        def blocks(site: Site) -> list[tuple[Geometry, Array]]:
+            form = site.forms(fixed)[0]
+            weights = form.blocks(site.weight(fixed).detach())
+            return [(form.geometry, to_numpy(block, "a weight")) for block in weights]
+
+        for_tables = is_for_tables((block for site in sites for block in blocks(site)), balance)
+        marked: dict[int, Any] = {}
+        for site in sites:
+            roundings = [choose_rounding(*b, next(bits), balance, for_tables) for b in blocks(site)]
+            weight = site.weight(fixed)
+            mark = Mark(site.geometry(fixed), tuple(roundings), site.flipped)
+            marked.setdefault(
+                id(weight), TrainedWeight(weight.detach(), weight.requires_grad, mark)
+            )
+        tunable = replicate(fixed, marked)
+    modes = {path: module.training for path, module in model.named_modules()}
+    for path, module in tunable.named_modules():
+        module.training = modes.get(path, model.training)
+        vars(module).pop(PRIORS, None)
+    return cast(_Model, tunable)

@@ -1,0 +1,192 @@
+"""Weights that are marked to be rounded as `convert` will round them, with a gradient.
+
+A marked weight keeps its float values. A product that meets the mark rounds both of its operands,
+so the model's classes and code are left as they are.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._model.rounding import Rounding
+from .._pickles import pickled
+from .._plan.geometry import Geometry, LinearGeometry
+from .._plan.quantize import at_each_weight, group_count, largest_integer
+from .cloning import replicate
+from .quantized import PRIORS, Prior
+from .sites import Form
+
+
+@pickled
+class Mark(NamedTuple):
+    """A tensor holds layers of `geometry` one below another, or their transpose if `flipped`."""
+
+    geometry: Geometry
+    roundings: tuple[Rounding, ...]
+    flipped: bool
+
+
+class _Marked(Tensor):
+    mark: Mark
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not all(issubclass(kind, _Marked) or kind is Tensor for kind in types):
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in _PRODUCTS:
+                return _PRODUCTS[func](func, *args, **kwargs)
+            result = func(*args, **kwargs)
+            if func in _VIEWS and isinstance(args[0], _Marked) and result is not args[0]:
+                mark, result = args[0].mark, result.as_subclass(_Marked)
+                result.mark = mark._replace(flipped=mark.flipped != _VIEWS[func])
+        return result
+
+
+@pickled
+class TrainedWeight(_Marked, nn.Parameter):
+    """A parameter that is rounded in every product."""
+
+    def __new__(cls, data: Tensor, requires_grad: bool, mark: Mark) -> "TrainedWeight":
+        weight: TrainedWeight = Tensor._make_subclass(cls, data, requires_grad)
+        weight.mark = mark
+        return weight
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return TrainedWeight, (self.data, self.requires_grad, self.mark)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TrainedWeight":
+        return TrainedWeight(self.data.clone(), self.requires_grad, self.mark)
+
+
+def _rounded(values: Tensor, factors: Tensor | None, bits: int, rows: Callable[..., Any]) -> Tensor:
+    """`values` times `factors`, rounded with a scale for each of its `rows`, and divided again.
+
+    The gradient passes straight through (Bengio et al., 2013).
+    """
+    exact, largest = values.detach().double(), largest_integer(bits)
+    if factors is not None:
+        exact = exact * (factors := factors.to(exact.device))
+
+    def by_row(matrix: Tensor) -> Tensor:
+        peaks = matrix.abs().amax(-1, keepdim=True)
+        peaks = peaks.where(peaks > 0, 1)
+        return (matrix / peaks * largest).round() / largest * peaks
+
+    rounded: Tensor = rows(exact, by_row)
+    if factors is not None:
+        rounded = rounded / factors.where(factors > 0, 1)
+    return rounded.to(values.dtype) + (values - values.detach())
+
+
+def _input(x: Tensor, geometry: Geometry, rounding: Rounding) -> Tensor:
+    factors, groups, dims = None, 1, geometry.sample_dims
+    if not x.numel():
+        return x
+    if rounding.balance is not None:
+        factors = torch.from_numpy(rounding.balance).reshape(-1, *(1,) * (dims - 1))
+        groups = group_count(geometry)
+
+    def samples(exact: Tensor, by_row: Callable[[Tensor], Tensor]) -> Tensor:
+        return by_row(exact.reshape(*x.shape[:-dims], groups, -1)).reshape(x.shape)
+
+    return _rounded(x, factors, rounding.activation_bits, samples)
+
+
+def _weight(weight: Tensor, geometry: Any, rounding: Rounding) -> Tensor:
+    factors = None
+    if rounding.balance is not None:
+        factors = torch.from_numpy(at_each_weight(geometry, rounding.balance))
+        factors = factors.where(factors == 0, 1 / factors)
+
+    def outputs(exact: Tensor, by_row: Callable[[Tensor], Tensor]) -> Any:
+        return geometry.from_output(by_row(geometry.by_output(exact)))
+
+    return _rounded(weight, factors, rounding.weight_bits, outputs)
+
+
+def _layer(func: Any, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`F.linear`, or a convolution."""
+    if not isinstance(weight, _Marked) or len(weight.mark.roundings) > 1:
+        return func(input, weight, *args, **kwargs)
+    geometry, (rounding,), flipped = weight.mark
+    if flipped:  # used as its own transpose, as in a tied autoencoder
+        geometry, rounding = LinearGeometry(*weight.shape[::-1]), rounding._replace(balance=None)
+    operands = _input(input, geometry, rounding), _weight(weight, geometry, rounding)
+    return func(*operands, *args, **kwargs)
+
+
+def _matmul(func: Any, input: Tensor, other: Tensor, **kwargs: Any) -> Any:
+    if isinstance(other, _Marked) and other.dim() == 2 and not kwargs:
+        transposed = other.T.as_subclass(_Marked)
+        transposed.mark = other.mark._replace(flipped=not other.mark.flipped)
+        return _layer(F.linear, input, transposed)
+    if isinstance(input, _Marked) and input.dim() == 2 and not kwargs:
+        is_vector = other.dim() == 1
+        product = _layer(F.linear, other if is_vector else other.mT, input)
+        return product if is_vector else product.mT
+    return func(input, other, **kwargs)
+
+
+def _addmm(
+    func: Any, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Any:
+    return beta * input + alpha * _matmul(torch.mm, mat1, mat2)
+
+
+def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch's function with its operands rounded, and with the last projection made here."""
+    call = inspect.signature(func).bind(*args, **kwargs).arguments
+    packed, inputs = call["in_proj_weight"], ("query", "key", "value")
+    names = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+    weights = [call[name] for name in names] if packed is None else packed.chunk(3)
+    for index, (input, name, weight) in enumerate(zip(inputs, names, weights, strict=True)):
+        call[name] = weight
+        if isinstance(marked := weight if packed is None else packed, _Marked):
+            geometry, roundings, _ = marked.mark
+            rounding = roundings[index % len(roundings)]
+            call[input] = _input(call[input], geometry, rounding)
+            call[name] = _weight(weight, geometry, rounding)
+    weight, bias = call["out_proj_weight"], call["out_proj_bias"]
+    identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
+    call |= {"in_proj_weight": None, "use_separate_proj_weight": True}
+    heads, scores = func(**call | {"out_proj_weight": identity, "out_proj_bias": None})
+    return _layer(F.linear, heads, weight, bias), scores
+
+
+_CONVOLUTIONS = (f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3))
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+_PRODUCTS: dict[object, Any] = {getattr(F, name): _layer for name in ("linear", *_CONVOLUTIONS)}
+_PRODUCTS |= dict.fromkeys(_MATMULS, _matmul)
+_PRODUCTS |= {torch.addmm: _addmm, Tensor.addmm: _addmm, F.multi_head_attention_forward: _attention}
+# What keeps the mark, and whether it transposes.
+_VIEWS: dict[object, bool] = {
+    **dict.fromkeys((Tensor.to, Tensor.type_as, Tensor.float, Tensor.contiguous), False),
+    **dict.fromkeys((Tensor.t, torch.t), True),
+    **{getattr(Tensor, name).__get__: True for name in ("T", "mT")},
+}
+
+
+def unmarked(model: nn.Module) -> nn.Module:
+    """`model`, or else a copy with ordinary parameters, and a `Prior` in the place of each mark."""
+    marked = {
+        n: p for n, p in model.named_parameters(remove_duplicate=False) if isinstance(p, _Marked)
+    }
+    if not marked:
+        return model
+    plain = {
+        id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in marked.values()
+    }
+    replica = replicate(model, plain)
+    for name, weight in marked.items():
+        (path, _, attribute), (geometry, roundings, flipped) = name.rpartition("."), weight.mark
+        prior = Prior(trained=(Form.usual(geometry, len(roundings), flipped), roundings))
+        vars(replica.get_submodule(path)).setdefault(PRIORS, {})[attribute] = prior
+    return replica

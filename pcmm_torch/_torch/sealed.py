@@ -1,0 +1,404 @@
+"""The `.weight` of a converted layer, a tensor with a shape and no values, and the call behind it.
+
+A layer keeps its class and its code. Whichever code multiplies by this tensor, the product is
+encrypted, and since there are no values to read, nothing can compute it in the clear.
+"""
+
+import copy
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn, ParamSpec, Protocol, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+
+from .._client.forward import Paths, begin_pass, end_pass
+from .._client.layers import ClientLayer
+from .._client.product import rehearsal
+from .._errors import UnsupportedError
+from .._io.terminal import inert
+from .._pickles import pickled
+from .._plan.geometry import Array, ConvGeometry, Geometry, Shape
+from .sites import SealedTensor
+
+SEALED = "_pcmm_sealed"
+"""The attribute in which a module keeps the layer name of each weight that was sealed."""
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`torch.compiler.disable`, without the seconds that it takes to import the compiler."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        chosen = disabled if "torch._dynamo" in sys.modules else function
+        return chosen(*args, **kwargs)
+
+    disabled: Callable[_P, _R] = _disable_dynamo(function)
+    return call
+
+
+@pickled
+def check_still_sealed(module: nn.Module, inputs: object) -> None:
+    """Stop a layer whose weight was swapped for a plain one, as `tie_weights` would do."""
+    for part in (module, *module.children()):  # attention never calls its `out_proj`
+        for attribute, name in getattr(part, SEALED, {}).items():
+            if not hasattr(getattr(part, attribute), "sources"):
+                raise UnsupportedError(
+                    f"the weight of the encrypted layer '{inert(name)}' was replaced, so the layer "
+                    "would run in the clear. Change the float model and convert it again, or name "
+                    "the layer in exclude=."
+                )
+
+
+@pickled
+class BeginPass:
+    def __init__(self, layers: int) -> None:
+        self._layers, self._paths = layers, Paths()
+
+    @eager
+    def __call__(self, module: nn.Module, *inputs: object) -> None:
+        begin_pass(self._layers, self._paths, inputs)
+
+
+@pickled
+@eager
+def after_pass(module: nn.Module, inputs: object, result: object) -> None:
+    end_pass(completed=result is not None)
+
+
+def show_progress(model: nn.Module, layers: int) -> None:
+    """Give each call of `model`, which has that many encrypted layers, a `Pass`."""
+    model.register_forward_pre_hook(BeginPass(layers), with_kwargs=True)
+    model.register_forward_hook(after_pass, always_call=True)
+
+
+_REMEDY = "or name the layer in exclude=, or leave it out of only=."
+
+
+class _InferenceOnly(torch.autograd.Function):
+    """Stands in the autograd graph, so that `backward` fails and does not skip the layer."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, compute: Callable[[], Tensor], *_: Tensor | None) -> Tensor:
+        ctx.layer = name
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise UnsupportedError(
+            f"backward reached the encrypted layer '{inert(ctx.layer)}', but a converted model is "
+            "for inference only. Train the float model, then convert it again."
+        )
+
+
+def call(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`weight` only says whether the result takes part in autograd."""
+    if x.is_nested or x.layout != torch.strided:
+        raise UnsupportedError(
+            f"layer '{inert(layer.name)}' takes dense tensors, not nested or sparse ones. Make the "
+            f"input dense, {_REMEDY}"
+        )
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise UnsupportedError(
+            f"a trace would record this one result of layer '{inert(layer.name)}' as a constant. "
+            "Call the converted model as it is, or deploy it with pcmm_torch.export."
+        )
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError(
+            f"the encrypted layer '{inert(layer.name)}' cannot run under vmap or another "
+            f"torch.func transform. Give it the whole batch, {_REMEDY}"
+        )
+    if not x.is_floating_point():
+        raise TypeError(
+            f"layer '{inert(layer.name)}' takes floating-point input, not {x.dtype}. "
+            "Call .float() on it first."
+        )
+
+    def compute() -> Tensor:
+        narrow = x.dtype == torch.float32
+        y = layer(_array(x), None if bias is None else _array(bias), "f4" if narrow else "f8")
+        return torch.from_numpy(y).to(x.device, x.dtype)
+
+    if not torch.is_grad_enabled():
+        return compute()
+    for_weight = torch.empty(0, requires_grad=weight.requires_grad)
+    result: Tensor = _InferenceOnly.apply(layer.name, compute, x, bias, for_weight)
+    return result
+
+
+def count_surplus(macs: int) -> None:
+    """Work that a layer did beyond what the model asked for is no part of the encrypted share."""
+    if (observer := rehearsal.get()) is not None:
+        observer.count_encrypted(-macs)
+
+
+def _array(tensor: Tensor) -> Array:
+    return (tensor if tensor.itemsize >= 4 else tensor.float()).numpy(force=True)
+
+
+def convolve(
+    layer: ClientLayer,
+    weight: Tensor,
+    x: Tensor,
+    bias: Tensor | None,
+    padding: Sequence[tuple[int, int]],
+) -> Tensor:
+    """A convolution's call under `padding`, which a subclass or `output_size=` may have changed.
+
+    The evaluator knows the layer's own padding only. Zeros are added here until the outputs that
+    are wanted lie among those that it gives, and the others are cut away.
+    """
+    own = layer.geometry
+    assert isinstance(own, ConvGeometry)
+    if tuple(padding) == own.padding:
+        return call(layer, weight, x, bias)
+    asked = dataclasses.replace(own, padding=tuple(padding))
+    lengths = asked.output_shape(tuple(x.shape))
+    zeros: list[int] = []
+    window: list[Any] = [...]
+    for stride, (own_before, own_after), (before, after), length in zip(
+        own.stride, own.padding, padding, lengths[-len(padding) :], strict=True
+    ):
+        strides = max(-((before - own_before) // stride), 0)
+        shift = strides * stride + before - own_before
+        if own.transposed:
+            zeros[:0] = strides, max(-((after - own_after) // stride), 0)
+            window.append(slice(shift, shift + length))
+        else:
+            zeros[:0] = shift, max(after - own_after, 0)
+            window.append(slice(strides, strides + length))
+    padded = F.pad(x, zeros)
+    count_surplus(own.work(padded.shape) - asked.work(x.shape))
+    return call(layer, weight, padded, bias)[tuple(window)].contiguous()
+
+
+def call_as_matrix(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    """The layer on rows that hold a value for each input and, in a convolution, each tap."""
+    own = layer.geometry
+    if not isinstance(own, ConvGeometry):
+        return call(layer, weight, x, bias)
+    taps = x.reshape(-1, own.in_channels, *own.kernel_size)
+    spans = [
+        step * (size - 1) + 1 for step, size in zip(own.dilation, own.kernel_size, strict=True)
+    ]
+    patches = x.new_zeros(*taps.shape[:2], *spans)
+    spaced: Any = (..., *(slice(None, None, step) for step in own.dilation))
+    patches[spaced] = taps
+    y = convolve(layer, weight, patches, bias, [(0, 0)] * own.dims)
+    return y.reshape(*x.shape[:-1], own.out_channels)
+
+
+Handler = Callable[..., Any]
+
+HANDLERS: dict[str, Handler] = {}
+"""What torch's operations do with a sealed weight, by name. NotImplemented refuses the call."""
+
+GIVEN_THE_FUNCTION: dict[str, Handler] = {}
+"""The same, for handlers that take torch's own function before its arguments."""
+
+
+def handles(*names: str, table: dict[str, Handler] = HANDLERS) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        table.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+# Questions about a tensor that its shape, dtype and device answer. So do most of its properties.
+_INSPECTIONS = {
+    *("__dir__", "__hash__", "__len__", "_is_view", "dim", "element_size", "get_device"),
+    *("is_complex", "is_conj", "is_contiguous", "is_floating_point", "is_inference", "is_neg"),
+    *("is_shared", "is_signed", "ndimension", "nelement", "numel", "requires_grad_", "result_type"),
+    *("size", "storage_offset", "stride"),
+}
+_VIEWING_PROPERTIES = ("T", "mT", "data")
+
+
+class Surveyor(Protocol):
+    """Takes the place of the layers while `convert` learns how a model uses its weights."""
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def product(self, weight: "SealedWeight", batch: int, summed: int, *, apart: bool) -> Any:
+        """A product that keeps the first `batch` axes of `weight` and sums over the last `summed`.
+
+        With `apart`, each input meets only some entries of the batch, as with experts.
+        """
+
+    def convolution(self, weight: "SealedWeight", geometry: Geometry) -> Any: ...
+
+
+surveyor: ContextVar[Surveyor | None] = ContextVar("pcmm_surveyor", default=None)
+
+
+@pickled
+class SealedWeight(Tensor):
+    """The whole of one source, or values picked from several.
+
+    Attributes:
+        sources: Seen as flat, one after another. A concatenation may have plain tensors in it.
+        places: Tensors whose sum is each value's position in those, or None for the whole.
+            Each repeats along some axes, so that a view of a large weight takes no memory.
+        factor: A plain tensor by which the values have been multiplied, if any.
+    """
+
+    sources: tuple[SealedTensor | Tensor, ...]
+    places: tuple[Tensor, ...] | None
+    factor: Tensor | None
+
+    @staticmethod
+    def __new__(
+        cls: type["SealedWeight"],
+        sources: tuple[SealedTensor | Tensor, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        requires_grad: bool = False,
+        places: tuple[Tensor, ...] | None = None,
+        factor: Tensor | None = None,
+    ) -> "SealedWeight":
+        shape = (sources if places is None else places)[0].shape
+        weight: SealedWeight = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=device, requires_grad=requires_grad
+        )
+        weight.sources, weight.places, weight.factor = sources, places, factor
+        return weight
+
+    @property
+    def source(self) -> SealedTensor:
+        return next(source for source in self.sources if isinstance(source, SealedTensor))
+
+    @property
+    def layers(self) -> tuple[ClientLayer, ...]:
+        return tuple(layer for layers in self.source.layers.values() for layer in layers)
+
+    @functools.cached_property
+    def linear(self) -> ClientLayer | None:
+        """The linear layer whose weight this is just as it stands, if there is one."""
+        if self.places is None and len(shape := self.source.shape) == 2:
+            for form, layers in self.source.layers.items():
+                if form.is_in_order and form.geometry.weight_shape == shape:
+                    return layers[0]
+        return None
+
+    @property
+    def terms(self) -> tuple[Tensor, ...]:
+        return self.places or terms_of(self.source.shape)
+
+    def _arguments(self) -> dict[str, Any]:
+        names = ("sources", "dtype", "device", "requires_grad", "places", "factor")
+        return {name: getattr(self, name) for name in names}
+
+    def _altered(self, **changes: Any) -> "SealedWeight":
+        return SealedWeight(**(self._arguments() | changes))
+
+    def _refuse(self, action: str) -> NoReturn:
+        raise UnsupportedError(
+            f"layer '{inert(self.source.name)}' is encrypted, so its weight can multiply an "
+            f"input but cannot {action}. Name the layer in exclude=, or leave it out of only=, to "
+            "keep it plain; or do this to the float model before converting it."
+        )
+
+    @classmethod
+    @eager
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is F.linear and len(args) == 3:  # the call that nn.Linear makes, by a short way
+            x, weight, bias = args
+            layer = weight.linear if cls not in (type(x), type(bias)) else None
+            if layer is not None and (bias is None or bias.shape == layer.scale.shape):
+                return call(layer, weight, x, bias)
+        if _is_inspection(func):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        survey = surveyor.get()
+        return (dispatch if survey is None else survey.call)(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> NoReturn:
+        """Reached by what skips `__torch_function__`, such as TorchScript."""
+        next(sealed_in((args, kwargs)))._refuse(f"be used in `{func}`")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        name = inert(self.source.name)
+        return f"<weight of the encrypted layer '{name}': {tuple(self.shape)}, {self.dtype}>"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(repr(self), format_spec)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return self._rebuilt, (self._arguments(), vars(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SealedWeight":
+        return self._rebuilt(self._arguments(), copy.deepcopy(vars(self), memo))
+
+    @classmethod
+    def _rebuilt(cls, arguments: dict[str, Any], attributes: dict[str, Any]) -> "SealedWeight":
+        weight = cls(**arguments)
+        vars(weight).update(attributes)
+        return weight
+
+
+def terms_of(shape: Shape) -> tuple[Tensor, ...]:
+    """For each axis, what a value's place along it adds to its position in the flat tensor."""
+    steps = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    ranges = [torch.arange(n, device="cpu") * step for n, step in zip(shape, steps, strict=True)]
+    return torch.meshgrid(ranges, indexing="ij") if shape else (torch.tensor(0, device="cpu"),)
+
+
+def name_of(func: Any) -> str:
+    """One name for a function, its method and its ATen operator. Setting `x` is "x="."""
+    name: str = getattr(func, "__name__", None) or str(func)
+    if name in ("__get__", "__set__"):
+        return str(getattr(func.__self__, "__name__", "")) + "=" * (name == "__set__")
+    return name.partition(".")[0]
+
+
+def _is_inspection(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name_of(func) not in _VIEWING_PROPERTIES if name == "__get__" else name in _INSPECTIONS
+
+
+def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name, result = name_of(func), NotImplemented
+    if kwargs.get("out") is None:
+        if name in HANDLERS:
+            result = HANDLERS[name](*args, **kwargs)
+        elif name in GIVEN_THE_FUNCTION:
+            result = GIVEN_THE_FUNCTION[name](func, *args, **kwargs)
+    if result is NotImplemented:
+        weight = next(sealed_in((args, kwargs)))
+        form = "this form of " if is_handled(name) else ""
+        after = "" if weight.factor is None else ", once multiplied value by value"
+        weight._refuse(f"be used in {form}`{name}`{after}")
+    return result
+
+
+def is_handled(name: str) -> bool:
+    return name in HANDLERS or name in GIVEN_THE_FUNCTION
+
+
+def leaves(value: object) -> Iterator[Any]:
+    if isinstance(value, slice):
+        yield from (value.start, value.stop, value.step)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def sealed_in(value: object) -> Iterator[SealedWeight]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, SealedWeight))

@@ -1,0 +1,199 @@
+"""Puts sealed weights into a copy of a model, and finds them there again."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._client.layers import ClientLayer
+from .._io.terminal import inert
+from .._model.rounding import rounded_weight
+from .._pickles import pickled
+from . import convolutions, products, views  # noqa: F401 (the handlers)
+from .cloning import fix_derived_weights, replacing_tensors, replicate
+from .qat import unmarked
+from .quantized import PRIORS, with_twins
+from .sealed import SEALED, SealedWeight, check_still_sealed, show_progress
+from .sites import SealedTensor, Site, find_sites, joined
+
+
+def float_model(model: object) -> nn.Module:
+    """`model` as a module of ordinary float layers, checked not to be converted yet."""
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if layers := client_layers(model):
+        raise ValueError(
+            f"the model's layer '{inert(layers[0].name)}' is converted already. Pass the original "
+            "float model."
+        )
+    return with_twins(unmarked(uncompiled(model)))
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that was given to torch.compile, if `model` is its wrapper."""
+    return dict(model.named_children()).get("_orig_mod", model)
+
+
+def prepare(model: nn.Module, sites: Sequence[Site]) -> nn.Module:
+    """A copy of `model` in which each of `sites` holds a stored weight."""
+    replica = replicate(model)
+    with replacing_tensors(replica):
+        for site in sites:
+            fix_derived_weights(site.module(replica))
+    return replica
+
+
+def seal(
+    model: nn.Module, site: Site, layers: Sequence[ClientLayer], *, like: Tensor | None = None
+) -> None:
+    """Replace a site's weight. The new one has the dtype and device of the old, or of `like`."""
+    module, old, rest = site.module(model), site.weight(model), iter(layers)
+    like = old if like is None else like
+    by_form = {form: tuple(islice(rest, form.count)) for form in site.forms(model)}
+    source = SealedTensor(site.name, tuple(old.shape), by_form, is_bare=not site.usual)
+    weight = SealedWeight((source,), like.dtype, like.device)
+    setattr(module, site.attribute, nn.Parameter(weight, old.requires_grad))
+    if SEALED not in vars(module):
+        vars(module)[SEALED] = {}
+        module.register_forward_pre_hook(check_still_sealed)
+        module.register_state_dict_post_hook(_save_rounded_weights)
+        module.register_load_state_dict_pre_hook(_refuse_other_weights)
+    vars(module)[SEALED][site.attribute] = site.name
+
+
+def finish(model: nn.Module) -> None:
+    """The changes that a model needs as a whole, once its weights are sealed."""
+    for module in model.modules():
+        vars(module).pop(PRIORS, None)
+        # An encoder looks at its first layer alone before it packs the batch for the fused path.
+        if isinstance(module, nn.TransformerEncoder) and client_layers(module):
+            module.use_nested_tensor = False
+    show_progress(model, len(client_layers(model)))
+
+
+@torch.inference_mode(False)
+def install(
+    skeleton: nn.Module,
+    layers: Sequence[ClientLayer],
+    *,
+    dtypes: Mapping[str, torch.dtype] | None = None,
+    sites_in: Callable[[nn.Module], list[Site]] = find_sites,
+    check: Callable[[nn.Module], None] | None = None,
+) -> nn.Module:
+    """A copy of `skeleton` with `layers` in place of the layers of the same names.
+
+    `check` may refuse the copy before any of its weights is sealed.
+    """
+    skeleton = float_model(skeleton)
+    by_name = {layer.name: layer for layer in layers}
+    sites = [s for s in sites_in(skeleton) if all(names[0] in by_name for names in s.layers)]
+    model = prepare(skeleton, sites)
+    if check is not None:
+        check(model)
+    found = {names[0] for site in sites for names in site.layers}
+    remedy = "Pass a model of the architecture that was converted."
+    if missing := [name for name in by_name if name not in found]:
+        raise ValueError(
+            f"the model has no linear or convolution layer '{inert(missing[0])}'. {remedy}"
+        )
+    with replacing_tensors(model):
+        for site in sites:
+            own, size = [by_name[names[0]] for names in site.layers], site.weight(model).numel()
+            if any(math.prod(form.shape) != size for form in site.others):
+                raise ValueError(
+                    f"layer '{inert(site.name)}' has another size in the model. {remedy}"
+                )
+            geometries = (form.geometry for form in site.forms(model) for _ in range(form.count))
+            for layer, geometry in zip(own, geometries, strict=True):
+                if layer.geometry != geometry:
+                    raise ValueError(
+                        f"layer '{inert(layer.name)}' is {geometry} in the model, where "
+                        f"{layer.geometry} was converted. {remedy}"
+                    )
+            dtype = (dtypes or {}).get(site.name, site.weight(model).dtype)
+            seal(model, site, own, like=torch.empty(0, dtype=dtype, device="cpu"))
+    finish(model)
+    return model
+
+
+def sealed_weights(model: nn.Module) -> dict[str, SealedWeight]:
+    """Each sealed weight, by its name as a parameter."""
+    return {name: p for name, p in model.named_parameters() if isinstance(p, SealedWeight)}
+
+
+def client_layers(model: nn.Module) -> list[ClientLayer]:
+    """The encrypted layers, in the order of the model's modules."""
+    sealed = (weight.layers for weight in sealed_weights(model).values())
+    listed = (vars(module).get("_client_layers", ()) for module in model.modules())
+    return list(dict.fromkeys(chain(*sealed, *listed)))
+
+
+def plain_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and buffer that is not sealed, under each of its names."""
+    tensors = chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    )
+    return {name: tensor for name, tensor in tensors if not isinstance(tensor, SealedWeight)}
+
+
+def plain_parts(model: nn.Module) -> dict[str, str]:
+    """The name and kind of all that has weights and is not encrypted, bar the layers' biases."""
+    parts: dict[str, str] = {}
+    for path, module in model.named_modules():
+        if "parametrizations" in path.split("."):
+            continue
+        parts |= vars(module).get("_plain", {})
+        own = dict(module.named_parameters(recurse=False))
+        derived = dict(module.named_children()).get("parametrizations")
+        own_names = [*own, *(derived._modules if derived else ())]
+        if any(isinstance(parameter, SealedWeight) for parameter in own.values()):
+            others = (n for n in own_names if not isinstance(own.get(n), SealedWeight))
+            parts |= {joined(path, n): "Parameter" for n in others if not _is_bias(n)}
+        elif not path or client_layers(module):
+            parts |= {joined(path, name): "Parameter" for name in own_names}
+        elif own_names or getattr(module, "weight", None) is not None:  # a buffer, or packed
+            parts[path] = type(module).__name__
+    return parts
+
+
+def _is_bias(name: str) -> bool:
+    return name in ("bias", "in_proj_bias") or name.startswith(("bias_ih", "bias_hh"))
+
+
+def _own_sealed(module: nn.Module, prefix: str) -> Iterator[tuple[str, SealedWeight]]:
+    for name, parameter in module._parameters.items():
+        if isinstance(parameter, SealedWeight):
+            yield prefix + name, parameter
+
+
+def _values(weight: SealedWeight) -> Tensor | None:
+    """The rounded weights as floats, or None where only the evaluator has them."""
+    if not all(layer.name in layer.link.kernels for layer in weight.layers):
+        return None
+    form, layers = next(iter(weight.source.layers.items()))
+    blocks = [torch.from_numpy(rounded_weight(layer)).to(weight.dtype) for layer in layers]
+    return form.joined(torch.stack(blocks)).reshape(weight.shape).contiguous()
+
+
+@pickled
+def _save_rounded_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for key, weight in _own_sealed(module, prefix):
+        state[key] = _values(weight)
+        if state[key] is None:
+            del state[key]
+
+
+@pickled
+def _refuse_other_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let a model load its own state again, but not seem to load weights that it will ignore."""
+    for key, weight in _own_sealed(module, prefix):
+        if key in state:
+            values = _values(weight)
+            if values is None or not torch.equal(state[key].to(values), values):
+                weight._refuse("take other values from a state_dict")
+        state[key] = weight

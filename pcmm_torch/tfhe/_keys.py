@@ -1,0 +1,310 @@
+"""The secret key, and the evaluation key, each of whose operations traces and runs one circuit."""
+
+import functools
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._errors import DecryptionError, RangeError
+from .._io.container import Container, Content, Message, pack, unpack
+from .._io.files import Buffer
+from .._io.limits import check_shape
+from .._io.plain import INT64_MAX, check_integer
+from .._pickles import pickled
+from .._plan.scheme import run_program
+from .._tensor.key_files import Secret, restore_secret, store_secret
+from .._tensor.products import Plan
+from . import _arithmetic
+from ._circuit import Circuit, Job, Number
+from ._integers import (
+    EncryptedIntegers,
+    Numbers,
+    Stored,
+    labelled,
+    native,
+    numbers_under,
+    read_label,
+)
+
+MAX_BITS = 64
+
+Plain = int | torch.Tensor | NDArray[Any] | Sequence[Any]
+
+
+def plain_integers(values: object, bits: int = MAX_BITS) -> NDArray[Any]:
+    """An array of Python integers, each of them below 2**bits in magnitude."""
+    check_shape(getattr(values, "shape", ()), "the plain tensor")
+    if isinstance(values, torch.Tensor):
+        if values.is_floating_point() or values.is_complex():
+            raise _not_integers(str(values.dtype))
+        values = values.detach().cpu().to_dense().numpy()
+    if not isinstance(values, int | float | np.generic | np.ndarray | list | tuple | range):
+        raise _not_integers(type(values).__name__)
+    array = np.array(values, dtype=object)
+    for index, value in np.ndenumerate(array):
+        if not isinstance(value, int | np.integer | np.bool_):
+            raise _not_integers(type(value).__name__)
+        array[index] = value = int(value)
+        if (needed := value.bit_length()) > bits:
+            shown = f"the value {value}" if needed <= MAX_BITS else "the value"
+            where = f" at index {index}" if index else ""
+            remedy = f"Pass bits={needed} or more" if needed <= MAX_BITS else "Scale it down"
+            raise RangeError(f"{shown}{where} needs {needed} bits, over {bits}. {remedy}.")
+    return array
+
+
+def _not_integers(found: str) -> TypeError:
+    return TypeError(
+        f"expected integers in a tensor, an array or lists of one shape, not {found}. Reals must "
+        "be scaled and rounded first, as in `(x * 15).round().long()`."
+    )
+
+
+Operand = EncryptedIntegers | Plain
+
+
+@pickled
+class EvaluationKey(Message):
+    """Computes on `EncryptedIntegers`, and cannot decrypt them.
+
+    Operands broadcast as in torch, and one of two may be plain integers. Results are exact, with
+    as many digits as they need. `torch.set_num_threads` sets the threads.
+    """
+
+    _FORMAT = "pcmm.tfhe.evaluation"
+
+    bootstraps: int
+    """How many bootstraps this object has run. Nearly all of its time goes to them."""
+
+    def __init__(self, fingerprint: str, key: bytes) -> None:
+        self.fingerprint = fingerprint
+        self._key = key
+        self.bootstraps = 0
+
+    def add(self, x: Operand, y: Operand) -> EncryptedIntegers:
+        return self._binary(_arithmetic.add, x, y)
+
+    def sub(self, x: Operand, y: Operand) -> EncryptedIntegers:
+        return self._binary(_arithmetic.subtract, x, y)
+
+    def scale(self, x: EncryptedIntegers, k: Plain) -> EncryptedIntegers:
+        """x times plain integers. Zero and ± a power of two cost nothing."""
+        if isinstance(k, EncryptedIntegers):
+            raise TypeError("`scale` takes a plain factor; `mul` takes an encrypted one")
+        return self._elementwise(_arithmetic.scale, self._numbers(x), plain_integers(k))
+
+    def mul(self, x: Operand, y: Operand) -> EncryptedIntegers:
+        if isinstance(x, EncryptedIntegers) and not isinstance(y, EncryptedIntegers):
+            return self.scale(x, y)
+        if isinstance(y, EncryptedIntegers) and not isinstance(x, EncryptedIntegers):
+            return self.scale(y, x)
+        return self._binary(_arithmetic.multiply, x, y)
+
+    def square(self, x: EncryptedIntegers) -> EncryptedIntegers:
+        return self._elementwise(_arithmetic.square, self._numbers(x))
+
+    def sign(self, x: EncryptedIntegers) -> EncryptedIntegers:
+        """-1, 0 or 1."""
+        return self._elementwise(_arithmetic.sign, self._numbers(x))
+
+    def maximum(self, x: Operand, y: Operand) -> EncryptedIntegers:
+        return self._binary(_arithmetic.maximum, x, y)
+
+    def relu(self, x: EncryptedIntegers) -> EncryptedIntegers:
+        return self._elementwise(_arithmetic.relu, self._numbers(x))
+
+    def round(self, x: EncryptedIntegers, digits: int) -> EncryptedIntegers:
+        """The nearest multiple of `2**digits`, with halves going up.
+
+        The result is not divided. Its low digits are known zeros, which cost nothing afterwards.
+        """
+        count = check_integer("digits", digits, 0, INT64_MAX)
+        operation = functools.partial(_arithmetic.round_off, count=count)
+        return self._elementwise(operation, self._numbers(x))
+
+    def matmul(self, plan: Plan, x: EncryptedIntegers) -> EncryptedIntegers:
+        """The plan's (m, n) matrix times x of shape (n,) or (..., n, l), as in `torch.matmul`."""
+        if not isinstance(plan, Plan):
+            raise TypeError(
+                f"expected a Plan, not {type(plan).__name__}; make one with `pcmm.Plan.compile(w)`"
+            )
+        numbers = self._numbers(x)
+        rows, inputs = plan.shape
+        axis = max(0, numbers.ndim - 2)
+        if numbers.ndim == 0 or numbers.shape[axis] != inputs:
+            raise ValueError(
+                f"a plan of shape {(rows, inputs)} needs x of shape ({inputs},) or "
+                f"(..., {inputs}, l), not {numbers.shape}"
+            )
+        columns = np.moveaxis(numbers, axis, -1)
+        batch = columns.shape[:-1]
+        check_shape((*batch, rows), "the product")
+        circuit = Circuit()
+        group = _arithmetic.NumberGroup(circuit)
+        results = [
+            output or Number()
+            for column in columns.reshape(math.prod(batch), inputs)
+            for output in run_program(plan._program, [_enter(circuit, n) for n in column], group)
+        ]
+        product = self._evaluate(circuit, results, (*batch, rows))
+        return EncryptedIntegers(self.fingerprint, np.moveaxis(product, -1, axis))
+
+    def _numbers(self, x: object) -> Numbers:
+        return numbers_under(self.fingerprint, x)
+
+    def _binary(
+        self, operation: Callable[[Circuit, Number, Number], Number], x: Operand, y: Operand
+    ) -> EncryptedIntegers:
+        if not isinstance(x, EncryptedIntegers) and not isinstance(y, EncryptedIntegers):
+            raise TypeError(
+                f"at least one operand must be tfhe.EncryptedIntegers, not {type(x).__name__} and "
+                f"{type(y).__name__}"
+            )
+        return self._elementwise(operation, self._operand(x), self._operand(y))
+
+    def _operand(self, x: Operand) -> Numbers:
+        if isinstance(x, EncryptedIntegers):
+            return self._numbers(x)
+        return np.asarray(np.frompyfunc(Number.known, 1, 1)(plain_integers(x)), dtype=object)
+
+    def _elementwise(
+        self, operation: Callable[..., Number], *operands: NDArray[Any]
+    ) -> EncryptedIntegers:
+        try:
+            elements = np.broadcast(*operands)
+        except ValueError:
+            shapes = " and ".join(str(operand.shape) for operand in operands)
+            raise ValueError(f"the shapes {shapes} do not broadcast together") from None
+        check_shape(elements.shape, "the result")
+        circuit = Circuit()
+        results = [
+            operation(circuit, *(_enter(circuit, v) if isinstance(v, Number) else v for v in row))
+            for row in elements
+        ]
+        return EncryptedIntegers(self.fingerprint, self._evaluate(circuit, results, elements.shape))
+
+    def _evaluate(self, circuit: Circuit, results: list[Number], shape: tuple[int, ...]) -> Numbers:
+        circuit.evaluate((digit for number in results for digit in number.digits), self._bootstrap)
+        return np.array(results, dtype=object).reshape(shape)
+
+    @functools.cached_property
+    def _bootstrapper(self) -> "native.Bootstrapper":
+        # Unpacked on first use: it takes 150 MB, which a client that only sends it never needs.
+        return native.Bootstrapper(self._key, torch.get_num_threads())
+
+    def _bootstrap(self, jobs: list[Job]) -> list[bytes]:
+        ciphertexts = self._bootstrapper.run(jobs, torch.get_num_threads())
+        self.bootstraps += len(jobs)
+        return ciphertexts
+
+    def _store(self) -> Content:
+        return labelled(self.fingerprint, {"key": np.frombuffer(self._key, np.uint8)})
+
+    @classmethod
+    def _restore(cls, container: Container) -> Self:
+        fingerprint = read_label(container)
+        key = container.array("key", np.uint8, (native.EVALUATION_KEY_BYTES,))
+        return cls(fingerprint, key.tobytes())
+
+    def __repr__(self) -> str:
+        return f"EvaluationKey(key={self.fingerprint}, bootstraps={self.bootstraps})"
+
+
+def _enter(circuit: Circuit, number: Number) -> Number:
+    return Number(map(circuit.input, number.digits), number.bound)
+
+
+# About 30 standard deviations of a bootstrap's noise. One random ciphertext in 170 gets through.
+_TOLERANCE = 1 / 32
+
+
+class SecretKey(Secret):
+    """Encrypts and decrypts. The scheme is symmetric: there is no public key."""
+
+    _FORMAT = "pcmm.tfhe.secret"
+    _VERSION = 1
+
+    def __init__(self, fingerprint: str, secret: bytes) -> None:
+        self.fingerprint = fingerprint
+        self._secret = secret
+        self._evaluation_key: bytes | None = None
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(secrets.token_hex(8), native.generate_secret())
+
+    def evaluation_key(self) -> EvaluationKey:
+        """What a server needs to compute, with its own count of bootstraps. It cannot decrypt."""
+        if self._evaluation_key is None:
+            self._evaluation_key = native.evaluation_key(self._secret, torch.get_num_threads())
+        return EvaluationKey(self.fingerprint, self._evaluation_key)
+
+    def encrypt(self, values: Plain, *, bits: int = 16) -> EncryptedIntegers:
+        """Encrypt integers below `2**bits` in magnitude, as `bits` digits each."""
+        bits = check_integer("bits", bits, 1, MAX_BITS)
+        integers = plain_integers(values, bits)
+        digits = [
+            (1 - 2 * (value < 0)) * (abs(value) >> place & 1)
+            for value in integers.flat
+            for place in range(bits)
+        ]
+        seeded = native.encrypt(self._secret, digits)
+        return EncryptedIntegers(self.fingerprint, Stored.fresh(integers.shape, bits, seeded))
+
+    def decrypt(self, x: EncryptedIntegers) -> torch.Tensor:
+        """The values as int64. One that does not fit is a `RangeError`: see `decrypt_to_list`."""
+        values = self._decrypt(x)
+        for index, value in np.ndenumerate(values):
+            if not -(2**63) <= value < 2**63:
+                raise RangeError(
+                    f"the value at index {index} has {value.bit_length()} bits and a sign, too "
+                    "many for int64. `decrypt_to_list` gives Python integers of any size."
+                )
+        return torch.from_numpy(values.astype(np.int64))
+
+    def decrypt_to_list(self, x: EncryptedIntegers) -> Any:
+        """The values as Python integers of any size, nested as by `Tensor.tolist`."""
+        return self._decrypt(x).tolist()
+
+    def _decrypt(self, x: EncryptedIntegers) -> NDArray[Any]:
+        numbers = numbers_under(self.fingerprint, x)
+        values = [self._value(number) for number in numbers.flat]
+        return np.array(values, dtype=object).reshape(numbers.shape)
+
+    def _value(self, number: Number) -> int:
+        ciphertexts = [wire.ciphertext for _, wire in number.digits if wire]
+        phases = iter(native.decrypt(self._secret, ciphertexts))
+        value = 0
+        for place, (sign, wire) in enumerate(number.digits):
+            phase = next(phases) if wire else 1
+            digit = round(phase)
+            # The message leaves the phase out: it would tell a sender about the key.
+            if abs(digit) > 1 or abs(phase - digit) > _TOLERANCE:
+                raise DecryptionError(
+                    "a ciphertext holds no digit: it was altered, or computed with a damaged "
+                    "evaluation key. Compute it again, and do not tell the server of this error."
+                )
+            value += sign * digit << place
+        return value
+
+    def _serialize(self, password: bytes | None) -> bytes:
+        salt, secret = store_secret(self._secret, password, self.fingerprint.encode())
+        fields, arrays = labelled(self.fingerprint, secret)
+        return pack(self._FORMAT, self._VERSION, fields | salt, arrays)
+
+    @classmethod
+    def _parse(cls, data: Buffer, password: bytes | None, origin: str) -> Self:
+        container = unpack(data, cls._FORMAT, cls._VERSION, origin=origin)
+        fingerprint = read_label(container)
+        secret = restore_secret(container, password, fingerprint.encode(), origin)
+        if len(secret) != native.SECRET_KEY_BYTES or max(secret) > 1:
+            raise container.error("secret", f"is not {native.SECRET_KEY_BYTES} bytes of 0 or 1")
+        return cls(fingerprint, secret)
+
+    def __repr__(self) -> str:
+        return f"SecretKey(key={self.fingerprint})"
