@@ -21,7 +21,7 @@ from .._io.container import Container, write_container
 from .._io.files import StrPath, sync_folder, write_atomically
 from .._io.limits import check_limit, power_of_two, read_file
 from .._io.plain import Floats
-from .._io.terminal import ProgressBar, inert
+from .._io.terminal import ProgressBar, escape
 from .._plan.geometry import Array, Geometry
 from .._plan.kernel import Kernel
 from .._plan.matrix import Matrix, restore_plan, store_plan
@@ -176,7 +176,7 @@ def read_kernels(folder: StrPath, manifest: Manifest, *, plans: bool = True) -> 
     kernels = {}
     with ProgressBar("Loading", len(manifest.layers), unit="layers") as bar:
         for name, layer in manifest.layers.items():
-            prefix, subject = f"{layer.plan}.", f"layer '{inert(name, limit=200)}'"
+            prefix, subject = f"{layer.plan}.", f"layer '{escape(name, limit=200)}'"
             if layer.plan not in matrices:
                 matrices[layer.plan] = restore_plan(container, prefix, compiled=plans)
             try:

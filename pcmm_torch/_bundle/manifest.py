@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from .._errors import FormatError, UnsupportedError
 from .._io.limits import check_limit, power_of_two
 from .._io.record import REMEDY, Record
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, Shape, geometry_from_json
 from .._plan.scheme import SCHEMES
@@ -86,7 +86,7 @@ class LayerFacts:
         try:
             return self.geometry.for_request(shape).output_shape(shape)
         except ValueError as error:
-            raise ValueError(f"layer '{inert(self.name)}': {error}") from None
+            raise ValueError(f"layer '{escape(self.name)}': {error}") from None
 
     def is_set_up(self, shape: Sequence[int]) -> bool:
         """Whether a request sets a convolution up. A linear layer's set-up is a usual request."""
@@ -123,7 +123,7 @@ class LayerFacts:
         try:
             geometry = geometry_from_json(fields)
         except FormatError as error:
-            raise record.error("geometry", f"is refused ({inert(error, limit=300)})") from None
+            raise record.error("geometry", f"is refused ({escape(error, limit=300)})") from None
         output_bound = record.integer("output_bound", 1, 2**63)
         if output_bound != power_of_two(output_bound):
             raise record.error("output_bound", f"is {output_bound}, not a power of two")
@@ -159,9 +159,9 @@ class Manifest:
         if not isinstance(name, str):
             raise TypeError(f"a layer's name is a str, not a {type(name).__name__}.")
         if name not in self.layers:
-            some = ", ".join(f"'{inert(known, limit=80)}'" for known in [*self.layers][:3])
+            some = ", ".join(f"'{escape(known, limit=80)}'" for known in [*self.layers][:3])
             raise ValueError(
-                f"the bundle has no layer '{inert(name, limit=200)}'. Its layers are {some}"
+                f"the bundle has no layer '{escape(name, limit=200)}'. Its layers are {some}"
                 f"{' and others' if len(self.layers) > 3 else ''}."
             )
         return self.layers[name]
@@ -169,8 +169,8 @@ class Manifest:
     def check_scheme(self, scheme: str) -> None:
         if scheme not in self.schemes:
             raise UnsupportedError(
-                f"the bundle serves {inert(' and '.join(self.schemes), limit=200)}, not "
-                f"{inert(scheme, limit=80)}. Use a key of a scheme that it serves, or export it "
+                f"the bundle serves {escape(' and '.join(self.schemes), limit=200)}, not "
+                f"{escape(scheme, limit=80)}. Use a key of a scheme that it serves, or export it "
                 "with fewer bits."
             )
 

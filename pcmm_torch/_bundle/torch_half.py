@@ -1,4 +1,4 @@
-"""`client.safetensors`, the client half of a PyTorch model: tensors and an outline, and no code."""
+"""`client.safetensors`, the client half of a PyTorch model: tensors, shapes and no code."""
 
 import json
 import re

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._errors import PrivacyWarning
 from .._io import terminal
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import Shape
 from .product import rehearsal
@@ -46,7 +46,7 @@ class Paths:
             differing = differing or {name for name, _ in set(known) ^ set(path)} or names
             warnings.warn(
                 "the layers that this model asks for depend on the values of its input, as with "
-                f"experts or early exits: the use of '{inert(min(differing), limit=200)}' differs "
+                f"experts or early exits: the use of '{escape(min(differing), limit=200)}' differs "
                 "from an earlier call's. The server sees that path. To hide it, run every branch "
                 "on every input, or leave the branches unencrypted with exclude=.",
                 PrivacyWarning,

@@ -23,8 +23,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
-import h11
-
 from .._bundle import protocol
 from .._bundle.manifest import Manifest, check_digest
 from .._bundle.protocol import (
@@ -43,9 +41,13 @@ from .._io.container import peek
 from .._io.extras import require
 from .._io.files import StrPath
 from .._io.limits import LimitError, limit
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._plan.geometry import Shape
 from .product import BadReply, Resize
+
+require("serve", "h11", purpose="loading a model from a server")
+
+import h11  # noqa: E402
 
 _REASON_BYTES = 2**16
 
@@ -129,8 +131,6 @@ class Connection:
             self._http.receive_data(self._socket.recv(CHUNK_BYTES))
         return event
 
-
-require("serve", "h11", purpose="loading a model from a server")
 
 import h11  # noqa: E402
 
@@ -243,7 +243,7 @@ class Transport:
 
     def _lost(self, error: OSError) -> str:
         """What went wrong, if trying again may help. Otherwise a `ServerError`."""
-        detail = inert(error.strerror or error, limit=200).rstrip(".")
+        detail = escape(error.strerror or error, limit=200).rstrip(".")
         if isinstance(error, TimeoutError):
             # A server that is still computing would only be given the same work again.
             fault = (
@@ -252,7 +252,7 @@ class Transport:
             )
         elif isinstance(error, ssl.SSLCertVerificationError):
             fault = (
-                f"has a certificate that cannot be trusted ({inert(error.verify_message)}). If it "
+                f"has a certificate that cannot be trusted ({escape(error.verify_message)}). If it "
                 "is self-signed, give it as ca_file= (--ca-file)."
             )
         elif isinstance(error, ssl.SSLError | socket.gaierror) and not self._reached:
@@ -269,7 +269,7 @@ class Transport:
         if self.digest is not None and digest not in ("", self.digest):
             raise ServerError(
                 f"the model on {self._subject} has changed: its digest was {self.digest} and is "
-                f"now {inert(digest, limit=80)}. Load the model again."
+                f"now {escape(digest, limit=80)}. Load the model again."
             )
         if reply.status == 200 and digest:
             return reply.body
@@ -320,7 +320,7 @@ def _detail(reply: Reply) -> object:
 
 
 def _reason(reply: Reply) -> str:
-    return f"{reply.status}: {inert(_detail(reply) or 'no reason', limit=600).rstrip('.')}."
+    return f"{reply.status}: {escape(_detail(reply) or 'no reason', limit=600).rstrip('.')}."
 
 
 def _parse_url(url: str) -> _Address:
@@ -405,7 +405,7 @@ class Remote:
         try:
             return type(request).from_bytes(reply)
         except PcmmError as error:  # even one about a limit, as the reply's size was agreed
-            raise self._bad(f"reply for layer '{inert(name)}'", error) from None
+            raise self._bad(f"reply for layer '{escape(name)}'", error) from None
 
     def post(self, name: str, request: bytes, shape: Shape, key_bits: int) -> bytes:
         """One request and its reply, as bytes."""
@@ -450,7 +450,7 @@ class Remote:
             return count
         if excess := limits.excess(asked(1)):
             raise Refused(
-                f"one sample of shape {shape[1:]} for layer '{inert(name)}' asks {self.url} for "
+                f"one sample of shape {shape[1:]} for layer '{escape(name)}' asks {self.url} for "
                 f"{excess}. Use smaller inputs, or raise that limit on the server.",
                 status=413,
             )

@@ -29,7 +29,7 @@ from .._errors import FormatError, RangeError, UnsupportedError
 from .._io.limits import check_shape
 from .._io.plain import Floats, Integers
 from .._io.record import REMEDY
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import Array, ConvGeometry, Geometry
 from .._plan.kernel import float_product
@@ -71,7 +71,7 @@ def read_fields(
     facts: LayerFacts, arrays: Mapping[str, Array], link: Link | None = None
 ) -> dict[str, Any]:
     """With no `link`, the layer as it was exported, for a report."""
-    served, subject = facts.geometry, f"layer '{inert(facts.name, limit=200)}'"
+    served, subject = facts.geometry, f"layer '{escape(facts.name, limit=200)}'"
 
     def stored(kind: str, dtype: str, *shape: int) -> Array:
         array = arrays.get(kind, np.empty(0))
@@ -161,7 +161,7 @@ class ClientLayer(Layer):
         if (bound := self.gain * self.request_bound) > self.link.max_bound:
             excess = math.ceil(math.log2(bound / self.link.max_bound))
             raise RangeError(
-                f"layer '{inert(self.name)}' could give integers up to {bound}, and the key "
+                f"layer '{escape(self.name)}' could give integers up to {bound}, and the key "
                 f"decrypts up to {self.link.max_bound}. Lower its weight_bits ({self.weight_bits}) "
                 f"and activation_bits ({self.activation_bits}) by {excess} in all."
             )
@@ -224,7 +224,7 @@ class ClientLayer(Layer):
         try:
             y = np.empty(self.geometry.output_shape(x.shape), dtype)
         except ValueError as error:
-            raise ValueError(f"layer '{inert(self.name)}': {error}") from None
+            raise ValueError(f"layer '{escape(self.name)}': {error}") from None
         if not y.size:
             return y
         dims, served, limbs = self.geometry.sample_dims, self.served, self.input_limbs.count
@@ -264,15 +264,15 @@ class ClientLayer(Layer):
 
     def _rounded(self, multiply: _Multiply, samples: Floats, bias: Array | None) -> Floats:
         """Each sample has its own scale, which stays here. The server gets one public bound."""
-        count, groups, spoiled = len(samples), 1, None
+        count, groups, nan_mask = len(samples), 1, None
         if self.balance is not None:
             samples *= self.balance.reshape(-1, *(1,) * (samples.ndim - 2))
             groups = group_count(self.geometry)  # no factor relates one group to another
         flat = samples.reshape(count, groups, -1)
         peaks = np.abs(flat).max(2, keepdims=True)
         if not peaks.max() < math.inf:  # zeros are sent in their place, like any other value
-            spoiled = ~np.isfinite(flat)
-            flat[spoiled] = 0
+            nan_mask = ~np.isfinite(flat)
+            flat[nan_mask] = 0
             peaks = np.abs(flat).max(2, keepdims=True)
         peaks[peaks == 0] = 1
         lost = flat / peaks * self.input_bound
@@ -286,8 +286,8 @@ class ClientLayer(Layer):
         lost -= integers
         lost *= peaks
         self._listen(flat, lost, result)
-        if spoiled is not None:
-            result[outputs_reached(self.geometry, spoiled.reshape(samples.shape))] = math.nan
+        if nan_mask is not None:
+            result[outputs_reached(self.geometry, nan_mask.reshape(samples.shape))] = math.nan
         return result
 
     def _listen(self, samples: Floats, lost: Floats, result: Floats) -> None:
@@ -314,7 +314,7 @@ class ClientLayer(Layer):
         integers, bound = np.rint(samples), self.input_bound
         if not (within := np.abs(integers) <= bound).all():
             raise RangeError(
-                f"the input of layer '{inert(self.name)}' holds {samples[~within][0]:g}, but it "
+                f"the input of layer '{escape(self.name)}' holds {samples[~within][0]:g}, but it "
                 f"takes integers within ±{bound}. Check the input, or export with more "
                 "activation_bits."
             )

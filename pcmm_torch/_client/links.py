@@ -10,7 +10,7 @@ from .._elgamal.keys import SecretKey
 from .._errors import DecryptionError, KeyMismatchError, UnsupportedError
 from .._io.limits import check_bound, power_of_two
 from .._io.plain import INT64_MAX, Integers
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._pickles import find, name_of, pickled
 from .._plan.geometry import Array, Shape
 from .._plan.kernel import Kernel
@@ -167,7 +167,7 @@ class Link:
         else:
             return reply
         raise error(
-            f"the evaluator's reply for layer '{inert(layer.name)}' {fault}. Check that the "
+            f"the evaluator's reply for layer '{escape(layer.name)}' {fault}. Check that the "
             "evaluator holds the server half of this same model."
         )
 

@@ -29,7 +29,7 @@ from .._elgamal.points import (
 from .._errors import DecryptionError, FormatError, RangeError
 from .._io.limits import check_shape
 from .._io.plain import Integers
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import Geometry, Shape
 from .._plan.patches import patch_places
@@ -137,7 +137,7 @@ class Compact:
         plan = cheapest_set_up(layer.geometry, layer.gain)
         if plan is None:
             raise RangeError(
-                f"the weights of layer '{inert(layer.name)}' are too large for compact "
+                f"the weights of layer '{escape(layer.name)}' are too large for compact "
                 "ciphertexts. Give it fewer weight_bits, or leave out compact=True."
             )
         shape = layer.geometry.set_up_shape(plan.limbs)

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._errors import AccuracyWarning
 from .._io.plain import Floats
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._plan.geometry import Array, ConvGeometry, Geometry
 from .._plan.quantize import group_count, input_features, largest_integer
 from .forward import current_pass
@@ -94,7 +94,7 @@ def warn_once(model: object, name: str, is_balanced: bool) -> None:
             return
         balancing = "" if is_balanced else "with balance=True (--balance on) or "
         warnings.warn(
-            f"rounding noise drowns the result of layer '{inert(name, limit=200)}' on this input, "
+            f"rounding noise drowns the result of layer '{escape(name, limit=200)}' on this input, "
             f"so the model's outputs may be far off. Convert or export it {balancing}with more "
             "bits: choose_bits(model, x) finds enough, as does "
             "`pcmm export --check SAMPLES --tolerance T`.",

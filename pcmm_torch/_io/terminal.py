@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Self, TextIO
 
 
-def inert(text: object, *, limit: int | None = None) -> str:
+def escape(text: object, *, limit: int | None = None) -> str:
     """`text` on one line, with control and invisible characters spelled out as escapes.
 
     A name from a file or a peer then cannot move the cursor, reorder a line or forge a log entry.
@@ -60,11 +60,11 @@ def format_table(
     align: str = "<",
     footer: Sequence[object] | None = None,
 ) -> str:
-    """Columns of inert text under a rule, with `footer` below a second rule.
+    """Columns of escape text under a rule, with `footer` below a second rule.
 
     `align` has `<` or `>` for each column. Columns beyond its end go to the right.
     """
-    lines = [[inert(cell) for cell in row] for row in (header, *rows, *filter(None, [footer]))]
+    lines = [[escape(cell) for cell in row] for row in (header, *rows, *filter(None, [footer]))]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     rule = ["-" * width for width in widths]
     if footer:
@@ -111,7 +111,7 @@ class ProgressBar:
             from tqdm import tqdm
 
             self._bar = tqdm(
-                desc=inert(label),
+                desc=escape(label),
                 total=total,
                 unit=unit or "",
                 bar_format=_COUNTED_LAYOUT if unit else _LAYOUT,
@@ -134,7 +134,7 @@ class ProgressBar:
     def note(self, text: str) -> None:
         """Show `text` after the bar, such as the name of the item in hand."""
         if self._bar is not None:
-            self._bar.set_postfix_str(inert(text), refresh=False)
+            self._bar.set_postfix_str(escape(text), refresh=False)
 
     def close(self) -> None:
         if self._bar is not None:

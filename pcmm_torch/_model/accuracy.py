@@ -14,7 +14,7 @@ from .._client.product import Layer, Rehearsal
 from .._errors import UnsupportedError
 from .._io.extras import is_tensor
 from .._io.plain import INT64_MAX, Floats, Integers
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._plan.geometry import Array, Shape
 from .._plan.kernel import float_product
 from .rounding import Rounding, float_weight, round_layer
@@ -181,7 +181,7 @@ class Counting(Rehearsal):
         if layer.name not in layer.link.kernels:
             raise UnsupportedError(
                 f"summary simulates the model, but only the evaluator has the weights of layer "
-                f"'{inert(layer.name)}'. Run it on the converted model, or on one loaded from a "
+                f"'{escape(layer.name)}'. Run it on the converted model, or on one loaded from a "
                 "folder with both halves."
             )
 

@@ -14,7 +14,7 @@ from .._bundle.torch_half import TorchHalf
 from .._client.layers import read_fields
 from .._io.container import DTYPE_NAMES
 from .._io.files import StrPath
-from .._io.terminal import format_bytes, format_count, format_seconds, format_table, inert
+from .._io.terminal import escape, format_bytes, format_count, format_seconds, format_table
 from .._pickles import pickled
 from .._plan.geometry import Array
 from .._plan.quantize import WHOLE
@@ -217,7 +217,7 @@ class Report:
         for name in self.plain:
             by_kind[self._kinds.get(name, "Module")].append(name)
         for index, (kind, names) in enumerate(by_kind.items()):
-            text = f"{len(names)} {inert(kind, limit=_NAME_WIDTH)}: {_some(names)}"
+            text = f"{len(names)} {escape(kind, limit=_NAME_WIDTH)}: {_some(names)}"
             lines += _paragraph("" if index else "Stays plain", text)
         if not by_kind:
             lines += _paragraph("Stays plain", "no weights, bar any biases")
@@ -242,7 +242,7 @@ class Report:
             # Rounded up, so that 0% is never shown while it holds any.
             share = math.ceil(self.held_share * 1000) / 1000
             parts = [
-                f"{format_count(c)} in {inert(n, limit=_NAME_WIDTH)}" for n, c in self.held.items()
+                f"{format_count(c)} in {escape(n, limit=_NAME_WIDTH)}" for n, c in self.held.items()
             ]
             text = f"{sum(self.held.values()):,} weights, {share:.1%} of all"
             text += f": {_some(parts, 2 * _NAME_WIDTH)}" if parts else ""
@@ -307,11 +307,11 @@ def _count(count: int | None) -> str:
 
 def _first_cells(layer: LayerReport, shape: str) -> list[str]:
     bits = f"{layer.weight_bits}/{layer.activation_bits}"
-    return [inert(layer.name, limit=_NAME_WIDTH), shape, bits, layer.method or "-"]
+    return [escape(layer.name, limit=_NAME_WIDTH), shape, bits, layer.method or "-"]
 
 
 def _some(names: Sequence[str], width: int = _NAME_WIDTH) -> str:
-    shown = ", ".join(inert(name, limit=width) for name in names[:_NAMES_SHOWN])
+    shown = ", ".join(escape(name, limit=width) for name in names[:_NAMES_SHOWN])
     return shown + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
 
 

@@ -12,7 +12,7 @@ from .._client.noise import noise_share
 from .._client.splitting import cheapest_split
 from .._errors import RangeError
 from .._io.plain import Floats, peak
-from .._io.terminal import ProgressBar, inert
+from .._io.terminal import ProgressBar, escape
 from .._pickles import pickled
 from .._plan.geometry import Array, Geometry, LinearGeometry
 from .._plan.kernel import Kernel
@@ -103,7 +103,7 @@ def round_layer(
     try:
         integers, scale = quantize_weights(geometry, weight, rounding.weight_bits)
     except RangeError as error:
-        raise RangeError(f"layer '{inert(name)}': {error}") from None
+        raise RangeError(f"layer '{escape(name)}': {error}") from None
     rows, rounded = geometry.by_output(weight), geometry.by_output(integers)
     residual = np.empty(rows.shape, "f4" if rows.size <= _SINGLE_PRECISION_UP_TO else "f2")
     for block in row_blocks(*rows.shape):

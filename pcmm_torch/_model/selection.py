@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from .._io.plain import check_integer
-from .._io.terminal import inert
+from .._io.terminal import escape
 
 Only = str | Iterable[str] | Callable[[str, Any], bool] | None
 Bits = int | Mapping[str, int]
@@ -43,7 +43,7 @@ def _check_patterns(option: str, patterns: Iterable[object], layers: Sequence[Na
             hints = difflib.get_close_matches(pattern, known) or known[:3]
             raise ValueError(
                 f"{option} has {pattern!r}, which matches no linear or convolution layer. Use a "
-                f"name such as {', '.join(repr(inert(hint, limit=80)) for hint in hints)}."
+                f"name such as {', '.join(repr(escape(hint, limit=80)) for hint in hints)}."
             )
 
 

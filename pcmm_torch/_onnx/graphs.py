@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from onnx import GraphProto, NodeProto, TensorProto, defs, helper
 
 from .._errors import FormatError
-from .._io.terminal import inert
+from .._io.terminal import escape
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
@@ -19,7 +19,7 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 def named(name: object) -> str:
     """A name from a model, in quotes, for a message."""
-    return f"'{inert(name, limit=120)}'"
+    return f"'{escape(name, limit=120)}'"
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:

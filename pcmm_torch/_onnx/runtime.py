@@ -24,7 +24,7 @@ from onnx import (
 )
 
 from .._errors import FormatError, UnsupportedError
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .graphs import all_nodes, all_tensors, named, subgraphs
 
 Opsets = Mapping[str, int]
@@ -77,7 +77,7 @@ def reason(error: Exception) -> str:
     """An error of onnxruntime or onnx on one line, without its codes and source paths."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     text = re.sub(r"/\S+\.(?:cc|h):\d+ (?:[^\n(]*::[^\n(]*\([^\n]*?\)(?: const)? )?", "", text)
-    return inert(" ".join(text.split()), limit=400)
+    return escape(" ".join(text.split()), limit=400)
 
 
 def open_session(model: ModelProto) -> onnxruntime.InferenceSession:

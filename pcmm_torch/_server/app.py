@@ -103,7 +103,7 @@ def completed(schema: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def page(schema: Mapping[str, Any]) -> str:
+def _as_html(schema: Mapping[str, Any]) -> str:
     info = schema["info"]
     title = html.escape(f"{info['title']} {info['version']}")
     parts = [

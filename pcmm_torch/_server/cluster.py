@@ -25,7 +25,7 @@ from .._elgamal.compact import stored_shape
 from .._errors import PcmmError, ServerError
 from .._io.container import Container, pack, peek
 from .._io.limits import set_threads
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._plan.kernel import Kernel
 from .._plan.scheme import SCHEMES
 from .._tensor import tensor
@@ -323,7 +323,7 @@ class ClusterEngine:
 
 
 def _last_line(error: Exception) -> str:
-    return inert(str(error).strip().rpartition("\n")[2], limit=200)
+    return escape(str(error).strip().rpartition("\n")[2], limit=200)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from .._bundle.protocol import BINARY, CHUNK_BYTES
 from .._errors import FormatError, UnsupportedError
 from .._io.limits import LimitError
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .admission import GONE, Refusal, admit
 from .monitoring import logger
 from .queue import Place, size_class
@@ -47,7 +47,7 @@ class Evaluation:
         if index not in self._model.layers:
             raise Refusal(
                 404,
-                f"there is no layer '{inert(index, limit=80)}'. Layers are numbered in the "
+                f"there is no layer '{escape(index, limit=80)}'. Layers are numbered in the "
                 f"manifest's order, from 0 to {len(self._model.layers) - 1}.",
                 logged="no such layer",
             )

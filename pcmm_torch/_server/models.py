@@ -12,7 +12,7 @@ from .._bundle.manifest import MANIFEST_NAME, LayerFacts, Manifest
 from .._bundle.protocol import is_compact
 from .._elgamal.compact import CompactTensor
 from .._io.container import peek
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._plan.scheme import PAILLIER
 from .._tensor.tensor import EncryptedTensor
 from .monitoring import logger
@@ -160,7 +160,7 @@ def _on_shelf(shelf: Path) -> list[Path]:
 
 def _name_of(folder: Path) -> str:
     """A link keeps its own name, so that it can be pointed at a new bundle."""
-    return inert(Path(os.path.normpath(folder.absolute())).name.removesuffix(_SUFFIX))
+    return escape(Path(os.path.normpath(folder.absolute())).name.removesuffix(_SUFFIX))
 
 
 def _checked_name(name: str) -> str:

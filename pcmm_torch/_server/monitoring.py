@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from .._io.terminal import inert
+from .._io.terminal import escape
 
 logger = logging.getLogger("pcmm_torch.serve")
 
@@ -66,7 +66,7 @@ class _Formatter(logging.Formatter):
         time = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         level, message = record.levelname.lower(), super().format(record).strip()
         if not self._as_json:
-            return f"{time} {level} {inert(message)}"
+            return f"{time} {level} {escape(message)}"
         fields = getattr(record, "request", {"message": message})
         return json.dumps({"time": time, "level": level, **fields})
 

@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from .._bundle.evaluator import Evaluator
 from .._bundle.protocol import DIGEST_HEADER, DOCS, HEALTH, MODELS, OPENAPI, Limits
 from .._io.files import StrPath
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .admission import GONE, Refusal
 from .clients import Grant, Tokens, Usage
 from .models import BundleFolder, Engine, LocalEngine, Models, ServedModel
@@ -120,7 +120,7 @@ class Exchange:
 
     def note(self, refusal: Refusal) -> None:
         self.entry.status = refusal.status_code
-        self.entry.reason = inert(refusal.logged, limit=300)
+        self.entry.reason = escape(refusal.logged, limit=300)
 
 
 class Gate:
@@ -178,7 +178,9 @@ class Gate:
         if name is not None and name in served and grant.covers(name):
             exchange.model, exchange.entry.model = served[name], name
         elif named or exchange.path.startswith("/v1/"):
-            fault = f"there is no model '{inert(name, limit=80)}'" if named else "no model is named"
-            choices = inert(", ".join(filter(grant.covers, served)), limit=300) or "none"
+            fault = (
+                f"there is no model '{escape(name, limit=80)}'" if named else "no model is named"
+            )
+            choices = escape(", ".join(filter(grant.covers, served)), limit=300) or "none"
             reason = f"{fault}. End the address with {MODELS}/NAME. The names are: {choices}."
             raise Refusal(404, reason, logged="no such model")

@@ -1,4 +1,4 @@
-"""The outline of a PyTorch model, with which a bundle knows a skeleton of another architecture."""
+"""What a bundle records of a PyTorch model's architecture, to know a skeleton of another."""
 
 import reprlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._io.record import Record
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .sites import joined
 
 # Settings of torch's modules that change nothing in eval mode, or that conversion itself sets.
@@ -16,7 +16,7 @@ _IDLE_SETTINGS = {"dropout", "inplace", "momentum", "sparse", "training", "use_n
 _TORCH = ("torch.nn.", "torch.ao.nn.")
 
 
-def outline(model: nn.Module) -> list[dict[str, Any]]:
+def architecture(model: nn.Module) -> list[dict[str, Any]]:
     """For each module: its class, its settings and the shapes of its tensors, as JSON."""
     return [
         {"path": path, "kind": _kind(m), "settings": _settings(m), "shapes": dict(_shapes(m))}
@@ -60,17 +60,17 @@ def _shapes(module: nn.Module) -> Iterator[tuple[str, list[int] | None]]:
             yield name, list(tensor.shape) if has_fixed_shape(module, name, tensor) else None
 
 
-def check_outline(model: nn.Module, stored: list[Record]) -> None:
+def check_architecture(model: nn.Module, stored: list[Record]) -> None:
     """Raise a `ValueError` that names the first way in which `model` is not the stored one."""
     for difference in _differences(model, stored):
         raise ValueError(
-            f"model= is not the architecture that was exported: {inert(difference, limit=400)}. "
+            f"model= is not the architecture that was exported: {escape(difference, limit=400)}. "
             "Build it as the exported model was built."
         )
 
 
 def _differences(model: nn.Module, stored: list[Record]) -> Iterator[str]:
-    found = {entry["path"]: entry for entry in outline(model)}
+    found = {entry["path"]: entry for entry in architecture(model)}
     order = {path: position for position, path in enumerate(found)}
     last: dict[str, str] = {}  # the child of each module that was seen last
     for record in stored:

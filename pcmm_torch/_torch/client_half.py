@@ -19,9 +19,9 @@ from .._errors import UnsupportedError
 from .._io.container import DTYPE_NAMES, Container, RawArray
 from .._io.plain import to_numpy, torch_memory
 from .._io.record import Record
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._model.client_weights import find_exposed
-from .architecture import check_outline, has_fixed_shape, outline
+from .architecture import architecture, check_architecture, has_fixed_shape
 from .cloning import loose_tensors, replacing_tensors
 from .conversion import convert
 from .quantized import swapped_layers
@@ -49,11 +49,11 @@ def cut_module(private: nn.Module, commit: bool) -> Cut:
     for name, tensor in stored.items():
         if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
             raise UnsupportedError(
-                f"the tensor '{inert(name)}' is sparse, quantized or on the meta device, and a "
+                f"the tensor '{escape(name)}' is sparse, quantized or on the meta device, and a "
                 "bundle holds ordinary tensors only. Replace it by a dense one with its values."
             )
     description = {
-        "modules": outline(private),
+        "modules": architecture(private),
         "aliases": {n: first_names[id(t)] for n, t in tensors.items() if n not in stored},
         "dtypes": {w.source.name: str(w.dtype).removeprefix("torch.") for w in weights},
     }
@@ -94,7 +94,7 @@ def _sites_in(skeleton: nn.Module, records: Sequence[Record], most: int) -> list
         forms = [Form.parse(each) for each in record.records("forms")]
         if not forms or sum(form.count for form in forms) > most:
             raise record.error("forms", "does not fit the manifest's layers")
-        if site := sites.get(tensor) or bare.get(tensor):  # the outline says if it is missing
+        if site := sites.get(tensor) or bare.get(tensor):  # the architecture says if it is missing
             named = dataclasses.replace(site, names=(record.get("name", str),))
             sites[tensor] = with_forms(named, forms)
     return list(sites.values())
@@ -149,12 +149,12 @@ def _check_exportable(model: nn.Module) -> None:
     for layer in layers:
         if layer.name not in layer.link.kernels:
             raise UnsupportedError(
-                f"only the evaluator has the weights of layer '{inert(layer.name)}'. Export the "
+                f"only the evaluator has the weights of layer '{escape(layer.name)}'. Export the "
                 "model that convert returned."
             )
         if layer.name in names:
             raise ValueError(
-                f"the model has two layers named '{inert(layer.name)}', from separate calls of "
+                f"the model has two layers named '{escape(layer.name)}', from separate calls of "
                 "convert. Convert the whole model in one call."
             )
         names.add(layer.name)
@@ -162,7 +162,7 @@ def _check_exportable(model: nn.Module) -> None:
         packed = any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
         if packed or type(module).get_extra_state is not nn.Module.get_extra_state:
             raise UnsupportedError(
-                f"the {type(module).__name__} at '{inert(path)}' has state that is not a tensor, "
+                f"the {type(module).__name__} at '{escape(path)}' has state that is not a tensor, "
                 "which a bundle cannot hold. Keep that state in buffers."
             )
 
@@ -181,7 +181,7 @@ def restore_module(skeleton: nn.Module, manifest: Manifest, data: bytes, link: L
         layers,
         dtypes={name: _DTYPES[dtypes.choice(name, _DTYPES)] for name in dtypes.fields},
         sites_in=lambda original: _sites_in(original, forms, len(layers)),
-        check=lambda replica: check_outline(replica, description.records("modules")),
+        check=lambda replica: check_architecture(replica, description.records("modules")),
     )
     with replacing_tensors(model):
         _fill(model, container, description.map_of("aliases", str))
@@ -208,7 +208,7 @@ def _fill(model: nn.Module, container: Container, aliases: Mapping[str, str]) ->
                 continue
             if key not in container.names:
                 raise ValueError(
-                    f"model= has a tensor '{inert(full_name)}', which the bundle lacks. Build it "
+                    f"model= has a tensor '{escape(full_name)}', which the bundle lacks. Build it "
                     "as the exported model was built."
                 )
             if key not in tensors:

@@ -26,7 +26,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .._errors import UnsupportedError
-from .._io.terminal import inert
+from .._io.terminal import escape
 
 _ENDS = (type, types.ModuleType, types.FrameType, Tensor)
 _WEAK = (weakref.ref, *weakref.ProxyTypes)
@@ -131,7 +131,7 @@ class Reach:
             way.append(self._holders[way[-1]][0])
         kinds = (type(self.objects[identity]) for identity in way[-2:0:-1])
         through = next((kind.__name__ for kind in kinds if kind is not dict), "reference")
-        holder = f"the module '{inert(paths[way[-1]])}'" if paths[way[-1]] else "the model"
+        holder = f"the module '{escape(paths[way[-1]])}'" if paths[way[-1]] else "the model"
         return f"{holder} holds a {through} that leads to"
 
 
@@ -334,7 +334,7 @@ def _check_classes(replica: nn.Module, originals: Container[int]) -> None:
     for path, module in replica.named_modules():
         if id(module) in originals:
             raise UnsupportedError(
-                f"the {type(module).__name__} at '{inert(path)}' is shared with its copies, so "
+                f"the {type(module).__name__} at '{escape(path)}' is shared with its copies, so "
                 "converting it would change the original. Remove the `__deepcopy__` that shares it."
             )
     forwards = {type(m): inspect.getattr_static(type(m), "forward") for m in replica.modules()}

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from .._client.layers import ClientLayer
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape
 from .._plan.scheme import Indices
-from .sealed import SealedWeight, call_as_matrix, count_surplus, surveyor
+from .sealed import SealedWeight, call_as_matrix, count_surplus, tracer
 from .sites import Form, SealedTensor
 from .views import unrepeated
 
@@ -186,13 +186,13 @@ def contract(
     """
     if isinstance(x, SealedWeight) or isinstance(bias, SealedWeight):
         return NotImplemented
-    if (survey := surveyor.get()) is not None:
-        return survey.product(weight, batch, summed, apart=False)
+    if (active := tracer.get()) is not None:
+        return active.product(weight, batch, summed, apart=False)
     end = weight.dim() - summed
     inputs, outputs = weight.shape[end:], weight.shape[batch:end]
     if x.dim() < batch + summed or x.shape[x.dim() - summed :] != inputs:
         raise ValueError(
-            f"layer '{inert(weight.source.name)}': the input has shape {tuple(x.shape)}, but this "
+            f"layer '{escape(weight.source.name)}': the input has shape {tuple(x.shape)}, but this "
             f"product takes (..., {', '.join(map(str, inputs))})"
         )
     entries, free = weight.shape[:batch], x.shape[batch : x.dim() - summed]

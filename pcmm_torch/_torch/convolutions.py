@@ -12,7 +12,7 @@ from torch import Tensor
 from .._client.layers import ClientLayer
 from .._plan.geometry import ConvGeometry, Geometry
 from .contraction import contract
-from .sealed import HANDLERS, SealedWeight, convolve, handles, surveyor
+from .sealed import HANDLERS, SealedWeight, convolve, handles, tracer
 from .views import unrepeated
 
 Sizes = int | Sequence[int]
@@ -85,8 +85,8 @@ def _convolution(
                 return y
             y = y * factor.reshape(-1, *[1] * dims)
             return y if bias is None else y + bias.reshape(asked.channel_shape)
-    if (survey := surveyor.get()) is not None:
-        return survey.convolution(weight, asked)
+    if (active := tracer.get()) is not None:
+        return active.convolution(weight, asked)
     if (layer := _layer_for(weight, asked)) is not None:
         return convolve(layer, weight, input, bias, pairs)
     return NotImplemented if transposed else _by_patches(input, weight, bias, asked)

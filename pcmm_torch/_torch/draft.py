@@ -12,7 +12,7 @@ from .._client.layers import ClientLayer
 from .._client.links import Link
 from .._errors import UnsupportedError
 from .._io.plain import peak, to_numpy
-from .._io.terminal import ProgressBar, inert
+from .._io.terminal import ProgressBar, escape
 from .._model.balancing import Balance
 from .._model.rounding import integer_layer, is_for_tables, round_layer
 from .._model.selection import DEFAULT_WEIGHT_BITS, Only, Unset, choose
@@ -21,7 +21,7 @@ from .cloning import loose_tensors, replacing_tensors
 from .quantized import PRIORS, Prior
 from .sites import Form, Site, find_sites, is_ordinary
 from .surgery import seal
-from .trace import survey
+from .trace import trace
 
 
 def choose_sites(model: nn.Module, only: Only, exclude: Only) -> tuple[list[Site], list[Site]]:
@@ -29,7 +29,7 @@ def choose_sites(model: nn.Module, only: Only, exclude: Only) -> tuple[list[Site
     if isinstance(only, Iterator):
         only = list(only)
     named = [only] if isinstance(only, str) else only if isinstance(only, Iterable) else ()
-    sites, refusals = survey(model, find_sites(model), [n for n in named if isinstance(n, str)])
+    sites, refusals = trace(model, find_sites(model), [n for n in named if isinstance(n, str)])
     if not sites:
         raise ValueError(f"nothing to convert: this {type(model).__name__} {_cause(model)}")
     owners = [site for site in sites for _ in site.layers]
@@ -40,13 +40,13 @@ def choose_sites(model: nn.Module, only: Only, exclude: Only) -> tuple[list[Site
     chosen = [site for site in sites if picked.intersection(site.layers)]
     for site in chosen:
         if not picked.issuperset(site.layers):
-            together = ", ".join(f"'{inert(names[0])}'" for names in site.layers[:4])
+            together = ", ".join(f"'{escape(names[0])}'" for names in site.layers[:4])
             more = " and others" if len(site.layers) > 4 else ""
             raise ValueError(
                 f"{together}{more} share one weight, so only= and exclude= must take all or none."
             )
     if refused := [site.name for site in chosen if site.name in refusals]:
-        others = ", ".join(f"'{inert(name)}'" for name in refused[1:4])
+        others = ", ".join(f"'{escape(name)}'" for name in refused[1:4])
         rest = f" and {len(refused) - 4} more" if len(refused) > 4 else ""
         also = f" The same goes for {others}{rest}." if others else ""
         raise UnsupportedError(f"{refusals[refused[0]]}{also}")
@@ -74,10 +74,10 @@ def _cause(model: nn.Module) -> str:
     if matrices := [name for name, buffer in model.named_buffers() if buffer.dim() > 1]:
         return (
             f"multiplies by no parameter. Buffers stay plain unless only= names them, as in "
-            f"only=[{inert(matrices[0])!r}]."
+            f"only=[{escape(matrices[0])!r}]."
         )
     if names := [name for name, _ in model.named_parameters()]:
-        some = ", ".join(f"'{inert(name)}'" for name in names[:3])
+        some = ", ".join(f"'{escape(name)}'" for name in names[:3])
         return (
             f"has no parameter that is used in matrix products or convolutions alone. It has {some}"
             f"{' and others' if len(names) > 3 else ''}, and look-ups, norms and other uses of a "
@@ -95,7 +95,7 @@ def _check_no_alias(model: nn.Module, sites: Sequence[Site]) -> None:
         if address and address in names:
             raise UnsupportedError(
                 f"{reach.way_to(model, tensor)} a view of the weight of layer "
-                f"'{inert(names[address])}', which would be used in the clear. Have the code read "
+                f"'{escape(names[address])}', which would be used in the clear. Have the code read "
                 "the layer's weight at each call, or name the layer in exclude=."
             )
 
@@ -112,7 +112,7 @@ def seal_all(
     for site in sites:
         if site.weight(model).is_meta:
             raise ValueError(
-                f"layer '{inert(site.name)}' is on the meta device and has no weights. Load "
+                f"layer '{escape(site.name)}' is on the meta device and has no weights. Load "
                 "them, then convert the model."
             )
         site.check_no_copy(model)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .._client.product import rehearsal
 from .contraction import contract
-from .sealed import HANDLERS, SealedWeight, handles, surveyor
+from .sealed import HANDLERS, SealedWeight, handles, tracer
 from .views import unrepeated
 
 
@@ -30,7 +30,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         return NotImplemented
     if weight.dim() > 2:
         return NotImplemented
-    if bias is None or surveyor.get() or (weight.dim() == 2 and bias.shape == weight.shape[:1]):
+    if bias is None or tracer.get() or (weight.dim() == 2 and bias.shape == weight.shape[:1]):
         return contract(input, weight, bias)
     product = contract(input, weight)
     return product if product is NotImplemented else product + bias
@@ -43,7 +43,7 @@ def _matmul(input: Any, other: Any = None, **named: Any) -> Any:
         return NotImplemented
     if isinstance(other, SealedWeight):
         return _rows_times(input, other.mT if other.dim() > 1 else other)
-    if surveyor.get() or other.dim() == 1:
+    if tracer.get() or other.dim() == 1:
         return _rows_times(other, input)
     product = _rows_times(other.mT, input)
     return product if product is NotImplemented or input.dim() == 1 else product.mT.contiguous()
@@ -57,7 +57,7 @@ def _reflected_matmul(other: Any, input: Any) -> Any:
 def _rows_times(x: Tensor, weight: Any) -> Any:
     """`x @ weight.mT`."""
     batch = max(weight.dim() - 2, 0)
-    if not batch or surveyor.get() or isinstance(x, SealedWeight):
+    if not batch or tracer.get() or isinstance(x, SealedWeight):
         return contract(x, weight, batch=batch)
     rows = x.reshape((1,) * (weight.dim() - x.dim()) + x.shape)
     extra = rows.dim() - weight.dim()
@@ -89,8 +89,8 @@ def _experts(
     """The rows of `mat_a` up to each of `offs` are for one expert. One with none is not asked."""
     if isinstance(mat_a, SealedWeight) or offs is None or bias is not None or mat_b.dim() != 3:
         return NotImplemented
-    if (survey := surveyor.get()) is not None:
-        return survey.product(mat_b.mT, 1, 1, apart=True)
+    if (active := tracer.get()) is not None:
+        return active.product(mat_b.mT, 1, 1, apart=True)
     y = mat_a.new_zeros(len(mat_a), mat_b.shape[2], dtype=out_dtype)
     for expert, (start, stop) in zip(mat_b.mT.unbind(), pairwise([0, *offs.tolist()]), strict=True):
         if start < stop:

@@ -43,7 +43,7 @@ class Prior(NamedTuple):
     """The form in which `prepare_qat` had it rounded, and how in each of that form's layers."""
 
 
-def with_twins(model: nn.Module) -> nn.Module:
+def unquantized(model: nn.Module) -> nn.Module:
     """`model` if all its layers are ordinary, or else a copy in which they are."""
     swapped = bool(swapped_layers(model))
     if not swapped and not any(map(_mender, model.modules())):

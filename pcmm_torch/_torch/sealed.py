@@ -22,7 +22,7 @@ from .._client.forward import Paths, begin_pass, end_pass
 from .._client.layers import ClientLayer
 from .._client.product import rehearsal
 from .._errors import UnsupportedError
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import Array, ConvGeometry, Geometry, Shape
 from .sites import SealedTensor
@@ -53,9 +53,9 @@ def check_still_sealed(module: nn.Module, inputs: object) -> None:
         for attribute, name in getattr(part, SEALED, {}).items():
             if not hasattr(getattr(part, attribute), "sources"):
                 raise UnsupportedError(
-                    f"the weight of the encrypted layer '{inert(name)}' was replaced, so the layer "
-                    "would run in the clear. Change the float model and convert it again, or name "
-                    "the layer in exclude=."
+                    f"the weight of the encrypted layer '{escape(name)}' was replaced, so the "
+                    "layer would run in the clear. Change the float model and convert it again, "
+                    "or name the layer in exclude=."
                 )
 
 
@@ -95,7 +95,7 @@ class _InferenceOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:
         raise UnsupportedError(
-            f"backward reached the encrypted layer '{inert(ctx.layer)}', but a converted model is "
+            f"backward reached the encrypted layer '{escape(ctx.layer)}', but a converted model is "
             "for inference only. Train the float model, then convert it again."
         )
 
@@ -104,22 +104,22 @@ def call(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor | None = No
     """`weight` only says whether the result takes part in autograd."""
     if x.is_nested or x.layout != torch.strided:
         raise UnsupportedError(
-            f"layer '{inert(layer.name)}' takes dense tensors, not nested or sparse ones. Make the "
-            f"input dense, {_REMEDY}"
+            f"layer '{escape(layer.name)}' takes dense tensors, not nested or sparse ones. Make "
+            f"the input dense, {_REMEDY}"
         )
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise UnsupportedError(
-            f"a trace would record this one result of layer '{inert(layer.name)}' as a constant. "
+            f"a trace would record this one result of layer '{escape(layer.name)}' as a constant. "
             "Call the converted model as it is, or deploy it with pcmm_torch.export."
         )
     if torch._C._are_functorch_transforms_active():
         raise UnsupportedError(
-            f"the encrypted layer '{inert(layer.name)}' cannot run under vmap or another "
+            f"the encrypted layer '{escape(layer.name)}' cannot run under vmap or another "
             f"torch.func transform. Give it the whole batch, {_REMEDY}"
         )
     if not x.is_floating_point():
         raise TypeError(
-            f"layer '{inert(layer.name)}' takes floating-point input, not {x.dtype}. "
+            f"layer '{escape(layer.name)}' takes floating-point input, not {x.dtype}. "
             "Call .float() on it first."
         )
 
@@ -224,7 +224,7 @@ _INSPECTIONS = {
 _VIEWING_PROPERTIES = ("T", "mT", "data")
 
 
-class Surveyor(Protocol):
+class Tracer(Protocol):
     """Takes the place of the layers while `convert` learns how a model uses its weights."""
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
@@ -238,7 +238,7 @@ class Surveyor(Protocol):
     def convolution(self, weight: "SealedWeight", geometry: Geometry) -> Any: ...
 
 
-surveyor: ContextVar[Surveyor | None] = ContextVar("pcmm_surveyor", default=None)
+tracer: ContextVar[Tracer | None] = ContextVar("pcmm_tracer", default=None)
 
 
 @pickled
@@ -303,7 +303,7 @@ class SealedWeight(Tensor):
 
     def _refuse(self, action: str) -> NoReturn:
         raise UnsupportedError(
-            f"layer '{inert(self.source.name)}' is encrypted, so its weight can multiply an "
+            f"layer '{escape(self.source.name)}' is encrypted, so its weight can multiply an "
             f"input but cannot {action}. Name the layer in exclude=, or leave it out of only=, to "
             "keep it plain; or do this to the float model before converting it."
         )
@@ -321,8 +321,8 @@ class SealedWeight(Tensor):
         if _is_inspection(func):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
-        survey = surveyor.get()
-        return (dispatch if survey is None else survey.call)(func, args, kwargs or {})
+        active = tracer.get()
+        return (dispatch if active is None else active.call)(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -332,7 +332,7 @@ class SealedWeight(Tensor):
         next(sealed_in((args, kwargs)))._refuse(f"be used in `{func}`")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        name = inert(self.source.name)
+        name = escape(self.source.name)
         return f"<weight of the encrypted layer '{name}': {tuple(self.shape)}, {self.dtype}>"
 
     def __format__(self, format_spec: str) -> str:

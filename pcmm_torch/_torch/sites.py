@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from .._client.layers import ClientLayer
 from .._errors import UnsupportedError
 from .._io.record import Record
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape, geometry_from_json
 from .._plan.scheme import Indices
@@ -170,7 +170,7 @@ class Site:
             raise self._unsupported("is computed anew for each call")
         if nn.parameter.is_lazy(weight):
             raise ValueError(
-                f"layer '{inert(self.name)}' is lazy and has no weight yet. Run the model once, "
+                f"layer '{escape(self.name)}' is lazy and has no weight yet. Run the model once, "
                 "then convert it."
             )
         if type(weight) not in (Tensor, nn.Parameter):
@@ -209,11 +209,11 @@ class Site:
             if name != self.attribute and isinstance(value, Tensor) and value.is_floating_point():
                 alike = (form.to(value) for form in forms if form.shape == value.shape)
                 if any(form.any() and torch.equal(form, value) for form in alike):
-                    raise self._unsupported(f"has a plain copy in `{inert(name)}`")
+                    raise self._unsupported(f"has a plain copy in `{escape(name)}`")
 
     def _unsupported(self, reason: str) -> UnsupportedError:
         return UnsupportedError(
-            f"the weight of layer '{inert(self.name)}' {reason}, so it cannot be encrypted. "
+            f"the weight of layer '{escape(self.name)}' {reason}, so it cannot be encrypted. "
             "Name the layer in exclude=, or leave it out of only=, to keep it plain."
         )
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .._client.layers import ClientLayer
-from .._io.terminal import inert
+from .._io.terminal import escape
 from .._model.rounding import rounded_weight
 from .._pickles import pickled
 from . import convolutions, products, views  # noqa: F401 (the handlers)
 from .cloning import fix_derived_weights, replacing_tensors, replicate
 from .qat import unmarked
-from .quantized import PRIORS, with_twins
+from .quantized import PRIORS, unquantized
 from .sealed import SEALED, SealedWeight, check_still_sealed, show_progress
 from .sites import SealedTensor, Site, find_sites, joined
 
@@ -28,10 +28,10 @@ def float_model(model: object) -> nn.Module:
         raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
     if layers := client_layers(model):
         raise ValueError(
-            f"the model's layer '{inert(layers[0].name)}' is converted already. Pass the original "
+            f"the model's layer '{escape(layers[0].name)}' is converted already. Pass the original "
             "float model."
         )
-    return with_twins(unmarked(uncompiled(model)))
+    return unquantized(unmarked(uncompiled(model)))
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -99,20 +99,20 @@ def install(
     remedy = "Pass a model of the architecture that was converted."
     if missing := [name for name in by_name if name not in found]:
         raise ValueError(
-            f"the model has no linear or convolution layer '{inert(missing[0])}'. {remedy}"
+            f"the model has no linear or convolution layer '{escape(missing[0])}'. {remedy}"
         )
     with replacing_tensors(model):
         for site in sites:
             own, size = [by_name[names[0]] for names in site.layers], site.weight(model).numel()
             if any(math.prod(form.shape) != size for form in site.others):
                 raise ValueError(
-                    f"layer '{inert(site.name)}' has another size in the model. {remedy}"
+                    f"layer '{escape(site.name)}' has another size in the model. {remedy}"
                 )
             geometries = (form.geometry for form in site.forms(model) for _ in range(form.count))
             for layer, geometry in zip(own, geometries, strict=True):
                 if layer.geometry != geometry:
                     raise ValueError(
-                        f"layer '{inert(layer.name)}' is {geometry} in the model, where "
+                        f"layer '{escape(layer.name)}' is {geometry} in the model, where "
                         f"{layer.geometry} was converted. {remedy}"
                     )
             dtype = (dtypes or {}).get(site.name, site.weight(model).dtype)

@@ -36,7 +36,7 @@ from .cloning import (
 )
 from .contraction import Grid, by_source, fewest_tiles, form_for, split_factor
 from .convolutions import block_of, by_group, differs_in_padding_at_most
-from .sealed import SealedWeight, dispatch, is_handled, leaves, name_of, sealed_in, surveyor
+from .sealed import SealedWeight, dispatch, is_handled, leaves, name_of, sealed_in, tracer
 from .sites import Form, SealedTensor, Site, bare_sites, is_ordinary, with_forms
 from .views import CASTS, JOINS, MOVES, SCALINGS
 
@@ -130,9 +130,9 @@ class Unknown(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        survey = surveyor.get()
-        assert survey is not None
-        return survey.call(func, args, kwargs or {})
+        active = tracer.get()
+        assert active is not None
+        return active.call(func, args, kwargs or {})
 
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -249,7 +249,7 @@ def _sizes(sizes: list[Any], weight: SealedWeight) -> list[int]:
 
 
 class Uses:
-    """A `Surveyor`. All of the model's weights are sealed, with no layers behind them."""
+    """A `Tracer`. All of the model's weights are sealed, with no layers behind them."""
 
     outcome: Outcome
 
@@ -394,7 +394,7 @@ class Findings(NamedTuple):
     """By a site's name: what every call of the model would raise, were that site encrypted."""
 
 
-def survey(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) -> Findings:
+def trace(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) -> Findings:
     """`sites`, with the other forms in which they are used, and the bare parameters in products.
 
     Buffers count as parameters if they are `named`.
@@ -595,7 +595,7 @@ class _Scratch:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Whatever the model says about its stand-ins is of no use to anyone."""
-        token, level = surveyor.set(self.uses), logging.root.manager.disable
+        token, level = tracer.set(self.uses), logging.root.manager.disable
         logging.disable()
         quiet = warnings.catch_warnings(action="ignore")
         mute = contextlib.redirect_stdout(io.StringIO())
@@ -603,7 +603,7 @@ class _Scratch:
             with quiet, mute, torch.random.fork_rng([]), torch.no_grad():
                 yield
         finally:
-            surveyor.reset(token)
+            tracer.reset(token)
             logging.disable(level)
 
     def outcomes(self, path: str) -> list[Outcome]:

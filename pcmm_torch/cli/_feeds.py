@@ -15,7 +15,7 @@ from .._data.names import candidates, listed
 from .._data.sources import DataFile, Titles, order_by_title, titles_of
 from .._data.table import Wanted
 from .._data.text import CsvOptions
-from .._onnx.run.client_half import Legend
+from .._onnx.run.client_half import Metadata
 from .._onnx.run.ports import GAPS, Column, Port
 
 if TYPE_CHECKING:
@@ -327,7 +327,7 @@ def _scaled(
 class TableModel(Protocol):
     inputs: tuple[Port, ...]
     columns: list[Column]
-    legend: Legend
+    metadata: Metadata
 
 
 def wanted_for(
@@ -341,7 +341,9 @@ def wanted_for(
     if any(column.gap is not None for column in used):
         words |= dict.fromkeys(GAPS, math.nan)
     # The name of a lone input, such as "x", need not be a column's.
-    insist = named and not one_each and bool(model.legend.features or text or len(model.inputs) > 1)
+    insist = (
+        named and not one_each and bool(model.metadata.features or text or len(model.inputs) > 1)
+    )
     if options.columns and len(options.columns) != len(used):
         if insist:
             raise ValueError(

@@ -12,9 +12,9 @@ from .._data.arrays import Picture, is_image
 from .._data.names import listed
 from .._data.sources import Content, DataFile, read_data
 from .._io.limits import read_file
-from .._onnx.export.metadata import Stated, make_legend
+from .._onnx.export.metadata import Stated, make_metadata
 from .._onnx.export.reading import read_source
-from .._onnx.run.client_half import Legend
+from .._onnx.run.client_half import Metadata
 from .._onnx.run.ports import Column, Port, columns_of
 from ._feeds import (
     Batch,
@@ -30,7 +30,7 @@ from ._feeds import (
     spread,
     wanted_for,
 )
-from ._options import csv_options, legend_keywords, stated_pixels
+from ._options import csv_options, metadata_keywords, stated_pixels
 
 _HELD_BYTES = 2**23  # of prepared images; the rest are read again when their turn comes
 
@@ -82,7 +82,7 @@ class Inputs:
     ) -> None:
         self._model, self._csv, stated = model, csv_options(options), stated_pixels(options)
         self._stated = PixelOptions(**stated)
-        self._pixels = PixelOptions(**{**model.legend.pixels, **stated})
+        self._pixels = PixelOptions(**{**model.metadata.pixels, **stated})
         self._order = ColumnOrder()
         self._parts: list[_Part] = []
         self.notes: list[str] = []
@@ -179,7 +179,7 @@ class Inputs:
             gaps = [c.gap != c.gap for c in self._model.columns if c.port.name == port.name]
             sources.append(cast(content, port, gaps))
         calls = calls_for(sources, ports)
-        calls = in_batches(calls, ports) if self._model.legend.by_row else calls
+        calls = in_batches(calls, ports) if self._model.metadata.by_row else calls
         table = first.table if isinstance(first, DataFile) else None
         kept = table.texts[len(table.texts) - len(self._wanted.keep) :] if table else []
         return _Part(files[0], calls, [call.samples for call in calls], [*map("\0".join, kept)])
@@ -197,19 +197,19 @@ def _member(file: InputFile, arrays: dict[str, DataFile], name: str) -> DataFile
 class _Unexported:
     inputs: tuple[Port, ...]
     columns: list[Column]
-    legend: Legend
+    metadata: Metadata
 
 
 def read_samples(arguments: Sequence[str], options: argparse.Namespace) -> Inputs:
-    """`options` are those of `pcmm export`, with the options for a legend and for tables."""
+    """`options` are those of `pcmm export`, with the options for metadata and for tables."""
     files, source = input_files(arguments), read_source(options.model)
-    legend = make_legend(source, Stated(**legend_keywords(options)))
+    metadata = make_metadata(source, Stated(**metadata_keywords(options)))
     outline = ModelProto()
     outline.graph.node.extend(source.nodes)
     outline.graph.output.extend(source.outputs)
     outline.graph.initializer.extend(t for t in source.initializers.values() if len(t.dims) < 2)
     ports = tuple(map(Port.of, source.inputs))
-    model = _Unexported(ports, columns_of(outline, ports, legend.features), legend)
+    model = _Unexported(ports, columns_of(outline, ports, metadata.features), metadata)
     # At export the options for pixels are recorded, so they apply to images alone.
-    unstated = argparse.Namespace(**vars(options) | dict.fromkeys(legend.pixels))
+    unstated = argparse.Namespace(**vars(options) | dict.fromkeys(metadata.pixels))
     return Inputs(files, model, unstated)

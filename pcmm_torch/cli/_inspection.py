@@ -14,7 +14,7 @@ from .._errors import FormatError
 from .._io.container import Container, unpack
 from .._io.limits import read_file
 from .._io.plain import describe_integer, peak
-from .._io.terminal import ProgressBar, format_bytes, format_table, inert
+from .._io.terminal import ProgressBar, escape, format_bytes, format_table
 from .._model.report import bundle_report
 from .._plan import matrix
 from .._plan.matrix import Matrix
@@ -187,11 +187,13 @@ def describe_bundle(folder: Path) -> Description:
 
 def _interface(client: bytes) -> tuple[dict[str, Any], list[tuple[str, str]]]:
     """What an ONNX model takes and gives, and what its bundle records of their meaning."""
-    from .._onnx.run.client_half import ClientHalf, Legend
+    from .._onnx.run.client_half import ClientHalf, Metadata
 
     half, lines = ClientHalf.parse(client), []
-    legend = Legend.of(half.model)
-    facts: dict[str, Any] = {key: getattr(legend, key) for key in ("features", "classes", "pixels")}
+    metadata = Metadata.of(half.model)
+    facts: dict[str, Any] = {
+        key: getattr(metadata, key) for key in ("features", "classes", "pixels")
+    }
     for side, ports in zip(("input", "output"), half.ports(), strict=True):
         facts[f"{side}s"] = [
             {"name": port.name, "shape": port.shape, "dtype": _dtype_name(port.dtype)}
@@ -199,9 +201,9 @@ def _interface(client: bytes) -> tuple[dict[str, Any], list[tuple[str, str]]]:
         ]
         lines += [(side.title(), _port_line(**port)) for port in facts[f"{side}s"]]
     recorded = [
-        ("Features", listed(legend.features)),
-        *(("Classes", listed(labels)) for labels in legend.classes.values()),
-        ("Pixels", ", ".join(f"{name}={value}" for name, value in legend.pixels.items())),
+        ("Features", listed(metadata.features)),
+        *(("Classes", listed(labels)) for labels in metadata.classes.values()),
+        ("Pixels", ", ".join(f"{name}={value}" for name, value in metadata.pixels.items())),
     ]
     return facts, lines + [(title, text) for title, text in recorded if text]
 
@@ -213,16 +215,15 @@ def _dtype_name(dtype: Any) -> str:
 
 
 def _port_line(name: str, shape: tuple[object, ...] | None, dtype: str) -> str:
-    return (
-        f"{inert(name, limit=60)}: {dtype}, {'any shape' if shape is None else format_shape(shape)}"
-    )
+    sizes = "any shape" if shape is None else format_shape(shape)
+    return f"{escape(name, limit=60)}: {dtype}, {sizes}"
 
 
 def _layer_table(layers: list[dict[str, Any]]) -> str:
     counts = ["additions", *(f"{method}_additions" for method in _BASELINES)]
     rows = [
         [
-            inert(layer["name"], limit=40),
+            escape(layer["name"], limit=40),
             "x".join(map(str, layer["weight_shape"])),
             f"{layer['weight_bits']}/{layer['activation_bits']}",
             layer["method"],

@@ -196,7 +196,7 @@ def stated_pixels(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _PIXELS if (value := getattr(options, name)) is not None}
 
 
-def add_legend_options(parser: argparse.ArgumentParser) -> None:
+def add_metadata_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "names", "Give them in the model's order: between commas, or in a file with one to a line."
     )
@@ -205,8 +205,8 @@ def add_legend_options(parser: argparse.ArgumentParser) -> None:
     add_pixel_options(parser, "The bundle records these, so that `pcmm infer` needs no options.")
 
 
-def legend_keywords(options: argparse.Namespace) -> dict[str, Any]:
-    """What `add_legend_options` gathered, as keywords for `export`."""
+def metadata_keywords(options: argparse.Namespace) -> dict[str, Any]:
+    """What `add_metadata_options` gathered, as keywords for `export`."""
     features, classes = _names(options.features), _names(options.classes)
     return {"features": features, "classes": classes, "pixels": stated_pixels(options) or None}
 

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from .._io.terminal import inert
+from .._io.terminal import escape
 from ._secrets import HEAD_BYTES, kind_of_key
 
 
 def print_notes(notes: Iterable[str]) -> None:
     """Say what was assumed or left out. Commands do so once they succeed: a failure is one line."""
     for note in notes:
-        print(f"pcmm: note: {inert(note)}", file=sys.stderr)
+        print(f"pcmm: note: {escape(note)}", file=sys.stderr)
 
 
 def print_report(as_json: bool, facts: Mapping[str, object], lines: Mapping[str, object]) -> None:
@@ -23,10 +23,10 @@ def print_report(as_json: bool, facts: Mapping[str, object], lines: Mapping[str,
 
 
 def format_lines(lines: Mapping[str, object] | Sequence[tuple[str, object]]) -> str:
-    """Titles in one column, and inert text in the next."""
+    """Titles in one column, and escape text in the next."""
     pairs = list(lines.items() if isinstance(lines, Mapping) else lines)
     width = max(len(title) for title, _ in pairs) + 2
-    return "\n".join(f"{title:{width}}{inert(text)}" for title, text in pairs)
+    return "\n".join(f"{title:{width}}{escape(text)}" for title, text in pairs)
 
 
 def format_shape(shape: Sequence[object]) -> str:

@@ -20,8 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._io.files import sync_folder, write_atomically
-from .._io.terminal import inert
-from .._onnx.run.client_half import Legend
+from .._io.terminal import escape
+from .._onnx.run.client_half import Metadata
 from ._output import check_folder
 
 # Spreadsheets run such text as a formula, or turn it into a number, a date or a truth value.
@@ -35,7 +35,7 @@ _PLAIN_NUMBER = re.compile(r"0|-?[1-9][0-9]*|-?(?:0|[1-9][0-9]*)\.[0-9]*[1-9]")
 
 def text_cell(text: object) -> str:
     """Text in quotes, with control codes spelled out and a leading ' where one is needed."""
-    shown = inert(text)
+    shown = escape(text)
     # Where the delimiter is a semicolon, a spreadsheet starts a new cell there despite the quotes.
     shown = re.sub(r';(?=[\s"]*[-+=@])', ";'", shown)
     return '"' + "'" * bool(_NOT_LEFT_AS_TEXT.match(shown)) + shown.replace('"', '""') + '"'
@@ -183,7 +183,7 @@ def _csv(arrays: Arrays, vector_is_row: bool, classes: Classes) -> Iterator[str]
 def present(
     outputs: Arrays,
     count: int,
-    legend: Legend,
+    metadata: Metadata,
     kept: Mapping[str, Sequence[str]],
     top: int | None,
     as_csv: bool,
@@ -191,7 +191,7 @@ def present(
     """The arrays to write for `count` samples, which are `outputs` if there is nothing to add."""
     classes = {
         name: labels
-        for name, labels in legend.classes.items()
+        for name, labels in metadata.classes.items()
         if name in outputs and labels and outputs[name].size == count * len(labels)
     }
     lone = as_csv and len(outputs) == len(classes) == 1

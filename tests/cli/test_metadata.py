@@ -13,10 +13,10 @@ import pytest
 from PIL import Image
 
 import pcmm_torch as pcmm
-from pcmm_torch._onnx.run.client_half import Legend
+from pcmm_torch._onnx.run.client_half import Metadata
 from pcmm_torch.cli import _inputs
 from pcmm_torch.cli._inputs import read_samples
-from pcmm_torch.cli._options import add_csv_options, add_legend_options
+from pcmm_torch.cli._options import add_csv_options, add_metadata_options
 from tests.cli import small_models
 
 DIGIT = np.pad(np.full((8, 8), 255, np.uint8), 10)
@@ -149,10 +149,10 @@ def test_names_that_do_not_fit_the_model_are_refused_at_export(sh, options, word
 
 
 @pytest.mark.parametrize("damage", [{"classes": {"y": [[1]]}}, {"pixels": {"mean": "0"}}])
-def test_a_damaged_legend_is_a_format_error(damage):
-    Legend([], {}, {}, False)._replace(**damage).add_to(model := onnx.ModelProto())
-    with pytest.raises(pcmm.FormatError, match="legend"):
-        Legend.of(model)
+def test_a_damaged_metadata_is_a_format_error(damage):
+    Metadata([], {}, {}, False)._replace(**damage).add_to(model := onnx.ModelProto())
+    with pytest.raises(pcmm.FormatError, match="metadata"):
+        Metadata.of(model)
 
 
 def test_a_model_whose_rows_depend_on_each_other_is_never_run_in_batches(sh):
@@ -166,7 +166,7 @@ def test_a_model_whose_rows_depend_on_each_other_is_never_run_in_batches(sh):
 def test_samples_are_read_for_a_model_that_is_not_yet_exported(sh):
     small_models.flat(["n", 2])
     Path("t.csv").write_text("b,id,a\n2,x,1\n")
-    add_legend_options(parser := argparse.ArgumentParser())
+    add_metadata_options(parser := argparse.ArgumentParser())
     add_csv_options(parser)
     options = parser.parse_args(["--features", "a,b"], argparse.Namespace(model="m.onnx"))
     (call,) = read_samples(["t.csv"], options)

@@ -2,20 +2,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pcmm_torch._io.terminal import format_bytes, format_count, format_seconds, format_table, inert
+from pcmm_torch._io.terminal import escape, format_bytes, format_count, format_seconds, format_table
 
 
 @given(st.text(st.characters()))
 def test_any_text_becomes_one_printable_line(text):
-    assert inert(text).isprintable()
+    assert escape(text).isprintable()
 
 
 def test_escapes_are_spelled_out_and_letters_are_kept():
-    assert inert("é層\x1b[2J\n\u202e") == "é層\\x1b[2J\\n\\u202e"
+    assert escape("é層\x1b[2J\n\u202e") == "é層\\x1b[2J\\n\\u202e"
 
 
 def test_long_text_loses_its_middle():
-    assert inert("encoder.layer.11.output", limit=13) == "encod...utput"
+    assert escape("encoder.layer.11.output", limit=13) == "encod...utput"
 
 
 @pytest.mark.parametrize(

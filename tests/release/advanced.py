@@ -64,8 +64,8 @@ def advanced(folder):
 
     private = pcmm.convert(Mixed(), **OPTIONS)
     pcmm.export(private, folder / "pytorch.pcmm", commit=True)
-    legend = {"features": ["dose", "age", "income"], "classes": ["ill", "well"]}
-    pcmm.export(branching_onnx(), folder / "onnx.pcmm", commit=True, **legend, **OPTIONS)
+    metadata = {"features": ["dose", "age", "income"], "classes": ["ill", "well"]}
+    pcmm.export(branching_onnx(), folder / "onnx.pcmm", commit=True, **metadata, **OPTIONS)
 
     evaluator = pcmm.Evaluator(folder / "onnx.pcmm")
 

@@ -224,8 +224,7 @@ def test_a_missing_extra_is_named(refusal, monkeypatch, package, arguments, extr
 
 def test_a_client_without_h11_names_the_extra(monkeypatch, server):
     monkeypatch.setitem(sys.modules, "h11", None)
-    for module in ("remote", "http"):
-        monkeypatch.delitem(sys.modules, f"pcmm_torch._client.{module}", raising=False)
+    monkeypatch.delitem(sys.modules, "pcmm_torch._client.http", raising=False)
     with pytest.raises(ImportError, match=r"pip install '\.\[serve\]"):
         pcmm.load(server.url)
 

@@ -15,7 +15,7 @@ from ..._bundle.folder import Cut
 from ..._client.links import Link
 from ..._errors import FormatError, PcmmError
 from ..._io.files import StrPath, write_atomically
-from ..._io.terminal import ProgressBar, inert
+from ..._io.terminal import ProgressBar, escape
 from ..._model.rounding import DraftLayer, round_layers
 from ..._model.selection import Only, choose
 from ..graphs import (
@@ -30,12 +30,12 @@ from ..graphs import (
     subgraphs,
 )
 from ..run.client import Graph
-from ..run.client_half import ClientHalf, Legend, version_for, write_half
+from ..run.client_half import ClientHalf, Metadata, version_for, write_half
 from ..runtime import make_model, reason
 from . import classical, client_weights, einsum, experts, fused, products, recurrent
 from .builder import CALL, Builder, Obstacle
 from .constants import Constants, fold_sizes
-from .metadata import Stated, make_legend
+from .metadata import Stated, make_metadata
 from .reading import FlatModel, read_source
 
 
@@ -69,7 +69,7 @@ class Pieces(NamedTuple):
     tied: dict[str, str]
 
 
-def cut_source(source: FlatModel, only: Only, exclude: Only, legend: Legend) -> Pieces:
+def cut_source(source: FlatModel, only: Only, exclude: Only, metadata: Metadata) -> Pieces:
     classical.drop_zipmaps(source)
     fold_sizes(source)
     build = Builder(source, Constants(source))
@@ -98,7 +98,7 @@ def cut_source(source: FlatModel, only: Only, exclude: Only, legend: Legend) -> 
         for name in stored[layer.node]
         if name in build.initializers
     }
-    return Pieces(_client_half(build, legend), layers, left_out, plain, tied)
+    return Pieces(_client_half(build, metadata), layers, left_out, plain, tied)
 
 
 def _within_reach(nodes: Iterable[NodeProto], opset: int) -> Iterator[NodeProto]:
@@ -146,7 +146,7 @@ def _cause(source: FlatModel, obstacles: Mapping[str, str]) -> str:
         first, *others = obstacles.values()
         return first + (f". Nor can {len(others)} more be encrypted" if others else "")
     counts = Counter(node.op_type for node in all_nodes(source.nodes))
-    commonest = [inert(name) for name, _ in counts.most_common()]
+    commonest = [escape(name) for name, _ in counts.most_common()]
     return (
         "the model has no matrix product, convolution, recurrence or linear model. Its operators "
         f"are {', '.join(commonest[:6] or ['none'])}{' and others' * (len(commonest) > 6)}"
@@ -197,7 +197,7 @@ def _rewrite(
             build.nodes.append(node)
 
 
-def _client_half(build: Builder, legend: Legend) -> bytes:
+def _client_half(build: Builder, metadata: Metadata) -> bytes:
     source = build.source
     outermost = {name for node in build.nodes for name in node.output}
     model = make_model(
@@ -209,7 +209,7 @@ def _client_half(build: Builder, legend: Legend) -> bytes:
     )
     remove_nodes(model.graph, lambda node: node.op_type == CALL)
     geometries = {name: layer.geometry for name, layer in build.layers.items()}
-    return write_half(model, build.calls, version_for(model, build.calls, geometries), legend)
+    return write_half(model, build.calls, version_for(model, build.calls, geometries), metadata)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -230,10 +230,10 @@ class Draft:
     def of(
         cls, model: ModelProto | StrPath, only: Only = None, exclude: Only = None, **stated: Any
     ) -> Self:
-        """`stated` goes into the legend. What no client could load is refused here."""
+        """`stated` goes into the metadata. What no client could load is refused here."""
         source = read_source(model)
-        legend = make_legend(source, Stated(**stated))
-        client_half, layers, left_out, plain, tied = cut_source(source, only, exclude, legend)
+        metadata = make_metadata(source, Stated(**stated))
+        client_half, layers, left_out, plain, tied = cut_source(source, only, exclude, metadata)
         del source
         geometries = {layer.name: layer.geometry for layer in layers}
         return cls(layers, left_out, tied, Graph(client_half, plain, geometries))
@@ -246,11 +246,11 @@ class Draft:
 def float_graph(model: ModelProto | StrPath) -> Graph:
     """The model as onnxruntime runs it, with the inputs and outputs of a private one."""
     source = read_source(model)
-    legend = make_legend(source, Stated())
+    metadata = make_metadata(source, Stated())
     classical.drop_zipmaps(source)
     tensors = source.initializers.values()
     whole = make_model(source.opsets, source.nodes, source.inputs, source.outputs, tensors)
-    return Graph(write_half(whole, [], 1, legend), {}, {})
+    return Graph(write_half(whole, [], 1, metadata), {}, {})
 
 
 def cut_graph(graph: Graph, tied: Mapping[str, str], commit: bool) -> Cut:

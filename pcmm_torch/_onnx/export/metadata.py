@@ -1,4 +1,4 @@
-"""Makes a bundle's legend, from what the user states and what the model shows."""
+"""Makes a bundle's metadata, from what the user states and what the model shows."""
 
 import collections
 import math
@@ -11,7 +11,7 @@ from onnx import NodeProto, TensorProto
 
 from ..._data.names import listed
 from ..graphs import ML, attributes
-from ..run.client_half import Label, Legend, pixels_problem
+from ..run.client_half import Label, Metadata, pixels_problem
 from ..run.ports import Port, width_of
 from ..runtime import to_array
 from .reading import FlatModel
@@ -24,14 +24,14 @@ _ALONG_AN_AXIS = ("ArgMax", "Concat", "Flatten", "LayerNormalization", "LogSoftm
 
 
 class Stated(NamedTuple):
-    """The options of `export` that go into the legend."""
+    """The options of `export` that go into the metadata."""
 
     features: Iterable[object] | None = None
     classes: Iterable[object] | None = None
     pixels: Mapping[str, Any] | None = None
 
 
-def make_legend(source: FlatModel, stated: Stated) -> Legend:
+def make_metadata(source: FlatModel, stated: Stated) -> Metadata:
     """`source` must still have its ZipMaps."""
     ports = [Port.of(value) for value in source.inputs]
     features = [] if stated.features is None else _features(stated.features, ports)
@@ -41,7 +41,7 @@ def make_legend(source: FlatModel, stated: Stated) -> Legend:
         classes = {_scores_for(source, labels, classes): labels}
     classical = any(node.domain == ML for node in source.nodes)
     by_row = classical or all(_keeps_rows_apart(source, node) for node in source.nodes)
-    return Legend(features, classes, _pixels(stated.pixels or {}), by_row)
+    return Metadata(features, classes, _pixels(stated.pixels or {}), by_row)
 
 
 def _labels(given: Iterable[object], option: str) -> list[Label]:

@@ -16,7 +16,7 @@ from ..._plan.geometry import Geometry
 from ..._tensor.keys import BaseSecretKey
 from ..graphs import named
 from .calls import Step
-from .client_half import ClientHalf, Legend
+from .client_half import ClientHalf, Metadata
 from .ports import Port, columns_of, frame_inputs, is_frame
 
 
@@ -53,8 +53,8 @@ class Graph:
         self.layers: list[ClientLayer] = []
         self._paths = Paths()
         self.inputs, self.outputs = half.ports()
-        self.legend = Legend.of(half.model)
-        self.columns = columns_of(half.model, self.inputs, self.legend.features)
+        self.metadata = Metadata.of(half.model)
+        self.columns = columns_of(half.model, self.inputs, self.metadata.features)
         self._calls = half.calls(geometries)
         self._stages = half.stages(self._calls)
         self._products: dict[str, Step] = {}
@@ -142,7 +142,7 @@ class Client:
             verify=verify,
         )
         self.inputs, self.outputs = self._graph.inputs, self._graph.outputs
-        self.classes = dict(self._graph.legend.classes)
+        self.classes = dict(self._graph.metadata.classes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._graph(*args, **kwargs)

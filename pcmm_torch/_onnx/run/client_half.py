@@ -56,7 +56,7 @@ def pixels_problem(pixels: Mapping[str, object]) -> str | None:
     return None
 
 
-class Legend(NamedTuple):
+class Metadata(NamedTuple):
     """`classes` is by output. `by_row` says that no sample's result depends on another sample."""
 
     features: Sequence[str]
@@ -71,7 +71,7 @@ class Legend(NamedTuple):
         )
         if text is None:
             return cls((), {}, {}, False)
-        record = Record.parse(text, "the legend of the client half")
+        record = Record.parse(text, "the metadata of the client half")
         classes, pixels = record.map_of("classes", list), record.get("pixels", dict)
         if not all(type(label) in (str, int) for labels in classes.values() for label in labels):
             raise record.error("classes", "are not text or integers")
@@ -98,11 +98,11 @@ def version_for(
     return 2 if nested or any(c.skips_inputs(geometries[c.layers[0]]) for c in calls) else 1
 
 
-def write_half(model: ModelProto, calls: Sequence[Call], version: int, legend: Legend) -> bytes:
+def write_half(model: ModelProto, calls: Sequence[Call], version: int, metadata: Metadata) -> bytes:
     """A client half that has no layer's arrays yet."""
     fields = {"version": version, "calls": [call.to_json() for call in calls]}
     model.metadata_props.add(key=_KEY, value=json.dumps(fields, separators=(",", ":")))
-    legend.add_to(model)
+    metadata.add_to(model)
     return serialized(model)
 
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._io.terminal import format_bytes, format_seconds, inert
+from ..._io.terminal import escape, format_bytes, format_seconds
 from .. import _options
 from .._output import print_notes
 from .._secrets import add_token_file, read_token
@@ -156,7 +156,7 @@ def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[
     facts = {
         "model": name,
         "bits": max(layer.weight_bits for layer in layers),
-        "method": inert(" and ".join(sorted({layer.method for layer in layers})), limit=40),
+        "method": escape(" and ".join(sorted({layer.method for layer in layers})), limit=40),
         "server": remote.url,
     }
     return Private.loaded(name, remote.manifest, remote.client_half(), link), link, facts

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..._io.terminal import format_bytes
 from .. import _options
-from .._options import add_csv_options, add_legend_options, legend_keywords
+from .._options import add_csv_options, add_metadata_options, metadata_keywords
 from .._output import format_lines, print_notes
 
 SUMMARY = "make a bundle from an ONNX model"
@@ -85,7 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="choose the cheapest bits that keep that error within T, such as 0.01 or 1%%",
     )
     add_csv_options(parser)
-    add_legend_options(parser)
+    add_metadata_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -123,7 +123,7 @@ def run(options: argparse.Namespace) -> None:
         overwrite=options.force,
         commit=options.commit,
         **bits,
-        **legend_keywords(options),
+        **metadata_keywords(options),
     )
     if options.check:
         outputs, layers = errors

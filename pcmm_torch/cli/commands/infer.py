@@ -114,7 +114,7 @@ def run(options: argparse.Namespace) -> None:
         kept = {"file": inputs.paths(), **kept}
     count = sum(samples or 1 for samples in inputs.samples)
     as_csv = is_csv(output) and bool(output or not options.json)
-    arrays, classes = present(outputs, count, model._graph.legend, kept, options.top, as_csv)
+    arrays, classes = present(outputs, count, model._graph.metadata, kept, options.top, as_csv)
     one_row &= arrays is outputs
 
     facts: dict[str, Any] = {"samples": count, "simulated": options.simulate, "notes": inputs.notes}
