@@ -65,7 +65,7 @@ def test_an_error_in_a_progress_callback_stops_the_product_and_harms_nothing():
 
 def savers():
     """For each kind of file, a function that writes a new one over what is there."""
-    yield pcmm.SecretKey.generate().save
+    yield lambda path: pcmm.SecretKey.generate().save(path, overwrite=True)
     yield pcmm.SecretKey.generate().public_key.save
     yield KEY.public_key.encrypt(torch.rand(99), max_abs=1.0).save
     yield pcmm.Plan.compile(torch.randint(-9, 9, (9, 9))).save

@@ -102,11 +102,17 @@ def pack(format: str, version: int, fields: Mapping[str, str], arrays: Arrays) -
 
 
 def write_container(
-    path: StrPath, format: str, version: int, fields: Mapping[str, str], arrays: Arrays
+    path: StrPath,
+    format: str,
+    version: int,
+    fields: Mapping[str, str],
+    arrays: Arrays,
+    *,
+    private: bool = False,
 ) -> str:
     """Write a container with no copy of its arrays, and return its checksum."""
     chunks, checksum = _chunks(format, version, fields, arrays)
-    write_atomically(path, chunks)
+    write_atomically(path, chunks, private=private)
     return checksum
 
 
@@ -119,8 +125,8 @@ def _header_length(start: bytes, origin: str) -> int:
     length = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{" or length > _MAX_HEADER:
         raise FormatError(
-            f"{origin} ({f'starting {start[:9]!r}' if start else 'empty'}) is not in the "
-            "safetensors format. Give what `save` or `to_bytes` wrote."
+            f"{origin} is {'not' if start else 'empty, and so not'} in the safetensors format. "
+            "Give what `save` or `to_bytes` wrote."
         )
     check_limit("max_header_bytes", length, f"{origin} has a header of {length} bytes")
     return length

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from .._errors import FormatError
 from .._io.container import Container, Content
-from .._io.files import Buffer, StrPath, write_atomically
+from .._io.files import Buffer, StrPath, write_atomically, write_secret_key
 from .._io.limits import read_file
 from .._plan.scheme import Scheme
 
@@ -52,12 +52,12 @@ class Secret(abc.ABC):
     def from_bytes(cls, data: Buffer, *, password: Password = None) -> Self:
         return cls._parse(data, _password_bytes(password), "the data")
 
-    def save(self, path: StrPath, *, password: Password = None) -> None:
+    def save(self, path: StrPath, *, password: Password = None, overwrite: bool = False) -> None:
         """Write the key to a file that only its owner can read, encrypted if given a password.
 
-        It replaces any file at `path`, and what was encrypted for a key that is lost is lost too.
+        What was encrypted for a key is lost with it, so only `overwrite` replaces a file at `path`.
         """
-        write_atomically(path, [self.to_bytes(password=password)], private=True)
+        write_secret_key(path, self.to_bytes(password=password), overwrite=overwrite)
 
     @classmethod
     def load(cls, path: StrPath, *, password: Password = None) -> Self:

@@ -12,6 +12,7 @@ from .._data.names import listed
 from .._data.sources import is_safetensors
 from .._errors import FormatError
 from .._io.container import Container, unpack
+from .._io.files import KeyKind, kind_of_key
 from .._io.limits import read_file
 from .._io.plain import describe_integer, peak
 from .._io.terminal import ProgressBar, escape, format_bytes, format_table
@@ -22,7 +23,7 @@ from .._tensor import tensor
 from .._tensor.scales import describe_scale
 from ._output import counted, format_lines, format_shape
 from ._samples import Samples
-from ._secrets import KeyKind, kind_of_key, load_public_key, load_secret_key
+from ._secrets import load_public_key, load_secret_key
 
 _BASELINES = ("cussen", "schoolbook")
 

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._io.files import sync_folder, write_atomically
+from .._io.files import narrow_mode, sync_folder, write_atomically
 from .._io.terminal import escape
 from .._onnx.run.client_half import Metadata
 from ._output import check_folder
@@ -113,21 +113,23 @@ def files_for(path: Path, arrays: int) -> list[Path]:
 def write_results(
     path: Path, arrays: Arrays, *, vector_is_row: bool, classes: Classes | None = None
 ) -> None:
-    """.npy, .npz or .json by the path's suffix, and otherwise CSV."""
+    """.npy, .npz or .json by the path's suffix, and otherwise CSV. Only its owner can read it."""
     suffix = path.suffix.lower()
     if suffix in (".npy", ".npz") and any(array.dtype == object for array in arrays.values()):
         raise ValueError(f"the integers may pass 64 bits, which {suffix} cannot hold. Write CSV.")
     if suffix == ".npy" and len(arrays) > 1:
         _write_together(dict(zip(files_for(path, len(arrays)), arrays.values(), strict=True)))
     elif suffix == ".npy":
-        write_atomically(path, map(npy_bytes, arrays.values()))
+        write_atomically(path, map(npy_bytes, arrays.values()), private=True)
     elif suffix == ".npz":
-        write_atomically(path, [npz_bytes(arrays)])
+        write_atomically(path, [npz_bytes(arrays)], private=True)
     elif suffix == ".json":
         text = json.dumps({name: to_json(array) for name, array in arrays.items()})
-        write_atomically(path, [text.encode(), b"\n"])
+        write_atomically(path, [text.encode(), b"\n"], private=True)
     else:
-        write_atomically(path, map(str.encode, _csv(arrays, vector_is_row, classes or {})))
+        write_atomically(
+            path, map(str.encode, _csv(arrays, vector_is_row, classes or {})), private=True
+        )
 
 
 def _write_together(arrays: Mapping[Path, NDArray[Any]]) -> None:
@@ -140,7 +142,8 @@ def _write_together(arrays: Mapping[Path, NDArray[Any]]) -> None:
             try:
                 made = tempfile.TemporaryDirectory(".tmp", ".pcmm-", target.parent)
                 folders[target] = Path(drafts.enter_context(made))
-                write_atomically(folders[target] / "new", [npy_bytes(array)])
+                write_atomically(folders[target] / "new", [npy_bytes(array)], private=True)
+                narrow_mode(folders[target] / "new", target)
             except OSError as error:  # name the user's path, not the draft
                 raise OSError(error.errno, error.strerror, str(path)) from None
         for target, folder in folders.items():

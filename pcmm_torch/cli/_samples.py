@@ -10,6 +10,7 @@ import numpy as np
 from .._data.sources import TITLE_BYTES, DataFile, Titles, is_safetensors
 from .._errors import FormatError, KeyMismatchError, RangeError
 from .._io.container import unpack, write_container
+from .._io.files import kind_of_key
 from .._io.limits import read_file
 from .._io.plain import Dtype, Floats, Integers, describe_integer, peak, widen
 from .._io.terminal import Progress
@@ -20,7 +21,6 @@ from .._tensor.rearrange import joined
 from .._tensor.scales import checked_scale
 from .._tensor.tensor import EncryptedTensor
 from ._output import counted
-from ._secrets import kind_of_key
 
 _CHUNK_BYTES = 2**22  # of ciphertext, between reports of progress
 

@@ -8,11 +8,11 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from .._bundle.protocol import is_token
 from .._errors import FormatError
-from .._io.files import encoding_of
+from .._io.files import KeyKind, encoding_of, kind_of_key
 from .._io.limits import read_file
 from .._io.terminal import is_terminal
 
@@ -74,30 +74,6 @@ def read_token(path: Path | None) -> str | None:
 
 
 SCHEMES = ("elgamal", "paillier")
-
-HEAD_BYTES = 2**14
-"""Enough of a file's start for `kind_of_key`."""
-
-_PEM = re.compile(r"-----BEGIN (?P<words>[A-Z0-9 ]*)(?P<part>PRIVATE|PUBLIC) KEY-----")
-_CONTAINER = re.compile(r'"format": ?"pcmm\.(?P<scheme>\w+)\.(?P<part>secret|public)\w*"')
-
-
-class KeyKind(NamedTuple):
-    scheme: str
-    secret: bool
-    protected: bool
-
-
-def kind_of_key(data: bytes) -> KeyKind | None:
-    """What a key file says that it is, or None for any other file."""
-    head = data[:HEAD_BYTES]
-    if head[8:9] == b"{" and (found := _CONTAINER.search(head.decode("latin-1"))):
-        return KeyKind(found["scheme"], found["part"] == "secret", b'"salt"' in head)
-    text = head.decode(encoding_of(head), errors="replace")
-    if found := _PEM.search(text):
-        locked = "ENCRYPTED" in found["words"] or ",ENCRYPTED" in text
-        return KeyKind("elgamal", found["part"] == "PRIVATE", locked)
-    return None
 
 
 def key_types(scheme: str) -> Any:

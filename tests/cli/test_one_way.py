@@ -307,7 +307,7 @@ ENCRYPT = "encrypt bad --key k.pub.pem -o y.enc --max-abs"
 def test_bad_input_is_one_line_and_changes_nothing(sh, content, line, words):
     encrypt(sh, X, 1000)
     put("bad", content)
-    put("y.enc", "an older result")
+    Path("y.enc").write_bytes(Path("x.enc").read_bytes())  # an older result
     assert re.search(words, sh.fails(line))
 
 

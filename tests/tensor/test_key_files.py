@@ -67,3 +67,14 @@ def test_a_password_seals_the_file(key, tmp_path):
             key.load(path, password=password)
     with pytest.raises(pcmm.FormatError, match="has no password"):
         key.from_bytes(key.to_bytes(), password="open")
+
+
+def test_a_key_is_replaced_only_on_request(key, tmp_path):
+    key.save(path := tmp_path / "key")
+    data = path.read_bytes()
+    for thing in (key, pcmm.SecretKey.generate(), pcmm.Plan.compile([[1]])):
+        with pytest.raises(FileExistsError, match="lost"):
+            thing.save(path)
+    assert path.read_bytes() == data
+    key.save(path, password="open", overwrite=True)
+    assert path.read_bytes() != data

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    check_output(options.output, [options.weights, *options.samples])
+    check_output(options.output, [options.weights, *options.samples], ciphertext=True)
 
     from ..._data.sources import order_by_title
     from .._samples import Samples, merge, sum_rows

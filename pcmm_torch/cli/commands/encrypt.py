@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from ..._data.sources import read_numbers
 
-    check_output(options.output, [options.data])
+    check_output(options.output, [options.data], ciphertext=True)
     source = read_numbers(read_file(options.data), options.data, csv_options(options))
     key = load_public_key(options.key)
 

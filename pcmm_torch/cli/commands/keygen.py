@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
     before = public.read_bytes() if public.is_file() else None
     key.public_key.save(public)
     try:
-        key.save(secret, password=password)
+        key.save(secret, password=password, overwrite=options.force)
     except BaseException:
         if before is None:
             public.unlink()
