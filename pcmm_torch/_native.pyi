@@ -41,6 +41,9 @@ def decode(job: Job, data: _Bytes) -> _Points: ...
 def map_to_curve(job: Job, u: _Bytes) -> _Points:
     """RFC 9380's point for each pair of public, big-endian field elements in (count, 2, 32)."""
 
+def sift(job: Job, candidates: bytes) -> _Points:
+    """The point with an even y for each 32 bytes that are the big-endian x of one, in order."""
+
 def negate(points: _Points) -> _Points: ...
 def add(job: Job, a: _Points, b: _Points) -> _Points: ...
 def multiply(job: Job, points: _Points, scalar: bytes) -> _Points:

@@ -20,7 +20,7 @@ from .._plan.geometry import ConvGeometry, Geometry, Shape, geometry_from_json
 from .._plan.scheme import SCHEMES
 
 FORMAT = "pcmm.bundle"
-VERSION = 1
+VERSION = 2
 
 MANIFEST_NAME = "manifest.json"
 SERVER_NAME = "server.safetensors"
@@ -145,6 +145,10 @@ class LayerFacts:
 class Manifest:
     """`plain` gives the kind of each part that keeps its weights at the client, and `exposed` the
     client's tensor for each encrypted layer whose weight the client needs as well.
+
+    `images` has, for each layer, the SHA-256 of its image on each curve that the owner committed
+    to. It is None in a manifest of version 1. One that has gained them in memory remembers its
+    `former_digest`, which is no part of its content.
     """
 
     source: str
@@ -154,6 +158,17 @@ class Manifest:
     exposed: Mapping[str, str]
     server: Half
     client: Half
+    images: Mapping[str, Mapping[str, str]] | None = None
+    former_digest: str | None = dataclasses.field(default=None, compare=False)
+
+    def with_images(self, images: Mapping[str, Mapping[str, str]]) -> Self:
+        """The same bundle in today's version. A layer that `images` lacks gets no hashes."""
+        every = {name: dict(images.get(name, {})) for name in self.layers}
+        return dataclasses.replace(self, images=every, former_digest=self.digest)
+
+    def image_hashes(self, curve: str) -> dict[str, str]:
+        """By layer, for those that have one."""
+        return {name: by[curve] for name, by in (self.images or {}).items() if curve in by}
 
     def layer(self, name: str) -> LayerFacts:
         if not isinstance(name, str):
@@ -175,15 +190,19 @@ class Manifest:
             )
 
     def _content(self) -> dict[str, Any]:
-        layers = self.layers.values()
+        layers = []
+        for name, layer in self.layers.items():
+            layers.append(vars(layer) | {"geometry": layer.geometry.to_json()})
+            if self.images is not None:
+                layers[-1]["images"] = dict(self.images[name])
         halves = {"server": self.server, "client": self.client}
         return {
             "format": FORMAT,
-            "version": VERSION,
+            "version": 1 if self.images is None else VERSION,
             "source": self.source,
             "schemes": list(self.schemes),
             **{key: {"size": half.size, "sha256": half.sha256} for key, half in halves.items()},
-            "layers": [vars(layer) | {"geometry": layer.geometry.to_json()} for layer in layers],
+            "layers": layers,
             "plain": [{"name": name, "kind": kind} for name, kind in self.plain.items()],
             "exposed": dict(self.exposed),
         }
@@ -192,6 +211,9 @@ class Manifest:
     def digest(self) -> str:
         """The bundle's identity. It covers the manifest and, through their hashes, both halves."""
         return _digest(self._content())
+
+    def has_digest(self, digest: str) -> bool:
+        return _plain(digest) in (self.digest, self.former_digest)
 
     def to_bytes(self) -> bytes:
         return json.dumps(self._content() | {"digest": self.digest}, indent=1).encode() + b"\n"
@@ -217,6 +239,7 @@ class Manifest:
             record.map_of("exposed", str),
             _parse_half(record.record("server"), SERVER_NAME, "the server half"),
             _parse_half(record.record("client"), CLIENT_NAMES[source], "the client half"),
+            None if record.get("version", int) == 1 else _parse_images(record),
         )
         if record.get("digest", str) != manifest.digest:
             raise record.error("digest", "does not match the content, which has been altered")
@@ -239,6 +262,15 @@ def _parse_layers(record: Record, origin: str) -> dict[str, LayerFacts]:
     return layers
 
 
+def _parse_images(record: Record) -> dict[str, dict[str, str]]:
+    images = {}
+    for layer in record.records("layers"):
+        hashes = images[layer.get("name", str)] = layer.map_of("images", str)
+        if not all(map(_SHA256.fullmatch, hashes.values())):
+            raise layer.error("images", "has a hash that is not 64 hexadecimal digits")
+    return images
+
+
 def _parse_half(record: Record, name: str, what: str) -> Half:
     size = record.integer("size", 1, 2**63)
     check_limit("max_file_bytes", size, f"{what} has {size} bytes")
@@ -249,17 +281,20 @@ def _parse_half(record: Record, name: str, what: str) -> Half:
 
 def check_digest(manifest: Manifest, digest: str | None) -> None:
     """Refuse a bundle that is not the one that `digest` names, if one is given."""
-    if digest is None:
-        return
+    if digest is not None and not manifest.has_digest(digest):
+        raise FormatError(
+            f"the bundle has the digest {manifest.digest}, not the expected {_plain(digest)}. It "
+            "is another model, or has been changed; ask its owner which one is right."
+        )
+
+
+def _plain(digest: str) -> str:
+    """A digest as a user may type it, as 64 hexadecimal digits."""
     if not isinstance(digest, str):
         raise TypeError(f"digest must be a str, not a {type(digest).__name__}.")
-    if not _SHA256.fullmatch(wanted := digest.strip().lower().removeprefix("sha256:")):
+    if not _SHA256.fullmatch(plain := digest.strip().lower().removeprefix("sha256:")):
         raise ValueError(
             f"the digest must be 64 hexadecimal digits, not {reprlib.repr(digest)}. `pcmm inspect` "
             "prints a bundle's."
         )
-    if wanted != manifest.digest:
-        raise FormatError(
-            f"the bundle has the digest {manifest.digest}, not the expected {wanted}. It is "
-            "another model, or has been changed; ask its owner which one is right."
-        )
+    return plain

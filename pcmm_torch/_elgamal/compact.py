@@ -4,6 +4,7 @@ The secrets live in native objects, which Python cannot read, copy or pickle.
 """
 
 import functools
+import hashlib
 import math
 from collections.abc import Iterable
 from hashlib import sha256
@@ -18,10 +19,11 @@ from .._io.limits import check_shape
 from .._io.plain import Integers
 from .._io.terminal import Progress
 from .._pickles import pickled
-from .._plan.geometry import Shape
+from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape
 from .._plan.kernel import Kernel
-from .._plan.matrix import Matrix, block_diagonal
+from .._plan.matrix import Matrix, block_diagonal, row_blocks
 from .._plan.patches import layout_along, run_matrix
+from .._plan.quantize import Limbs
 from .._plan.scheme import EC_ELGAMAL, Cipher, Indices, Summable
 from . import points
 from .points import BabySteps, current_backend, job
@@ -57,6 +59,13 @@ def hash_to_curve(messages: Iterable[bytes], tag: bytes) -> NDArray[np.uint64]:
 
 FORMAT = "pcmm.compact"
 POINT_BYTES = 33
+CURVE = "p256"
+
+Points = NDArray[np.uint64]
+
+_GENERATORS_TAG = b"PCMM-TORCH-V02-generators-P256"
+_CANDIDATE_BYTES = 32
+_WIDEST_DIGIT = 8
 
 
 class _Points(Summable):
@@ -183,3 +192,87 @@ def commit(kernel: Kernel) -> NDArray[np.uint8]:
 def matches(key: _native.LayerKey, outputs: int, commitments: NDArray[np.uint8]) -> bool:
     """Whether a key that has been set up was answered with the weights that were committed to."""
     return key.matches(points.job(), _bases(outputs), points.decode(commitments))
+
+
+@functools.lru_cache(maxsize=32)
+def generators(count: int) -> Points:
+    """g_1 to g_count: the first strings in a hash's output that name points of the curve.
+
+    Nobody knows a relation between them. The array is shared, so do not modify it.
+    """
+    candidates = 2 * count + 8 * math.isqrt(count) + 8  # every other one names a point
+    while True:
+        found = _native.sift(
+            job(), hashlib.shake_256(_GENERATORS_TAG).digest(candidates * _CANDIDATE_BYTES)
+        )
+        if len(found) >= count:
+            return found[:count]
+        candidates *= 2
+
+
+def image_request(geometry: Geometry) -> CompactTensor:
+    """g as one sample. The reply is the layer's image, with a point for each output and tap."""
+    shape = geometry.set_up_shape(1)
+    return CompactTensor(generators(math.prod(shape)), shape)
+
+
+def is_image_request(geometry: Geometry, request: object) -> bool:
+    if not isinstance(request, CompactTensor) or request.shape != geometry.set_up_shape(1):
+        return False
+    return np.array_equal(request._cipher, image_request(geometry)._cipher)
+
+
+def image_of(kernel: Kernel) -> CompactTensor:
+    """The reply to `image_request`."""
+    geometry, request = kernel.geometry, image_request(kernel.geometry)
+    if geometry.taps == 1 or (isinstance(geometry, ConvGeometry) and geometry.transposed):
+        return request._through(kernel.for_request(request.shape))
+    # By taps, the weights would need a plan of their own, which one column does not repay.
+    by_tap = kernel.weights.reshape(*geometry.weight_shape[:2], -1).swapaxes(1, 2)
+    channels = geometry.weight_shape[1]
+    groups = request._cipher.reshape(-1, channels, 8)
+    image = _unplanned_product(by_tap.reshape(len(groups), -1, channels), groups)
+    shape = geometry.for_request(request.shape).output_shape(request.shape)
+    return CompactTensor(image, shape)
+
+
+def _unplanned_product(blocks: NDArray[np.integer], columns: Points) -> Points:
+    """Each block of weights times its own column of points, by Straus's method.
+
+    A weight's digits pick from the small multiples of its point, and one plan sums any row's picks.
+    """
+    groups, rows, width = blocks.shape
+    bound = max(int(blocks.max()), -int(blocks.min()), 1)
+    widest = min(max(rows.bit_length() - 1, 2), _WIDEST_DIGIT)  # no more multiples than rows
+    digits = Limbs.of(bound, -(-(bound.bit_length() + 1) // widest))
+    reach = digits.bound(bound)
+
+    def product(weights: NDArray[np.integer], samples: Points) -> Points:
+        kernel = Kernel(LinearGeometry(*weights.shape[::-1]), weights)
+        cipher = samples.reshape(-1, 1, 8)
+        return kernel.apply(POINTS, cipher, (len(cipher) // weights.shape[1], weights.shape[1]))
+
+    multiples = product(np.arange(-reach, reach + 1)[:, None], columns)
+    zeros = (np.arange(groups * width) * (2 * reach + 1) + reach).reshape(groups, 1, width)
+    weights, sums = blocks.reshape(-1, width), []
+    for part in row_blocks(len(weights), 16 * digits.count * width):
+        picks = digits.split(weights[part]).reshape(-1, digits.count, width)
+        group = np.arange(len(weights))[part] // rows
+        terms = multiples.take(zeros[group] + picks, axis=0)
+        sums.append(product(np.ones((1, width), np.int8), terms))
+    total = np.concatenate(sums).reshape(-1, digits.count, 8)
+    result = total[:, -1]
+    for place in reversed(range(digits.count - 1)):
+        pairs = np.stack([total[:, place], result], axis=1)
+        result = product(np.array([[1, 1 << digits.bits]]), pairs)[:, 0]
+    return result
+
+
+def image_bytes(image: CompactTensor) -> bytes:
+    """What an image's hash is taken of: its encoded points, by outputs and then by taps."""
+    return points.encode(image._cipher).tobytes()
+
+
+def image_hashes(kernel: Kernel) -> dict[str, str]:
+    """What a manifest holds of a layer: the SHA-256 of its image, for each curve by name."""
+    return {CURVE: hashlib.sha256(image_bytes(image_of(kernel))).hexdigest()}

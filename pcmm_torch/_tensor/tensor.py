@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import KeyMismatchError, UnsupportedError
-from .._io.container import Container, pack, peek, read_container, unpack, write_container
+from .._io.container import Container, pack, peek, read_container, write_container
 from .._io.extras import loaded_torch, torch_for
 from .._io.files import Buffer, StrPath
 from .._io.limits import check_bound, check_shape, power_of_two
 from .._io.plain import Dtype, Floats, describe_integer, torch_memory, widest
 from .._io.terminal import Progress
-from .._pickles import pickled
+from .._pickles import find, pickled
 from .._plan.kernel import Kernel
 from .._plan.scheme import EC_ELGAMAL, SCHEMES, Cipher, Indices, Scheme
 from .key_files import Public
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 
 FORMAT = "pcmm.tensor"
+COMPACT_FORMAT = "pcmm.compact"
 VERSION = 1
 
 _DTYPES: dict[str, Dtype] = {"int64": "int64", "float32": "float32", "float64": "float64"}
@@ -44,12 +45,18 @@ class Stored(NamedTuple):
 
 
 class Header(NamedTuple):
-    """What a stored tensor says of itself."""
+    """What a stored tensor says of itself. A compact one shows no bound, and has 0 for it."""
 
     scheme: str
     shape: tuple[int, ...]
     bound: int
     key_bits: int
+    compact: bool = False
+
+    @property
+    def array(self) -> str:
+        """The name of its ciphertexts."""
+        return SCHEMES[self.scheme].array
 
 
 def store(x: Stored) -> tuple[dict[str, str], dict[str, NDArray[Any]]]:
@@ -73,6 +80,10 @@ def screen(container: Container) -> None:
             check_shape(container.shape(entry.array)[: -entry.wire_dims], container.origin)
 
 
+def _is_compact(container: Container) -> bool:
+    return container.fields.get("format") == COMPACT_FORMAT
+
+
 def _header(container: Container) -> Header:
     scheme = container.text("scheme")
     if scheme not in SCHEMES:
@@ -94,13 +105,17 @@ def read_header(data: Buffer) -> Header:
 
 def header_of(container: Container) -> Header:
     """`read_header` for bytes that are already open."""
+    if _is_compact(container):
+        container.expect(COMPACT_FORMAT, VERSION)
+        check_shape(shape := container.shape("points")[:-1], container.origin)
+        return Header(EC_ELGAMAL, shape, 0, 256, compact=True)
     container.expect(FORMAT, VERSION)
     screen(container)
     return _header(container)
 
 
 def restore(container: Container) -> Stored:
-    name, shape, _, _ = _header(container)
+    name, shape, *_ = _header(container)
     entry, key_bytes = SCHEMES[name], container.hex("public_key")
     try:
         key = entry.public_key(key_bytes)
@@ -337,8 +352,16 @@ class EncryptedTensor:
 
     @classmethod
     def from_bytes(cls, data: Buffer) -> Self:
-        """The inverse of `to_bytes`. Every field and every ciphertext is checked."""
-        container = unpack(data, FORMAT, VERSION, screen=screen)
+        """The inverse of `to_bytes`. Every field and every ciphertext is checked.
+
+        The bytes of a `CompactTensor` give one, so that a transport need not tell the two apart.
+        """
+        container = peek(data)
+        if _is_compact(container):
+            return cast(Self, find("CompactTensor").from_bytes(data))
+        container.expect(FORMAT, VERSION)
+        screen(container)
+        container.verify()
         return cls(*restore(container), fresh=True)
 
     def save(self, path: StrPath) -> None:

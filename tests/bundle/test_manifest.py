@@ -63,7 +63,7 @@ def test_an_edit_is_caught_by_the_digest(fields):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"version": 2}, pcmm.FormatError, "version 2.*Upgrade"),
+        ({"version": 3}, pcmm.FormatError, "version 3.*Upgrade"),
         ({"version": True}, pcmm.FormatError, "not an integer"),
         ({"format": "other"}, pcmm.FormatError, "'format' is 'other'"),
         ({"schemes": ["rot13"]}, pcmm.UnsupportedError, "rot13"),

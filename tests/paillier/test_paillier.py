@@ -197,7 +197,7 @@ def test_a_converted_model_keeps_its_key_out_of_what_it_prints_and_saves():
 
 def test_the_core_runs_without_gmpy2_and_names_the_extra():
     data = encrypt([1, 2], max_abs=2).to_bytes()
-    assert read_header(data) == ("paillier", (2,), 2, 512)
+    assert read_header(data) == ("paillier", (2,), 2, 512, False)
     script = (
         "import sys; sys.modules['gmpy2'] = None; import pcmm_torch as pcmm;"
         "key = pcmm.SecretKey.generate();"

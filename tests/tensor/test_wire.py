@@ -34,7 +34,7 @@ def rewritten(enc, fields=(), **arrays):
 def test_a_tensor_comes_back_from_bytes_a_file_and_a_pickle(shape, tmp_path):
     enc = encrypt(torch.rand(shape).double(), max_abs=1 + torch.rand(shape[-1:]))
     enc.save(tmp_path / "x.enc")
-    assert read_header(enc.to_bytes()) == ("ec-elgamal-p256", shape, 2047, 256)
+    assert read_header(enc.to_bytes()) == ("ec-elgamal-p256", shape, 2047, 256, False)
     for back in (
         pcmm.EncryptedTensor.from_bytes(enc.to_bytes()),
         pcmm.EncryptedTensor.load(tmp_path / "x.enc"),
