@@ -1,13 +1,16 @@
 """One forward pass of a model: its progress bar, and the path through its layers that it takes."""
 
 import contextlib
+import math
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from .._errors import PrivacyWarning
+import numpy as np
+
+from .._errors import PrivacyWarning, UnsupportedError
 from .._io import terminal
 from .._io.terminal import escape
 from .._pickles import pickled
@@ -17,6 +20,67 @@ from .product import rehearsal
 _Path = list[tuple[str, Shape]]
 _DEEPEST = 6
 _REMEMBERED = 64
+_MOST_NAMED = 8
+
+
+class Leak(NamedTuple):
+    """Layers whose requests would show the input's values. `how` speaks of those as "them"."""
+
+    layers: Sequence[str]
+    how: str
+
+    def refusal(self) -> UnsupportedError:
+        names = list(dict.fromkeys(self.layers))
+        listed = ", ".join(f"'{escape(name, limit=200)}'" for name in names[:_MOST_NAMED])
+        if len(names) > _MOST_NAMED:
+            listed += f" and {len(names) - _MOST_NAMED} more"
+        kind = "layer" if len(names) == 1 else "layers"
+        return UnsupportedError(
+            f"the requests for {kind} {listed} would show the server something of the input's "
+            f"values: {self.how}. Have the model's owner leave the {kind} unencrypted with "
+            "exclude= (--exclude), or accept what the server sees with reveal_path=True "
+            "(--reveal-path)."
+        )
+
+
+class LayerCall(NamedTuple):
+    """All that the server sees of one call of a `ClientLayer`: its samples' count and shape."""
+
+    layer: Any
+    shape: Shape
+
+    @classmethod
+    def of(cls, layer: Any, shape: Sequence[int]) -> Self:
+        dims = layer.geometry.sample_dims
+        return cls(layer, (math.prod(shape[:-dims]), *shape[-dims:]))
+
+
+class Schedule:
+    """The calls that a pass must make, in order. `failure` is why they stop short, if they do."""
+
+    def __init__(self, calls: Sequence[LayerCall], failure: Exception | None = None) -> None:
+        self.calls, self._failure = calls, failure
+        self.was_left = False
+        self._made = 0
+
+    def admit(self, call: LayerCall) -> None:
+        """Refuse a call that is not the next one."""
+        due = self.calls[self._made : self._made + 1]
+        if call in due:
+            self._made += 1
+            return
+        self.was_left = True
+        how = "this input leads to other requests than stand-ins of the same shapes did"
+        if self._failure is not None:
+            how = f"its path is unknown, as the model fails on stand-ins ({self._failure!r:.200})"
+        names = [each.layer.name for each in (call, *due)]
+        raise Leak(names, escape(how, limit=400)).refusal() from self._failure
+
+    def complete(self) -> None:
+        """Make the remaining calls with zeros, so that the server cannot tell where a pass left."""
+        for layer, shape in self.calls[self._made :]:
+            self.was_left = True
+            layer(np.zeros(shape))
 
 
 @pickled
@@ -78,6 +142,7 @@ class Pass:
 
     def __init__(self, layers: int, paths: Paths | None, inputs: object) -> None:
         self.path: _Path = []
+        self.schedule: Schedule | None = None
         self.afterwards: list[Callable[[], None]] = []  # what must wait for the last request
         self._layers, self._paths = layers, paths
         self._kind: list[object] = []
@@ -87,6 +152,25 @@ class Pass:
         self._due = time.monotonic() + terminal.DELAY_SECONDS
         self._seen: set[str] = set()
         self._note, self._start, self._length = "", 0.0, 0.0
+
+    @contextlib.contextmanager
+    def held_to(self, schedule: Schedule) -> Iterator[None]:
+        """The server sees all of `schedule` and nothing else, unless the model fails by itself."""
+        self.schedule, completed = schedule, False
+        try:
+            yield
+            completed = True
+        finally:
+            try:
+                if completed or schedule.was_left:
+                    schedule.complete()
+            finally:
+                self.schedule = None
+
+    def admit(self, layer: Any, shape: Shape) -> None:
+        """A `ClientLayer` asks this before it makes any request for an input of `shape`."""
+        if self.schedule is not None:
+            self.schedule.admit(LayerCall.of(layer, shape))
 
     def begin(self, name: str, start: float, stop: float, note: str = "") -> None:
         """Move to a request, which covers the part of the layer from `start` to `stop`."""
