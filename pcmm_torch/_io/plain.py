@@ -78,6 +78,15 @@ def to_numpy(value: Any, what: str) -> NDArray[Any]:
     return array
 
 
+def has_no_dtype(value: object) -> bool:
+    """Whether these are Python's own numbers, whose types may depend on their values.
+
+    A sensor may give 0 and then 0.4, so such types must decide nothing that is public.
+    """
+    is_python = isinstance(value, list | tuple | range | int | float)
+    return is_python and not isinstance(value, np.generic)
+
+
 def _all_integers(objects: NDArray[Any]) -> bool:
     return all(isinstance(item, int | np.integer) for item in objects.flat)
 
@@ -88,10 +97,9 @@ def to_plain(value: object, what: str) -> Plain:
     if array.dtype.kind != "f":
         return Plain(widen(array), "int64")
     if not (finite := np.isfinite(array)).all():
-        index = first_index(~finite)
         raise RangeError(
-            f"{what} holds {array[index]}{describe_index(index)}, and only finite numbers can be "
-            "used. Replace it first, for instance with torch.nan_to_num."
+            f"{what} holds NaN or infinity{describe_index(first_index(~finite))}, and only finite "
+            "numbers can be used. Replace it first, for instance with torch.nan_to_num."
         )
     # As in torch, Python's floats have no width of their own.
     double = array.itemsize >= 8 and (is_tensor(value) or isinstance(value, np.ndarray))

@@ -17,7 +17,7 @@ from .._errors import RangeError
 from .._io.container import Container
 from .._io.extras import is_tensor, loaded_torch
 from .._io.limits import check_limit
-from .._io.plain import DtypeError, describe_integer, peak, to_numpy
+from .._io.plain import DtypeError, describe_index, first_index, peak, to_numpy
 from .._native import Program
 from .._pickles import pickled
 from .scheme import Indices
@@ -66,9 +66,10 @@ def integer_weights(weights: object) -> NDArray[Any]:
             f"the weight matrix must hold integers, not {getattr(weights, 'dtype', 'floats')}. "
             "For float weights use EncryptedLinear.from_float(weight), which rounds them."
         )
-    if (largest := peak(array)) > MAX_WEIGHT:
+    if peak(array) > MAX_WEIGHT:
+        index = first_index((array > MAX_WEIGHT) | (array < -MAX_WEIGHT))
         raise RangeError(
-            f"a weight has magnitude {describe_integer(largest)}, past the limit of 2**31. Divide "
+            f"the weight{describe_index(index)} is past the limit of 2**31. Divide "
             "the weights by a common factor, or round them with EncryptedLinear.from_float."
         )
     return array

@@ -25,7 +25,8 @@ class BasePublicKey(Public):
         `max_abs` is the largest magnitude that `x` may hold: a number, or a tensor that broadcasts
         to `x`. It is public, so state it from what the data means, not from the data. Floats are
         rounded to `bits` signed bits of that range. Integers are kept exactly, and those of 8 or 16
-        bits need no `max_abs`. A value out of range is a `RangeError`, or with `clip` is clamped.
+        bits need no `max_abs`. A list is integers if `max_abs` is an int, and otherwise floats.
+        A value out of range is a `RangeError`, or with `clip` is clamped.
         """
         if isinstance(x, EncryptedTensor):
             raise TypeError("x is already encrypted; give encrypt a plain tensor")

@@ -5,6 +5,7 @@ along which it is constant has size 1 and none such leads, so one scale for all 
 """
 
 import math
+import sys
 from fractions import Fraction
 from itertools import chain
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from .._io.plain import (
     describe_index,
     describe_integer,
     first_index,
+    has_no_dtype,
     peak,
     to_numpy,
     to_plain,
@@ -83,8 +85,8 @@ def round_to_scale(values: Integers | Floats, scale: Floats) -> Integers:
         steps = np.asarray(np.rint(values.astype(np.float64) / scale))
     if not np.isfinite(steps).all():
         raise RangeError(
-            f"a plain value of {np.abs(values).max():g} is too large for a scale of "
-            f"{scale.min():g}. Add it after decrypting."
+            f"the plain value{describe_index(first_index(~np.isfinite(steps)))} is too large for "
+            f"a scale of {scale.min():g}. Add it after decrypting."
         )
     return widen(steps)
 
@@ -157,6 +159,9 @@ def to_fixed_point(x: object, max_abs: object, bits: int, clip: bool, max_bound:
     values, dtype = to_plain(x, "x")
     bits = check_integer("bits", bits, 2, _FLOAT64_BITS)
     stated = stated_range(_range_of_dtype(x) if max_abs is None else max_abs, values.shape)
+    if has_no_dtype(x):
+        dtype = "float32" if stated.dtype.kind == "f" else "int64"
+        values = _whole_numbers(x, values) if dtype == "int64" else _floats(values)
     if dtype == "int64":
         scale, steps = UNIT, values
         limit = widen(np.floor(stated) if stated.dtype.kind == "f" else stated)
@@ -180,11 +185,29 @@ def to_fixed_point(x: object, max_abs: object, bits: int, clip: bool, max_bound:
     elif np.any(outside := (steps > limit) | (steps < -limit)):
         index = first_index(outside)
         raise RangeError(
-            f"x holds {_number(values[index])}{describe_index(index)}, past max_abs="
+            f"x holds a value{describe_index(index)} that is past max_abs="
             f"{_number(np.broadcast_to(stated, values.shape)[index])}. Raise max_abs, or pass "
             "clip=True to clamp it."
         )
     return FixedPoint(widen(np.asarray(steps)), scale, bound, dtype)
+
+
+def _whole_numbers(x: object, values: NDArray[Any]) -> Integers:
+    """Python's own numbers, which `values` has as floats if any one of them is a float."""
+    if values.dtype.kind != "f":
+        return values
+    if np.any(fractions := values != np.rint(values)):
+        raise ValueError(
+            f"x holds a fraction{describe_index(first_index(fractions))}, but its max_abs is an "
+            "int, which declares Python's numbers to be integers. For floats, give max_abs as a "
+            "float, such as 10.0."
+        )
+    return widen(np.array(x, dtype=object))  # which has lost no digit of a large integer
+
+
+def _floats(values: NDArray[Any]) -> Floats:
+    largest = sys.float_info.max  # an integer may be larger still
+    return np.asarray(np.clip(values, -largest, largest), np.float64)
 
 
 def _number(value: Any) -> str:
@@ -218,7 +241,12 @@ def from_fixed_point(integers: Integers, scale: Floats, dtype: Dtype) -> NDArray
     with np.errstate(over="ignore"):
         exact = integers.dtype == object
         values = np.frompyfunc(_real, 2, 1)(integers, scale) if exact else integers * scale
-        return np.asarray(values, np.float64).astype(dtype, copy=False)
+        values = np.asarray(values, np.float64)
+        if dtype == "float32":
+            return values.astype(np.float32)
+    # A decimal scale is not exact in binary, so that 700 steps of 0.01 would miss 7.
+    nearest = np.rint(values)
+    return np.where(np.isclose(values, nearest, rtol=1e-15, atol=0), nearest, values)
 
 
 def _real(integer: int, scale: float) -> float:

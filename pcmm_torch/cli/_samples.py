@@ -7,12 +7,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._data.sources import TITLE_BYTES, DataFile, Titles, is_safetensors
+from .._data.sources import TITLE_BYTES, DataFile, Titles, is_safetensors, order_by_title
 from .._errors import FormatError, KeyMismatchError, RangeError
 from .._io.container import unpack, write_container
 from .._io.files import kind_of_key
 from .._io.limits import read_file
-from .._io.plain import Dtype, Floats, Integers, describe_integer, peak, widen
+from .._io.plain import Dtype, Floats, Integers, describe_integer, first_index, peak, widen
 from .._io.terminal import Progress
 from .._tensor import tensor as wire
 from .._tensor.arithmetic import aligned, multiply_integers, rescale
@@ -23,6 +23,7 @@ from .._tensor.tensor import EncryptedTensor
 from ._output import counted
 
 _CHUNK_BYTES = 2**22  # of ciphertext, between reports of progress
+_FLOAT_RANGE = 2**40  # past this, results in float64 would soon lose digits
 
 
 def require_room(bound: int, key: Public, what: str, remedy: str) -> None:
@@ -100,18 +101,34 @@ class Rounded(NamedTuple):
     """Plain samples, ready to encrypt: a value is its integer times its column's step."""
 
     integers: Integers
-    steps: Floats | None  # None for integers that are kept as they are
+    steps: Floats | None  # None if all are 1, for then the ciphertext holds integers
     limits: Integers
     clipped: int
+    notes: list[str]
 
 
-def default_step(max_abs: float) -> float:
-    """The power of ten that keeps 5 digits, and keeps whole numbers whole below 10**8.
+def _default_step(max_abs: float, max_bound: int) -> float:
+    """The power of ten that keeps 5 digits, but no more than 1 wherever the key has the range.
 
-    It depends on the stated range alone. Decimal data that has no more digits stays exact.
+    Whole numbers then stay whole, and decimals with no more digits stay exact. Past that range, 8
+    digits are kept.
     """
     exponent = math.floor(math.log10(max_abs))
-    return float(f"1e{min(exponent - 4, max(exponent - 7, 0))}")
+    return float(f"1e{min(exponent - 4, 0) if max_abs <= max_bound else exponent - 7}")
+
+
+def _default_steps(source: DataFile, ranges: Sequence[float], max_bound: int) -> list[float]:
+    """They follow from the ranges and the key alone. The values can only be refused."""
+    steps = [_default_step(max_abs, max_bound) for max_abs in ranges]
+    if not _FLOAT_RANGE < max(ranges) <= max_bound:
+        return steps
+    # Only a ciphertext of integers keeps every digit of such numbers, and it has no other step.
+    if source.values.dtype.kind == "f":
+        source.refuse_any(
+            (source.values != np.rint(source.values)) & (np.array(steps) < 1),
+            "a fraction, but a --max-abs past 2**40 makes every column whole. Give --step.",
+        )
+    return [1.0] * len(steps)
 
 
 def _for_each_column(numbers: Sequence[float], option: str, source: DataFile) -> list[float]:
@@ -126,34 +143,57 @@ def _for_each_column(numbers: Sequence[float], option: str, source: DataFile) ->
 
 
 def round_samples(
-    source: DataFile, max_abs: Sequence[float], steps: Sequence[float] | None, *, clip: bool
+    source: DataFile,
+    max_abs: Sequence[float],
+    step: Sequence[float] | None,
+    key: Public,
+    *,
+    clip: bool,
 ) -> Rounded:
-    """Integers stay as they are unless `steps` is given."""
+    """The steps and the limits are public, so nothing in the file has a part in them."""
     ranges = _for_each_column(max_abs, "--max-abs", source)
-    if source.values.dtype.kind != "f" and steps is None:
-        scale, integers = None, widen(source.values)
-        limits = widen(np.array([math.floor(most) for most in ranges], object))
+    step_of_each = step or _default_steps(source, ranges, key._scheme.max_bound)
+    steps = np.array(_for_each_column(step_of_each, "--step", source), np.float64)
+    checked_scale(steps)
+    limits = _limits(ranges, steps)
+    whole = bool((steps == 1).all())
+    if whole and source.values.dtype.kind != "f":
+        counts = integers = widen(source.values)
     else:
-        scale = np.array(_for_each_column(steps or [*map(default_step, ranges)], "--step", source))
-        scale = np.broadcast_to(checked_scale(scale.astype(np.float64)), len(ranges))
         with np.errstate(over="ignore"):
-            integers = np.rint(source.values.astype(np.float64) / scale)
-            counts = np.rint(np.array(ranges, np.float64) / scale)
-        if not (fits := (counts >= 1) & (counts < np.inf)).all():
-            column = int(fits.argmin())
-            raise ValueError(
-                f"a step of {scale[column]:g} cannot count up to {ranges[column]:g}. Give a --step "
-                "that is some powers of ten below --max-abs."
-            )
-        limits = widen(counts)
+            counts = source.values.astype(np.float64) / steps
+        integers = np.rint(counts)
+
+    notes = []
     outside = (integers > limits) | (integers < -limits)
     if outside.any() and not clip:
-        index = tuple(map(int, np.argwhere(outside)[0]))
+        index = first_index(outside)
         raise RangeError(
-            f"{source.place(index)} is {source.values[index]}, past its --max-abs of "
-            f"{ranges[index[-1]]}. Raise --max-abs, or give --clip to clamp such values."
+            f"{source.place(index)} is past its --max-abs of {ranges[index[-1]]}. Raise --max-abs, "
+            "or give --clip to clamp such values."
         )
-    return Rounded(widen(np.clip(integers, -limits, limits)), scale, limits, int(outside.sum()))
+    if clipped := int(outside.sum()):
+        notes.append(f"clamped {counted(clipped, 'value')} to --max-abs")
+    if not step and (coarse := int(((integers != counts) & (steps >= 1)).sum())):
+        notes.append(
+            f"rounded {counted(coarse, 'value')} to a step of 1 or more; --step sets another"
+        )
+    integers = widen(np.clip(integers, -limits, limits))
+    return Rounded(integers, None if whole else steps, limits, clipped, notes)
+
+
+def _limits(ranges: Sequence[float], steps: Floats) -> Integers:
+    """How many steps each column can hold."""
+    counts = []
+    for max_abs, step in zip(ranges, steps.tolist(), strict=True):
+        count = max_abs if step == 1 else max_abs / step  # a large int keeps its digits
+        if not 0.5 < count < math.inf:
+            raise ValueError(
+                f"a step of {step:g} cannot count up to {max_abs:g}. Give a --step that is some "
+                "powers of ten below --max-abs."
+            )
+        counts.append(round(count))
+    return widen(np.array(counts, object))
 
 
 def encrypt_samples(rounded: Rounded, key: Public, progress: Progress) -> Samples:
@@ -175,6 +215,50 @@ def encrypt_samples(rounded: Rounded, key: Public, progress: Progress) -> Sample
 def chunk_size(key: Public) -> int:
     """How many values to take at a time. The cost of one grows with the cube of its size."""
     return max(_CHUNK_BYTES * 66**2 // key._scheme.ciphertext_bytes**3, 1)
+
+
+def require_summable(parts: Sequence[Samples], names: Sequence[str]) -> None:
+    """Refuse a sum that would count a file twice, or add unrelated columns."""
+    seen: dict[bytes, str] = {}
+    for (x, *_), name in zip(parts, names, strict=True):
+        start = x._scheme.encode(x._cipher[:1]).tobytes()  # random, so only a copy has the same
+        if start in seen:
+            raise ValueError(
+                f"{name} is the same ciphertext as {seen[start]}, and would be counted twice. "
+                "Give each file once."
+            )
+        seen[start] = name
+    if pair := named_otherwise(parts, names):
+        raise ValueError(
+            f"the columns of {pair[0]} have other names than those of {pair[1]}, so they cannot "
+            "be added. Encrypt the files with the same names in their headers."
+        )
+
+
+def named_otherwise(parts: Sequence[Samples], names: Sequence[str]) -> tuple[str, str] | None:
+    """The first file whose columns have other names than an earlier one's, and that one."""
+    titled = [(sorted(p.titles), name) for p, name in zip(parts, names, strict=True) if p.titles]
+    for titles, name in titled[1:]:
+        if titles != titled[0][0]:
+            return name, titled[0][1]
+    return None
+
+
+def in_one_order(
+    parts: Sequence[Samples], names: Sequence[str], titles: Titles, leader: str, notes: list[str]
+) -> list[Samples]:
+    """Each file's columns in the order of `titles`, or else of the first file with those names."""
+    ordered, headers = [], [(titles, leader)] if titles else []
+    for part, name in zip(parts, names, strict=True):
+        if part.titles:
+            headers.append((part.titles, name))
+            order_by_title(part.titles, name, *headers[0])  # refuses names that pair up in part
+            first = next(header for header in headers if set(header[0]) == set(part.titles))
+            if order := order_by_title(part.titles, name, *first):
+                part = part.reordered(order)
+                notes.append(f"put the columns of {name} in the order that {first[1]} names them")
+        ordered.append(part)
+    return ordered
 
 
 def merge(parts: Sequence[Samples], names: Sequence[str], *, add: bool) -> Samples:

@@ -90,8 +90,7 @@ def _from_sparse(matrix: Any, name: str) -> Weights:
     if not (finite := np.isfinite(matrix.data)).all():
         entry = finite.argmin()
         raise FormatError(
-            f"row {rows[entry] + 1}, column {columns[entry] + 1} of {name} is "
-            f"{matrix.data[entry]}, where a finite number belongs"
+            f"row {rows[entry] + 1}, column {columns[entry] + 1} of {name} is not a finite number"
         )
     return Weights(name, matrix.shape, rows, columns, matrix.data.astype(np.float64))
 
@@ -170,11 +169,13 @@ def _comfortable_bound(x: EncryptedTensor, count: int) -> float:
 
 
 def _choose_units(
-    terms: _Terms, room: float, exact_room: float, bits: int | None
+    terms: _Terms, x: EncryptedTensor, shape: tuple[int, ...], bits: int | None
 ) -> tuple[Floats, int | None]:
     """A unit for each output, and the bits of those that are rounded."""
     if bits is not None:
         return terms.rounded_units(bits), bits
+    room = _comfortable_bound(x, math.prod(shape))
+    exact_room = _comfortable_bound(x, _EXACT_SHARE * math.prod(shape))
     exact = terms.exact_units()
     exact_reach = np.where(np.isnan(exact), np.inf, terms.reach(terms.counted_in(exact)))
     if exact_reach.max() <= exact_room:
@@ -212,29 +213,41 @@ def score(
         terms = _Terms(weights, steps, limits)
         if not np.isfinite(terms.reach(terms.values)).all():
             raise RangeError(f"the results of {weights.name} could pass float64. Scale it down.")
-    room = _comfortable_bound(x, math.prod(shape))
 
     whole = bits is None and np.array_equal(weights.values, np.rint(weights.values))
     integer = whole and x._dtype == "int64"
-    largest = np.abs(weights.values).max(initial=0)
-    if integer and largest > MAX_WEIGHT:
+    if integer and (past := np.abs(weights.values) > MAX_WEIGHT).any():
+        entry = past.argmax()
         raise RangeError(
-            f"{weights.name} holds a weight of {largest:.15g}, and integers stay exact only up to "
-            "2**31. Divide the weights by a common factor, or give --bits to round them."
+            f"the weight of output {weights.rows[entry] + 1} and input "
+            f"{weights.columns[entry] + 1} in {weights.name} is too large, as integers stay exact "
+            "only up to 2**31. Divide the weights by a common factor, or give --bits to round them."
         )
-    as_saved = whole and weights.compiled and steps.min() == steps.max()
-    if integer or (as_saved and terms.reach(weights.values).max() <= room):
+    if integer or (whole and weights.compiled and steps.min() == steps.max()):
         units, integers = np.full(shape[-1], steps[0]), weights.values
     else:
-        exact_room = room if whole else _comfortable_bound(x, _EXACT_SHARE * math.prod(shape))
-        with np.errstate(all="ignore"):  # the check below catches what leaves float64
-            units, bits = _choose_units(terms, room, exact_room, bits)
+        with np.errstate(all="ignore"):  # the checks below catch what leaves float64
+            if whole:
+                units = terms.exact_units()
+            else:
+                units, bits = _choose_units(terms, x, shape, bits)
+        if whole and np.isnan(units).any():
+            raise RangeError(
+                f"the integer weights in {weights.name} stay exact only up to 2**31, counted in "
+                "the finest step of the data. Give --bits to round them, or encrypt with a coarser "
+                "--step, such as 1 for integers."
+            )
         checked_scale(units)
         integers = terms.counted_in(units)
 
     reach = terms.reach(integers).max()
     bound = math.ceil(reach if reach < 2**53 else reach * (1 + 1e-9))
-    remedy = "Lower --max-abs" if integer else "Encrypt with a coarser --step, lower --bits"
+    if integer:
+        remedy = "Lower --max-abs"
+    elif whole:
+        remedy = "Give --bits to round the weights, encrypt with a coarser --step (1 for integers)"
+    else:
+        remedy = "Encrypt with a coarser --step, lower --bits"
     require_room(bound, x.public_key, "a result", remedy)
 
     matrix, axes = _matrix(weights, integers, method), (x.ndim - 1,)

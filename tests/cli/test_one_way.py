@@ -202,8 +202,12 @@ def test_a_ciphertext_shows_nothing_of_the_data_and_a_result_is_fresh(sh):
         return fields, sh.json(f"inspect {name}")
 
     encrypt(sh, SENSORS, "60,100,1100")
-    encrypt(sh, "temp,humidity,pressure\n0.0,0,0\n0,0,0\n", "60,100,1100", to="zero.enc")
+    encrypt(sh, "temp,humidity,pressure\n0,0,0\n0,0,0\n", "60,100,1100", to="zero.enc")
     assert header("x.enc") == header("zero.enc")
+    for max_abs in (200, 200.0, 50000, 10**12, 10**15):
+        encrypt(sh, "rain\n0\n", max_abs, to="dry.enc")
+        encrypt(sh, "rain\n0.4\n", max_abs, to="wet.enc")
+        assert header("dry.enc") == header("wet.enc")
     assert b"humidity" not in Path("x.enc").read_bytes()
     for name in "ab":
         sh(f"apply {put('w.csv', '1,0,0')} x.enc -o {name}.enc")
@@ -221,9 +225,10 @@ def test_files_in_different_steps_are_joined_or_summed(sh, option, combine):
     np.testing.assert_allclose(y, combine([READINGS, X]) @ W[:2].T, rtol=1e-14)
 
 
-def test_sums_of_integer_files_stay_integers(sh):
-    encrypt(sh, X, "100,1,100")
-    y, _ = applied(sh, W, "x.enc x.enc --sum rows")
+def test_sums_of_files_in_steps_of_1_stay_integers(sh):
+    for name in ("x.enc", "again.enc"):
+        encrypt(sh, X, "100,1,100", "--step 1", to=name)
+    y, _ = applied(sh, W, "x.enc again.enc --sum rows")
     assert (y.dtype, y.tolist()) == (np.int64, [(2 * W @ X.sum(0)).tolist()])
 
 
@@ -242,9 +247,44 @@ def test_columns_are_matched_by_name_where_both_sides_have_names(sh):
 def test_a_value_out_of_range_is_placed_or_clamped(sh):
     put("x.csv", SENSORS)
     message = sh.fails("encrypt x.csv --key k.pub.pem --max-abs 60,80,1100 -o x.enc")
-    assert "line 3, column 2 of 'x.csv' is 85.0, past its --max-abs of 80" in message
+    assert "line 3, column 2 of 'x.csv' is past its --max-abs of 80" in message
+    assert "85" not in message
     assert encrypt(sh, SENSORS, "3,80,1100", "--clip")["clipped"] == 3
     assert decrypted(sh, "x.enc")[:, :2].tolist() == [[3, 40], [-3, 80]]
+
+
+@pytest.mark.parametrize("max_abs", [7, 700, 70_000, 10**9 + 7, 2**40])
+def test_whole_numbers_stay_whole_wherever_the_key_has_the_range(sh, max_abs):
+    x = [[max_abs, 1 - max_abs, 7, 3]]
+    assert not encrypt(sh, np.array(x), max_abs)["notes"]
+    assert decrypted(sh, "x.enc").tolist() == x
+
+
+def test_a_default_step_that_drops_digits_before_the_point_or_all_after_it_is_noted(sh):
+    assert encrypt(sh, "1.25,1.25\n", "9,50000")["notes"] == [
+        "rounded 1 value to a step of 1 or more; --step sets another"
+    ]
+    assert encrypt(sh, "1,1000000\n", 10**13)["steps"] == [10**6, 10**6]
+    assert "rounded 1 value" in sh.notes
+
+
+@pytest.mark.parametrize("option", ["files", "rows"])
+def test_a_sum_takes_no_file_twice_and_no_columns_of_other_names(sh, option):
+    encrypt(sh, "temp,humidity\n21.5,40\n", 999, to="a.enc")
+    encrypt(sh, "temp,noise\n412.5,55\n", 999, to="b.enc")
+    pcmm.EncryptedTensor.load("a.enc").save("copy.enc")
+    for weights in ("1,0\n", "p,q\n1,0\n"):
+        line = f"apply {put('w.csv', weights)} --sum {option} -o y.enc"
+        assert "other names" in sh.fails(f"{line} a.enc b.enc")
+        assert "counted twice" in sh.fails(f"{line} a.enc a.enc")
+        assert "counted twice" in sh.fails(f"{line} a.enc copy.enc")
+    assert "other names" in sh.json("apply w.csv a.enc b.enc -o y.enc")["notes"][-1]
+
+
+def test_files_are_put_in_one_order_though_the_weights_have_other_names(sh):
+    encrypt(sh, "a,b\n1,20\n", 20)
+    encrypt(sh, "b,a\n20,1\n", 20, to="turned.enc")
+    assert applied(sh, "p,q\n1,0\n", "x.enc turned.enc --sum files")[0].tolist() == [[2]]
 
 
 def test_a_step_can_be_chosen(sh):
@@ -270,6 +310,8 @@ def test_paillier_takes_integers_past_64_bits(sh):
     assert sh("decrypt y.enc --key k.pem") == f"{10**33 + 979}\n"
     assert "Write CSV" in sh.fails("decrypt y.enc --key k.pem -o y.npy")
     assert sh.json("inspect k.pem")["scheme"] == "paillier"
+    line = f"encrypt {put('x.csv', '1,0.5')} --key k.pub.pem --max-abs 1e20,7 -o x.enc"
+    assert "Give --step" in sh.fails(line)
 
 
 MTX = "%%MatrixMarket matrix coordinate real general\n1 3 1\n1 2 nan\n"
@@ -283,7 +325,7 @@ ENCRYPT = "encrypt bad --key k.pub.pem -o y.enc --max-abs"
         ("1,2,3", f"{ENCRYPT} 9,9", r"2 values, .* shape \(1, 3\)"),
         ("1", f"{ENCRYPT} 0", "not above 0"),
         ("1", f"{ENCRYPT} nan", "not a number"),
-        ("1", f"{ENCRYPT} 1e13", "can be decrypted"),
+        ("1", f"{ENCRYPT} 1e13 --step 1", "can be decrypted"),
         (f"{2**64}", f"{ENCRYPT} 9", "past its --max-abs"),
         ("1e308", f"{ENCRYPT} 9", "past its --max-abs"),
         ("1", f"{ENCRYPT} 9 --step 100", "cannot count up to 9"),
@@ -292,10 +334,10 @@ ENCRYPT = "encrypt bad --key k.pub.pem -o y.enc --max-abs"
         ("1", f"{ENCRYPT} 9 -o no/y.enc", "no such folder"),
         ("1,2\n3,4\n5,6", "apply bad x.enc -o y.enc", r"\(3, 2\), .* \(2, 3\).* transposed"),
         ("1,nan,3", "apply bad x.enc -o y.enc", "line 1, column 2"),
-        (MTX, "apply bad x.enc -o y.enc", "row 1, column 2 of 'bad' is nan"),
+        (MTX, "apply bad x.enc -o y.enc", "row 1, column 2 of 'bad' is not a finite"),
         (f"1,2,{2**31 + 1}", "apply bad x.enc -o y.enc", r"exact only up to 2\*\*31"),
         (f"1,2,{10**400}", "apply bad x.enc -o y.enc", "column 3 of 'bad'"),
-        (f"1,2,{2**31}", "apply bad x.enc -o y.enc", "can be decrypted. Lower --max-abs"),
+        (f"1,2,{2**31}", "apply bad x.enc -o y.enc", "can be decrypted. Give --bits"),
         ("1e308,1e308,1e308", "apply bad x.enc -o y.enc --bits 8", "pass float64"),
         ("1,2,3", "apply x.enc bad -o y.enc", "weights first"),
         ("1,2,3", "apply bad bad -o y.enc", "not a ciphertext"),

@@ -116,7 +116,7 @@ def test_floats_are_rounded_to_the_stated_scale(bits):
         (np.ones(3, ">u4"), torch.int64),
         (np.ones((2, 2), np.float16), torch.float32),
         ([[1, -1]], torch.int64),
-        (1.0, torch.float32),
+        (1.0, torch.int64),
     ],
 )
 def test_any_kind_of_input_comes_back_with_its_shape(x, dtype):
@@ -134,7 +134,7 @@ def test_narrow_integers_take_their_range_from_the_dtype(dtype, bound):
 
 def test_only_a_value_that_rounds_past_the_range_is_refused():
     assert KEY.decrypt(encrypt([1.003], max_abs=1.0, bits=8)).item() == 1.0
-    with pytest.raises(pcmm.RangeError, match=r"-1.005 at index \[1\], past max_abs=1.*clip=True"):
+    with pytest.raises(pcmm.RangeError, match=r"at index \[1\] that is past max_abs=1.*clip=True"):
         encrypt([0.0, -1.005], max_abs=1.0, bits=8)
     assert KEY.decrypt(encrypt([1e308, -7.0], max_abs=1.0, clip=True)).tolist() == [1.0, -1.0]
     assert KEY.decrypt(encrypt([2**70, -9, 2], max_abs=5, clip=True)).tolist() == [5, -5, 2]
@@ -145,24 +145,29 @@ def test_each_feature_may_have_its_own_range():
     enc = encrypt(x, max_abs=max_abs)
     assert torch.equal(enc.scale, max_abs.double() / 2047)
     assert ((KEY.decrypt(enc) - x).abs() <= enc.scale * 0.501).all()
-    with pytest.raises(pcmm.RangeError, match=r"3 at index \[0\], past max_abs=2"):
+    with pytest.raises(pcmm.RangeError, match=r"a value at index \[0\] that is past max_abs=2"):
         encrypt([3, 3], max_abs=[2, 9])
 
 
 @pytest.mark.parametrize(
     ("x", "options", "error", "message"),
     [
-        ([1.0, float("nan")], {"max_abs": 1, "clip": True}, pcmm.RangeError, r"nan at index \[1\]"),
-        ([float("-inf")], {"max_abs": 1}, pcmm.RangeError, "-inf"),
-        (torch.tensor([-(2**63)]), {"max_abs": 9}, pcmm.RangeError, "-9223372036854775808"),
-        (np.array([2**64 - 1], np.uint64), {"max_abs": 9}, pcmm.RangeError, "18446744073709551615"),
+        (
+            [1.0, float("nan")],
+            {"max_abs": 1, "clip": True},
+            pcmm.RangeError,
+            r"NaN.* at index \[1\]",
+        ),
+        ([float("-inf")], {"max_abs": 1}, pcmm.RangeError, "infinity"),
+        (torch.tensor([-(2**63)]), {"max_abs": 9}, pcmm.RangeError, "past max_abs=9"),
+        (np.array([2**64 - 1], np.uint64), {"max_abs": 9}, pcmm.RangeError, "past max_abs=9"),
         ([1], {"max_abs": 2**40 + 1}, pcmm.RangeError, "Lower max_abs"),
-        ([1.0], {"max_abs": 1, "bits": 42}, pcmm.RangeError, "Lower bits"),
+        ([1.0], {"max_abs": 1.0, "bits": 42}, pcmm.RangeError, "Lower bits"),
         ([1.0], {}, ValueError, "need max_abs"),
         (torch.tensor([1]), {}, ValueError, "torch.int64 need max_abs"),
-        ([0.0], {"max_abs": 0}, ValueError, "above 0"),
+        ([0.0], {"max_abs": 0.0}, ValueError, "above 0"),
         ([0], {"max_abs": -1}, ValueError, "negative"),
-        ([0.0], {"max_abs": float("inf")}, pcmm.RangeError, "max_abs holds inf"),
+        ([0.0], {"max_abs": float("inf")}, pcmm.RangeError, "max_abs holds NaN or inf"),
         ([0.0], {"max_abs": [1, 2]}, ValueError, "does not broadcast"),
         ([0.0], {"max_abs": 1, "bits": 1}, ValueError, "bits must be from 2"),
         ([0.0], {"max_abs": 1, "bits": 8.0}, TypeError, "bits must be an integer"),
@@ -179,3 +184,27 @@ def test_bad_input_to_encrypt_is_refused_with_its_cause(x, options, error, messa
 def test_the_largest_range_decrypts():
     x = [2**40, -(2**40)]
     assert KEY.decrypt(encrypt(x, max_abs=2**40)).tolist() == x
+
+
+@pytest.mark.parametrize(
+    ("max_abs", "readings", "dtype"),
+    [
+        (200.0, [[0, 3], [0.4, 3], (True, False), range(2)], torch.float32),
+        (200.0, [0, 0.4], torch.float32),
+        ([200, 9.0], [[0, 3], [0.4, 3]], torch.float32),
+        (200, [[0, 3], [0.0, 3.0], [np.float32(0), 3]], torch.int64),
+    ],
+)
+def test_pythons_numbers_are_integers_or_floats_as_max_abs_is(max_abs, readings, dtype):
+    tensors = [encrypt(reading, max_abs=max_abs) for reading in readings]
+    assert len({(repr(x), len(x.to_bytes())) for x in tensors}) == 1
+    assert tensors[0].dtype == dtype
+    for x, reading in zip(tensors, readings, strict=True):
+        np.testing.assert_allclose(KEY.decrypt(x), np.array(reading, float), atol=0.05)
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_fraction_in_a_list_is_refused_under_an_int_max_abs(clip):
+    with pytest.raises(ValueError, match=r"fraction at index \[1\].* as a float") as caught:
+        encrypt([1, 0.4375], max_abs=200, clip=clip)
+    assert "4375" not in str(caught.value)

@@ -135,7 +135,7 @@ def test_progress_rises_to_its_total():
     ("weights", "error", "message"),
     [
         (torch.ones(2, 2), TypeError, "EncryptedLinear.from_float"),
-        ([[2**31 + 1]], pcmm.RangeError, "2147483649"),
+        ([[2**31 + 1]], pcmm.RangeError, r"index \[0, 0\] is past"),
         (np.array([[-(2**63)]]), pcmm.RangeError, "past the limit"),
         (np.ones(3, int), ValueError, r"shape \(3,\)"),
         (np.ones((0, 3), int), ValueError, r"shape is \(0, 3\)"),

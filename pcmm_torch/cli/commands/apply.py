@@ -1,7 +1,7 @@
 """Multiply encrypted samples by a matrix of weights, with no key: each row x becomes W x.
 
 WEIGHTS is a saved plan, or a matrix of outputs × inputs in .npy, CSV or Matrix Market. Integer
-weights on integer data are exact. Other weights are kept exactly where the results then fit, as
+weights stay exact unless you give --bits. Others are kept exactly where the results then fit, as
 short decimals do, and are otherwise rounded to 12 bits, or to as few as 8 to fit.
 """
 
@@ -50,23 +50,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     check_output(options.output, [options.weights, *options.samples], ciphertext=True)
 
-    from ..._data.sources import order_by_title
-    from .._samples import Samples, merge, sum_rows
+    from .._samples import Samples, in_one_order, merge, named_otherwise, require_summable, sum_rows
     from .._scoring import read_weights, score
 
     weights = read_weights(options.weights, csv_options(options))
     names = [repr(str(path)) for path in options.samples]
-    parts, notes = [], list(weights.notes)
-    titles, leader = weights.titles, weights.name  # the first header sets the columns' order
-    for path, name in zip(options.samples, names, strict=True):
-        part = Samples.load(path)
+    parts, notes = [*map(Samples.load, options.samples)], list(weights.notes)
+    for part, name in zip(parts, names, strict=True):
         weights.require_fit(tuple(part.tensor.shape), name)
-        if titles is None:
-            titles, leader = part.titles, name
-        elif order := order_by_title(part.titles, name, titles, leader):
-            part = part.reordered(order)
-            notes.append(f"put the columns of {name} in the order that {leader} names them")
-        parts.append(part)
+    if options.sum:
+        require_summable(parts, names)
+    elif pair := named_otherwise(parts, names):
+        notes.append(f"the columns of {pair[0]} have other names than those of {pair[1]}")
+    parts = in_one_order(parts, names, weights.titles, weights.name, notes)
     samples = merge(parts, names, add=options.sum == "files")
     if options.sum == "rows":
         samples = sum_rows(samples)

@@ -1,8 +1,9 @@
 """Encrypt a table of numbers (CSV, .npy or .npz) with a public key. Each row is a sample.
 
-Integers stay exact. Other numbers are rounded to a step, which is a power of ten that keeps five
-digits of --max-abs: with --max-abs 50, it is 0.001. The shape, the steps and --max-abs are public,
-so take --max-abs from what the data means, and not from the data.
+Values are rounded to a step. That is the power of ten that keeps five digits of --max-abs, such as
+0.001 for 50, but no more than 1, so that whole numbers stay whole. For counts, --step 1 leaves the
+most room for results. The shape, the steps and --max-abs are public, so take --max-abs from what
+the data means, and not from the data.
 """
 
 import argparse
@@ -13,12 +14,12 @@ from ..._io.limits import read_file
 from ..._io.terminal import ProgressBar, format_bytes
 from .. import _options
 from .._options import add_csv_options, csv_options
-from .._output import check_output, counted, format_shape, print_notes, print_report
+from .._output import check_output, format_shape, print_notes, print_report
 from .._secrets import load_public_key
 
 SUMMARY = "encrypt a table of numbers with a public key"
 EXAMPLES = """
-pcmm encrypt counts.npy --key owner.pub.pem --max-abs 1000 -o counts.enc
+pcmm encrypt counts.npy --key owner.pub.pem --max-abs 1000 --step 1 -o counts.enc
 pcmm encrypt readings.csv --key owner.pub.pem --max-abs 60,100,1100 -o readings.enc
 pcmm encrypt log.csv --columns price --key owner.pub.pem --max-abs 1e6 --step 0.01 -o prices.enc
 """
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--step",
         type=_options.positive_numbers,
         metavar="S[,S...]",
-        help="round values to multiples of S, integers too (default: from --max-abs)",
+        help="round values to multiples of S; give 1 for integers (default: from --max-abs)",
     )
     parser.add_argument(
         "--clip", action="store_true", help="clamp values past --max-abs, instead of refusing them"
@@ -60,13 +61,12 @@ def run(options: argparse.Namespace) -> None:
     from ..._data.sources import titles_of
     from .._samples import encrypt_samples, round_samples
 
-    rounded = round_samples(source, options.max_abs, options.step, clip=options.clip)
+    rounded = round_samples(source, options.max_abs, options.step, key, clip=options.clip)
     with ProgressBar("Encrypting") as bar:
         samples = encrypt_samples(rounded, key, bar)
         samples._replace(titles=titles_of(source)).save(options.output)
 
-    clipped = [f"clamped {counted(rounded.clipped, 'value')} to --max-abs"] * bool(rounded.clipped)
-    print_notes(notes := source.notes + clipped)
+    print_notes(notes := source.notes + rounded.notes)
     steps = None if rounded.steps is None else rounded.steps.tolist()
     size = options.output.stat().st_size
     print_report(
@@ -90,7 +90,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _describe_steps(steps: Sequence[float] | None) -> str:
     if steps is None:
-        return "integers, kept exactly"
+        return "integers"
     if len(set(steps)) == 1:
         return f"in steps of {steps[0]:g}"
     if len(steps) > 8:
