@@ -29,6 +29,10 @@ class ServerError(PcmmError, ConnectionError):
     """A server could not be reached, refused a request, or gave a reply that does not fit."""
 
 
+class ModelChangedError(ServerError):
+    """A server now has another bundle than the one that was loaded from it. Load it again."""
+
+
 class AccuracyWarning(UserWarning):
     """Rounding has drowned a layer's result, so that the model's outputs may be far off."""
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import ipaddress
 import math
 import reprlib
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 if TYPE_CHECKING:
-    from .._io.container import Container
     from .manifest import LayerFacts
 
 HEALTH = "/healthz"
@@ -23,6 +23,8 @@ LIMITS = "/v1/limits"
 LAYER = "/v1/layers/{index}"
 
 DIGEST_HEADER = "pcmm-digest"
+LEFT_HEADER = "pcmm-samples-left"
+RETRY_HEADER = "pcmm-retry"
 BINARY = "application/octet-stream"
 
 FRAME_BYTES = 8192
@@ -39,8 +41,19 @@ PAILLIER_BITS = range(2048, 4096 + 1)
 
 CURVE_BITS = 256
 
-TAKES_COMPACT = "compact"
-"""The field of the limits that says so. A server of the first release has none."""
+ROW_TOLERANCE = 1e-6
+"""A limb counts as a fraction of a row, and a sum of such fractions is this near the truth."""
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a name or an address is surely this machine's own. No resolver is asked."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower().removesuffix(".") == "localhost"
+    if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
+        return address.ipv4_mapped.is_loopback
+    return address.is_loopback
 
 
 def is_token(text: str) -> bool:
@@ -56,10 +69,36 @@ def checked_token(token: str) -> str:
     return token
 
 
-def is_compact(container: Container) -> bool:
-    from .._elgamal.compact import FORMAT  # here, as `pcmm --help` reads this file
+def whole_rows(rows: float) -> int:
+    return math.floor(rows + ROW_TOLERANCE)
 
-    return container.fields.get("format") == FORMAT
+
+class Allowance(NamedTuple):
+    """A client's quota, and the rows that are left of it for each of a model's layers."""
+
+    client: str
+    quota: int
+    left: list[float]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "client": self.client,
+            "quota": self.quota,
+            "samples_left": whole_rows(min(self.left)),
+            "samples_left_by_layer": self.left,
+        }
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any], layers: int) -> Self | None:
+        """From the limits that a server states, if they have a quota."""
+        if (quota := fields.get("quota")) is None:
+            return None
+        left = fields.get("samples_left_by_layer")
+        if type(quota) is not int or not isinstance(left, list) or len(left) != layers:
+            raise ValueError("the quota is not a whole number, with what is left for each layer")
+        if not all(type(rows) in (int, float) and 0 <= rows < 2**63 for rows in left):
+            raise ValueError("what is left of the quota is not a count of rows")
+        return cls(str(fields.get("client")), quota, left)
 
 
 class Cost(NamedTuple):

@@ -4,6 +4,11 @@ A connection is kept alive, with time-outs, retries and a cap on every reply.
 
 The usual clients time each read by itself, so a reply that trickles can hold them for ever. Here
 the whole head, and then each chunk of the body, has one deadline.
+
+A reply that came whole from the server and is wrong is a `BadReply`, which stops a model for good.
+One that did not, such as a proxy's page or a cut body, is a lost connection. A server can make any
+reply look lost, and learns nothing by it: that is decided here, from the bytes alone, and a lost
+reply is never decrypted. So nothing that follows from it can depend on a secret.
 """
 
 import bisect
@@ -20,7 +25,7 @@ import ssl
 import time
 import urllib.parse
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from .._bundle import protocol
@@ -30,26 +35,32 @@ from .._bundle.protocol import (
     CHUNK_BYTES,
     DIGEST_HEADER,
     FRAME_BYTES,
+    LEFT_HEADER,
+    RETRY_HEADER,
+    Allowance,
     Cost,
     Limits,
     checked_token,
     cost,
-    is_compact,
+    is_loopback,
 )
-from .._errors import FormatError, PcmmError, ServerError
+from .._errors import FormatError, ModelChangedError, PcmmError, ServerError
 from .._io.container import peek
 from .._io.extras import require
 from .._io.files import StrPath
 from .._io.limits import LimitError, limit
 from .._io.terminal import escape
 from .._plan.geometry import Shape
+from .._tensor.tensor import read_header
 from .product import BadReply, Resize
+from .quota import Quota
 
 require("serve", "h11", purpose="loading a model from a server")
 
 import h11  # noqa: E402
 
 _REASON_BYTES = 2**16
+_SUCCESSES = (200, 206)
 
 
 class Reply(NamedTuple):
@@ -58,12 +69,18 @@ class Reply(NamedTuple):
     body: bytes
 
 
-class Overlong(Exception):
-    """The body of a 200 has passed the size that it can have."""
+def _is_from_server(status: int, headers: dict[bytes, bytes]) -> bool:
+    """Whether a head announces what was asked for, and not something of a proxy's in its place."""
+    return (
+        status in _SUCCESSES
+        and DIGEST_HEADER.encode() in headers
+        and not headers.get(b"content-type", b"").lower().startswith(b"text/html")
+        and headers.get(b"content-encoding", b"identity").lower() == b"identity"
+    )
 
 
 class Connection:
-    """Any failure is an `OSError` or `Overlong`, after which the connection must be closed."""
+    """Any failure is an `OSError`, after which the connection must be closed."""
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float) -> None:
         self._timeout, self._http = timeout, h11.Connection(h11.CLIENT)
@@ -85,7 +102,7 @@ class Connection:
         return not poll.poll(0)
 
     def exchange(self, request: h11.Request, body: bytes, most: int) -> Reply:
-        """The reply as it came, never decompressed. If it is a 200, it may have `most` bytes."""
+        """The reply as it came, never decompressed. Reading stops once it is past `most` bytes."""
         # A proxy may refuse a body and hang up before it has all been sent. Its reply says why.
         with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
             self._send(request, body)
@@ -112,16 +129,15 @@ class Connection:
         deadline = time.monotonic() + self._timeout
         while not isinstance(head := self._next_event(deadline), h11.Response):
             pass  # past any 1xx
+        headers = dict(head.headers)
+        if not _is_from_server(head.status_code, headers):
+            most = _REASON_BYTES
         body, deadline = bytearray(), time.monotonic() + self._timeout
-        while isinstance(event := self._next_event(deadline), h11.Data):
+        while len(body) <= most and isinstance(event := self._next_event(deadline), h11.Data):
             if len(body) % CHUNK_BYTES + len(event.data) >= CHUNK_BYTES:
                 deadline = time.monotonic() + self._timeout
             body += event.data
-            if head.status_code == 200 and len(body) > most:
-                raise Overlong
-            if head.status_code != 200 and len(body) > _REASON_BYTES:
-                break  # a proxy's page, of which only the status matters
-        return Reply(head.status_code, dict(head.headers), bytes(body))
+        return Reply(head.status_code, headers, bytes(body))
 
     def _next_event(self, deadline: float) -> object:
         while (event := self._http.next_event()) is h11.NEED_DATA:
@@ -131,8 +147,6 @@ class Connection:
             self._http.receive_data(self._socket.recv(CHUNK_BYTES))
         return event
 
-
-import h11  # noqa: E402
 
 _PASSING = (408, 429, 502, 503)  # 408 and 503 are ours, and the rest a proxy's
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
@@ -161,6 +175,7 @@ class _Address(NamedTuple):
     port: int
     authority: str
     prefix: str  # the path before the routes
+    digest: str | None  # after the #
 
 
 class Transport:
@@ -170,9 +185,9 @@ class Transport:
     """
 
     def __init__(
-        self, url: str, *, token: str | None, ca_file: StrPath | None, timeout: float
+        self, address: _Address, *, token: str | None, ca_file: StrPath | None, timeout: float
     ) -> None:
-        self._address = address = _parse_url(url)
+        self._address = address
         self.url = f"{address.scheme}://{address.authority}{address.prefix}"
         self.timeout = _checked_timeout(timeout)
         self.digest: str | None = None  # once set, every request and reply is held to it
@@ -185,26 +200,50 @@ class Transport:
         self._idle: dict[int, list[Connection]] = {}
         weakref.finalize(self, _close_all, self._idle)
 
-    def request(self, path: str, body: bytes | None = None, *, most: int) -> bytes:
-        """GET `path`, or POST `body` to it, for a reply of at most `most` bytes."""
+    def request(
+        self,
+        path: str,
+        body: bytes | None = None,
+        *,
+        most: int,
+        is_whole: Callable[[bytes], bool],
+        headers: Sequence[tuple[str, str]] = (),
+    ) -> Reply:
+        """GET `path`, or POST `body` to it, for a reply of at most `most` bytes.
+
+        `is_whole` tells a whole body from a cut one, for a reply that states no length.
+        """
         # After a 504 the same work would take as long again, so the caller must send less.
         passing = (*_PASSING, 504) if body is None else _PASSING
-        deadline, pauses = math.inf, _pauses()
+        deadline, pauses, sent_headers = math.inf, _pauses(), headers
         while True:
             try:
-                reply = self._attempt(path, body, most)
-            except Overlong:
-                raise BadReply(
-                    f"{self._subject} sent more than the {most:,} bytes that its reply can have. "
-                    f"{_NOT_OURS}"
-                ) from None
+                reply = self._attempt(path, body, most, sent_headers)
             except OSError as error:
                 fault, wanted = self._lost(error), 0.0
             else:
-                self._reached = True
-                if reply.status not in passing:
-                    return self._accepted(reply)
-                fault, wanted = f"answers {_reason(reply)}", _retry_after(reply)
+                self._reached, wanted = True, _retry_after(reply)
+                self._check_model(reply)
+                if reply.status in passing:
+                    fault = f"answers {_reason(reply)}"
+                elif not _is_from_server(reply.status, reply.headers):
+                    # Before the manifest has come, a stranger's page means a wrong address.
+                    if reply.status not in _SUCCESSES or self.digest is None:
+                        raise self._refusal(reply)
+                    fault = (
+                        "was not heard: something on the way answers in its place. Check any "
+                        "proxy, and that the address is still that of `pcmm serve`."
+                    )
+                elif len(reply.body) > most:
+                    raise BadReply(
+                        f"{self._subject} sent more than the {most:,} bytes that its reply can "
+                        f"have. {_NOT_OURS}"
+                    )
+                elif _states_length(reply) or is_whole(reply.body):
+                    return reply
+                else:
+                    fault = "was not heard: its reply ended early. Check any proxy on the way."
+            sent_headers = [*headers, (RETRY_HEADER, "1")]
             patience = self.timeout if self._reached else min(self.timeout, _FIRST_CONTACT_SECONDS)
             if deadline == math.inf:
                 deadline = time.monotonic() + patience
@@ -216,8 +255,10 @@ class Transport:
     def _subject(self) -> str:
         return f"the server at {self.url}"
 
-    def _attempt(self, path: str, body: bytes | None, most: int) -> Reply:
-        headers = self._headers.copy()
+    def _attempt(
+        self, path: str, body: bytes | None, most: int, more_headers: Sequence[tuple[str, str]]
+    ) -> Reply:
+        headers = [*self._headers, *more_headers]
         if self.digest is not None:
             headers.append((DIGEST_HEADER, self.digest))
         if body is not None:
@@ -264,15 +305,16 @@ class Transport:
             )
         raise ServerError(f"{self._subject} {fault}") from None
 
-    def _accepted(self, reply: Reply) -> bytes:
+    def _check_model(self, reply: Reply) -> None:
         digest = reply.headers.get(DIGEST_HEADER.encode(), b"").decode("latin-1")
         if self.digest is not None and digest not in ("", self.digest):
-            raise ServerError(
+            raise ModelChangedError(
                 f"the model on {self._subject} has changed: its digest was {self.digest} and is "
                 f"now {escape(digest, limit=80)}. Load the model again."
             )
-        if reply.status == 200 and digest:
-            return reply.body
+
+    def _refusal(self, reply: Reply) -> Refused:
+        digest = reply.headers.get(DIGEST_HEADER.encode())
         by_proxy = not digest and reply.status in _PROXY_REMEDIES
         if reply.status == 401:
             remedy = "Give its token as token= (--token-file, or PCMM_TOKEN)."
@@ -283,7 +325,7 @@ class Transport:
         else:
             remedy = "" if digest or _detail(reply) != _PHRASES.get(reply.status) else _NOT_OURS
         message = f"{self._subject} answers {_reason(reply)} {remedy}".rstrip()
-        raise Refused(message, reply.status, by_proxy)
+        return Refused(message, reply.status, by_proxy)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -306,6 +348,28 @@ def _pauses() -> Iterator[float]:
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
+def _states_length(reply: Reply) -> bool:
+    """The server always does. Chunks are a proxy's, which may not know that it has only a part."""
+    return b"content-length" in reply.headers and b"transfer-encoding" not in reply.headers
+
+
+def _is_json(body: bytes) -> bool:
+    try:
+        json.loads(body)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _is_container(body: bytes) -> bool:
+    """Whether its header accounts for its length. The checksum and the points are not looked at."""
+    try:
+        peek(body)
+    except PcmmError:
+        return False
+    return True
+
+
 def _retry_after(reply: Reply) -> float:
     text = reply.headers.get(b"retry-after", b"")
     return float(text) if text.isdigit() else 0.0
@@ -325,10 +389,16 @@ def _reason(reply: Reply) -> str:
 
 def _parse_url(url: str) -> _Address:
     """No message quotes an address that may hold a secret."""
-    if any(mark in url for mark in "@?#"):
+    if "@" in url or "?" in url:
         raise ValueError(
-            "a server's address can have no user, password, query or fragment. Give a token as "
-            "token= (--token-file, or PCMM_TOKEN)."
+            "a server's address can have no user, password or query. Give a token as token= "
+            "(--token-file, or PCMM_TOKEN)."
+        )
+    url, has_digest, digest = url.strip().partition("#")
+    if has_digest and not re.fullmatch(r"(sha256:)?[0-9a-f]{64}", digest.lower()):
+        raise ValueError(
+            "what follows the # in a server's address must be a digest, of 64 hexadecimal digits. "
+            "Copy the whole address that `pcmm serve` prints."
         )
     with contextlib.suppress(ValueError, KeyError):
         parts = urllib.parse.urlsplit(url)
@@ -337,8 +407,28 @@ def _parse_url(url: str) -> _Address:
             port, name = parts.port or usual, f"[{host}]" if ":" in host else host
             prefix = urllib.parse.quote(parts.path.rstrip("/"), safe="/%:=+,;~")
             authority = name if port == usual else f"{name}:{port}"
-            return _Address(parts.scheme, host, port, authority, prefix)
+            return _Address(parts.scheme, host, port, authority, prefix, digest or None)
     raise ValueError(f"{url[:200]!r} is not a server's address, such as 'http://127.0.0.1:8000'")
+
+
+def _check_secure(address: _Address, *, token: bool, digest: bool, insecure: bool) -> None:
+    """Beyond this machine, plain HTTP shows a token to others, and lets them swap the model."""
+    if not isinstance(insecure, bool):
+        raise TypeError(f"insecure must be True or False, not {insecure!r}")
+    if insecure or address.scheme == "https" or is_loopback(address.host):
+        return
+    if token:
+        danger = "read the token. Use https://"
+    elif not digest:
+        danger = (
+            "swap the model. Use https://, or the address with #DIGEST that `pcmm serve` prints"
+        )
+    else:
+        return
+    raise ValueError(
+        f"http://{address.authority} is plain HTTP to another machine, so anyone on the way could "
+        f"{danger}. On a network that you trust, pass insecure=True (--insecure)."
+    )
 
 
 def _checked_timeout(timeout: float) -> float:
@@ -365,8 +455,37 @@ def _tls_context(url: str, ca_file: StrPath | None) -> ssl.SSLContext | None:
 _FIRST_WORK = 50_000_000  # about a second for a server, and well under a minute for a Raspberry Pi
 
 
+class _Ceiling:
+    """The most work in a request, as far as a proxy's time-outs have shown it.
+
+    A 504 may have been chance, so after some answers the ceiling rises again. Each time that a rise
+    ends in another 504, the next one waits longer.
+    """
+
+    _FIRST_WAIT, _LONGEST_WAIT = 2, 256
+
+    def __init__(self) -> None:
+        self.work, self._answers, self._wait = math.inf, 0, self._FIRST_WAIT
+
+    def timed_out(self, work: int) -> None:
+        if self.work < math.inf and self._answers > self._wait:
+            self._wait = min(4 * self._wait, self._LONGEST_WAIT)
+        self.work, self._answers = work / 2, 0
+
+    def answered(self) -> None:
+        self._answers += 1
+        if self._answers > self._wait:
+            self.work *= 2
+
+
 class Remote:
-    """A server, held to the model that it had at first. It is thread-safe."""
+    """A server, held to the model that it had at first. It is thread-safe.
+
+    `pinned` says whether the user named that model by its digest, and `quota` is None for a client
+    that has none.
+    """
+
+    takes_compact = True
 
     def __init__(
         self,
@@ -376,67 +495,95 @@ class Remote:
         digest: str | None = None,
         ca_file: StrPath | None = None,
         timeout: float = 60,
+        insecure: bool = False,
     ) -> None:
-        self._transport = Transport(url, token=token, ca_file=ca_file, timeout=timeout)
+        address = _parse_url(url)
+        self.pinned = digest is not None or address.digest is not None
+        _check_secure(address, token=token is not None, digest=self.pinned, insecure=insecure)
+        self._transport = Transport(address, token=token, ca_file=ca_file, timeout=timeout)
         self.url = self._transport.url
-        data = self._transport.request(protocol.MANIFEST, most=limit("max_header_bytes"))
         with self.checking("manifest"):
-            self.manifest = Manifest.parse(data)
+            self.manifest = Manifest.parse(self._get_json(protocol.MANIFEST))
+            check_digest(self.manifest, address.digest)
             check_digest(self.manifest, digest)
         self._transport.digest = self.manifest.digest
         numbered = enumerate(self.manifest.layers)
         self._paths = {name: protocol.LAYER.format(index=index) for index, name in numbered}
-        self._limits, self.takes_compact = self._get_limits()
+        self.quota: Quota | None = None
+        if (allowance := self._read_limits()) is not None:
+            self.quota = Quota(self.url, self.manifest.layers, allowance, self._read_limits)
         self._work_per_second = 0.0
-        # What a proxy on the way allows. It states nothing, so these shrink with its refusals.
-        self._proxy_body, self._safe_work, self._patience = math.inf, _FIRST_WORK, timeout
+        # What a proxy on the way allows. It states nothing, so these follow from its refusals.
+        self._proxy_body, self._ceiling = math.inf, _Ceiling()
 
     def __repr__(self) -> str:
         return f"Remote({self.url!r}, digest={self.manifest.digest!r})"
 
     def client_half(self) -> bytes:
-        data = self._transport.request(protocol.CLIENT, most=self.manifest.client.size)
+        size = self.manifest.client.size
+        data = self._transport.request(
+            protocol.CLIENT, most=size, is_whole=lambda body: len(body) == size
+        ).body
         with self.checking("client half"):
             self.manifest.client.verify(data, "the client half")
         return data
 
+    def client_span(self, start: int, stop: int) -> bytes:
+        """Those bytes of the client half, which the caller must check against a hash."""
+        if start == stop:
+            return b""
+        size = self.manifest.client.size
+        reply = self._transport.request(
+            protocol.CLIENT,
+            most=size,
+            is_whole=lambda body: len(body) in (stop - start, size),
+            headers=[("range", f"bytes={start}-{stop - 1}")],
+        )
+        # A proxy may drop the range, and then all of it comes.
+        return reply.body if reply.status == 206 else reply.body[start:stop]
+
     def __call__(self, name: str, request: Any) -> Any:
-        reply = self.post(name, request.to_bytes(), request._shape, request._scheme.key_bits)
+        reply = self.post(name, request.to_bytes())
         try:
             return type(request).from_bytes(reply)
         except PcmmError as error:  # even one about a limit, as the reply's size was agreed
             raise self._bad(f"reply for layer '{escape(name)}'", error) from None
 
-    def post(self, name: str, request: bytes, shape: Shape, key_bits: int) -> bytes:
+    def post(self, name: str, request: bytes) -> bytes:
         """One request and its reply, as bytes."""
-        asked = cost(self.manifest.layer(name), shape, key_bits, is_compact(peek(request)))
-        start = time.monotonic()
+        header = read_header(request)
+        asked = cost(self.manifest.layer(name), header.shape, header.key_bits, header.compact)
+        path, start = self._paths[name], time.monotonic()
         try:
-            reply = self._transport.request(self._paths[name], request, most=asked.reply)
+            reply = self._transport.request(path, request, most=asked.reply, is_whole=_is_container)
         except Refused as refusal:
-            if self._will_send_less(refusal, asked, shape[0], time.monotonic() - start):
+            if self._will_send_less(refusal, asked, header.shape[0]):
                 raise Resize(str(refusal)) from None
             raise
         self._work_per_second = asked.work / max(time.monotonic() - start, 1e-3)
-        return reply
+        self._ceiling.answered()
+        left = reply.headers.get(LEFT_HEADER.encode(), b"")
+        if self.quota is not None and re.fullmatch(rb"[0-9]{1,19}(\.[0-9]+)?", left):
+            self.quota.note(name, float(left))
+        return reply.body
 
-    def _will_send_less(self, refusal: Refused, asked: Cost, samples: int, seconds: float) -> bool:
+    def _will_send_less(self, refusal: Refused, asked: Cost, samples: int) -> bool:
         """Learn from a refusal. If so, `fit` allows no request as large as the one refused."""
         if not refusal.by_proxy:
             if refusal.status == 413:
-                self._limits, _ = self._get_limits()  # it may have been restarted with others
+                self._read_limits()  # it may have been restarted with others
             return refusal.status == 413 and bool(self._limits.excess(asked))
         if refusal.status == 413:
             self._proxy_body = min(self._proxy_body, (FRAME_BYTES + asked.body) // 2)
         else:
-            self._safe_work = min(self._safe_work, asked.work // 2)
-            self._patience, self._work_per_second = min(self._patience, seconds), 0.0
+            self._ceiling.timed_out(asked.work)
         return samples > 1
 
     def fit(self, name: str, shape: Shape, key_bits: int, compact: bool = False) -> int:
         """How many of the samples fit the limits and, at the server's last pace, the time-out."""
         layer, limits, (count, *sample) = self.manifest.layer(name), self._limits, shape
-        affordable = max(self._safe_work, self._work_per_second * self._patience / 4)
+        in_time = max(_FIRST_WORK, self._work_per_second * self._transport.timeout / 4)
+        affordable = min(in_time, self._ceiling.work)
 
         def asked(count: int) -> Cost:
             return cost(layer, (count, *sample), key_bits, compact)
@@ -456,21 +603,24 @@ class Remote:
             )
         return max(bisect.bisect_left(range(1, count), True, key=too_many), 1)
 
-    def _get_limits(self) -> tuple[Limits, bool]:
-        """The limits, and whether the server takes compact ciphertexts."""
-        data = self._transport.request(protocol.LIMITS, most=FRAME_BYTES)
+    def _get_json(self, path: str) -> bytes:
+        return self._transport.request(path, most=limit("max_header_bytes"), is_whole=_is_json).body
+
+    def _read_limits(self) -> Allowance | None:
+        """Take up the server's limits, and return the client's allowance if it has a quota."""
         try:
-            stated = json.loads(data)
-            return Limits.from_json(stated), stated.get(protocol.TAKES_COMPACT) is True
-        except (ValueError, RecursionError) as error:
-            raise BadReply(f"the limits from {self.url} cannot be read: {error}") from None
+            stated = json.loads(self._get_json(protocol.LIMITS))
+            self._limits = Limits.from_json(stated)
+            return Allowance.from_json(stated, len(self.manifest.layers))
+        except (ValueError, RecursionError) as error:  # it is no product, so it stops no model
+            raise ServerError(f"the limits from {self.url} cannot be read: {error}") from None
 
     @contextlib.contextmanager
     def checking(self, what: str) -> Iterator[None]:
         """Say where bad data came from."""
         try:
             yield
-        except LimitError:
+        except (LimitError, BadReply):
             raise
         except FormatError as error:
             raise self._bad(what, error) from None

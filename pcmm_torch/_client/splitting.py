@@ -9,6 +9,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from .._bundle.manifest import LayerFacts
 from .._elgamal.points import MAX_BOUND
 from .._io.limits import power_of_two
 from .._plan.geometry import Geometry
@@ -62,6 +63,16 @@ def cheapest_split(
             unsplit = weights == inputs == WHOLE
             options.append((excess, split.cost * (_WORTHWHILE if unsplit else 1), split))
     return min(options)[-1]
+
+
+def limbs_in_a_row(layer: LayerFacts) -> int:
+    """The samples that a server gets for each of the user's rows, as the manifest implies it."""
+    limb_bits = layer.input_bound.bit_length()
+    if layer.input_bound == 2 ** (limb_bits - 1) and 1 < limb_bits < layer.activation_bits:
+        return math.ceil(layer.activation_bits / limb_bits)  # the bound is that of a limb
+    bounds = layer.output_bound, layer.input_bound, MAX_BOUND
+    split = cheapest_split(layer.geometry, layer.weight_bits, *bounds, weights_too=False)
+    return split.inputs.count
 
 
 def _choices(bound: int) -> list[Limbs]:

@@ -9,16 +9,9 @@ from fastapi import HTTPException
 from fastapi.responses import JSONResponse
 
 from .._bundle.manifest import LayerFacts
-from .._bundle.protocol import (
-    CURVE_BITS,
-    FRAME_BYTES,
-    PAILLIER_BITS,
-    Cost,
-    Limits,
-    cost,
-    is_compact,
-)
-from .._elgamal import compact
+from .._bundle.protocol import FRAME_BYTES, PAILLIER_BITS, Cost, Limits, cost
+from .._client.splitting import limbs_in_a_row
+from .._elgamal.compact import image_bytes, image_request
 from .._elgamal.points import MAX_BOUND
 from .._io.container import Container, peek
 from .._io.plain import describe_integer
@@ -40,7 +33,6 @@ class Refusal(HTTPException):
         self.logged = logged or reason
         headers = {
             401: {"WWW-Authenticate": "Bearer"},
-            405: {"Allow": "POST"},
             408: {"Retry-After": str(RETRY_SECONDS)},
             503: {"Retry-After": str(RETRY_SECONDS)},
         }
@@ -56,21 +48,35 @@ def admit(layer: LayerFacts, body: bytes, limits: Limits, *, paillier: bool) -> 
     if FRAME_BYTES < (length := int.from_bytes(body[:8], "little")) <= len(body):
         raise Refusal(400, f"the tensor's header has {length:,} bytes, over {FRAME_BYTES:,}")
     container = peek(body)
-    if is_compact(container):
-        shape, key_bits = compact.stored_shape(container), CURVE_BITS
-    else:
-        _, shape, _, key_bits = _ordinary_header(layer, container, paillier)
+    header = tensor.header_of(container)
+    if not header.compact:  # which has no key, scale or bound
+        _check_ordinary(layer, header, container, paillier)
+    shape = header.shape
     # An empty tensor weighs nothing, however long its other axes are.
     if 0 in shape:
         raise Refusal(422, f"the tensor of shape {shape} is empty; send a sample or more")
-    asked = cost(layer, shape, key_bits, is_compact(container))._replace(body=len(body))
+    asked = cost(layer, shape, header.key_bits, header.compact)._replace(body=len(body))
     if excess := limits.excess(asked):
         raise Refusal(413, f"the request asks for {excess}. Send fewer or smaller samples.")
     return asked, math.prod(shape[: -layer.geometry.sample_dims])
 
 
-def _ordinary_header(layer: LayerFacts, container: Container, paillier: bool) -> tensor.Header:
-    header = tensor.header_of(container)
+def rows_to_pay(layer: LayerFacts, body: bytes, samples: int) -> float:
+    """What a request that was admitted takes of a quota. No word of the client's lowers it.
+
+    The bundle fixes how many limbs a row has, and the image is known by its points, which are g.
+    """
+    header = tensor.header_of(container := peek(body))
+    if header.compact and header.shape == layer.geometry.set_up_shape(1):
+        generators = image_bytes(image_request(layer.geometry))
+        if container.raw(header.array).data == generators:
+            return 0
+    return samples / limbs_in_a_row(layer)
+
+
+def _check_ordinary(
+    layer: LayerFacts, header: tensor.Header, container: Container, paillier: bool
+) -> None:
     if header.scheme != EC_ELGAMAL and not (paillier and header.scheme == PAILLIER):
         raise Refusal(
             422,
@@ -95,4 +101,3 @@ def _ordinary_header(layer: LayerFacts, container: Container, paillier: bool) ->
             f"be decrypted only for one up to {describe_integer(decryptable // layer.gain)}. Round "
             f"the values to within the manifest's input_bound, {layer.input_bound:,}.",
         )
-    return header

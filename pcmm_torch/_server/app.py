@@ -2,18 +2,19 @@
 
 import dataclasses
 import html
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Path, Request, Response, Security
 from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import Receive, Scope, Send
 
 from .. import __version__
 from .._bundle import protocol
-from .._bundle.protocol import BINARY, DIGEST_HEADER, LAYER, MODELS, OPENAPI
-from .._plan.scheme import EC_ELGAMAL
+from .._bundle.protocol import BINARY, DIGEST_HEADER, MODELS, OPENAPI
 from .admission import Refusal
 from .evaluation import Download, Evaluation
 from .service import Exchange, Gate, Service
@@ -26,52 +27,37 @@ DESCRIPTION = (
     "its field detail."
 )
 
-_BYTES = {BINARY: {"schema": {"type": "string", "format": "binary"}}}
+_BEARER = Security(HTTPBearer(scheme_name="bearer", auto_error=False))  # the gate checks it
 _DIGEST = {
     "name": DIGEST_HEADER,
     "in": "header",
     "description": "Optional: the digest of the bundle that the client has loaded.",
     "schema": {"type": "string"},
 }
-_INDEX = {
-    "name": "index",
-    "in": "path",
+_TENSOR = {
+    "description": "An EncryptedTensor or a CompactTensor, as its to_bytes writes it.",
     "required": True,
-    "description": "The layer's place in the manifest, from 0.",
-    "schema": {"type": "integer", "minimum": 0},
+    "content": {BINARY: {"schema": {"type": "string", "format": "binary"}}},
 }
 _GATE_REFUSALS = {
-    "401": {"description": "The server has tokens, and the request has none of them."},
-    "404": {"description": "There is no such model."},
-    "409": {"description": "The server has another bundle than the one that the request names."},
+    401: "The server has tokens, and the request has none of them.",
+    404: "There is no such model.",
+    409: "The server has another bundle than the one that the request names.",
 }
 _LAYER_REFUSALS = {
-    "400": "The body is not a tensor, is cut or altered, or has a point off the curve.",
-    "403": "The request has more samples than are left of the client's quota.",
-    "404": "There is no such model or layer.",
-    "408": "The request came too slowly. See Retry-After.",
-    "413": "The body, the reply or the work is past its limit.",
-    "422": "The tensor's shape, scale, bound, scheme or key size does not fit.",
-    "503": "The queue is full. See Retry-After.",
+    400: "The body is not a tensor, is cut or altered, or has a point off the curve.",
+    403: "The request has more rows than are left of the client's quota.",
+    404: "There is no such model or layer.",
+    408: "The request came too slowly. See Retry-After.",
+    413: "The body, the reply or the work is past its limit.",
+    422: "The tensor's shape, scale, bound, scheme or key size does not fit.",
+    503: "The queue is full. See Retry-After.",
 }
-_EVALUATE = {
-    "summary": "Evaluate",
-    "description": "Multiply an encrypted tensor by one layer's integer weights.",
-    "operationId": "evaluate_v1_layers__index__post",
-    "security": [{"bearer": []}],
-    "parameters": [_INDEX, _DIGEST],
-    "requestBody": {
-        "description": "An EncryptedTensor or a CompactTensor, as its to_bytes writes it.",
-        "required": True,
-        "content": _BYTES,
-    },
-    "responses": {
-        "200": {"description": "The product, as a tensor of the same kind.", "content": _BYTES},
-        **_GATE_REFUSALS,
-        **{status: {"description": text} for status, text in _LAYER_REFUSALS.items()},
-    },
+_RANGE_REPLIES = {
+    206: "The bytes that the header Range: bytes=FIRST-LAST asks for.",
+    416: "The range is not within the file.",
 }
-_SERVERS = [
+_SERVERS: list[dict[str, Any]] = [
     {"url": "."},
     {"url": f".{MODELS}/{{name}}", "variables": {"name": {"default": "NAME"}}},
 ]
@@ -84,22 +70,14 @@ th, td { vertical-align: top }
 """
 
 
-def guarded(reply: str) -> dict[str, Any]:
-    """FastAPI's arguments to describe a route behind the gate."""
+def _guarded(reply: str, others: Mapping[int, str] = {}, **extra: object) -> dict[str, Any]:
+    """FastAPI's arguments to describe a route behind the gate, and its `others` replies."""
+    statuses = {**_GATE_REFUSALS, **others}
     return {
         "response_description": reply,
-        "responses": _GATE_REFUSALS,
-        "openapi_extra": {"security": [{"bearer": []}], "parameters": [_DIGEST]},
-    }
-
-
-def completed(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """FastAPI's description, with what it does not see: the gate and the route of the layers."""
-    return {
-        **schema,
-        "servers": _SERVERS,
-        "paths": {LAYER: {"post": _EVALUATE}, **schema["paths"]},
-        "components": {"securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}}},
+        "responses": {status: {"description": text} for status, text in statuses.items()},
+        "dependencies": [_BEARER],
+        "openapi_extra": {"parameters": [_DIGEST], **extra},
     }
 
 
@@ -132,18 +110,15 @@ def _rows(operation: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield status, response["description"]
 
 
-_LAYERS = protocol.LAYER.format(index="")
-
-
 class App:
     """Serves the bundles of `pcmm_torch.serve.create_app`, on asyncio."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._pages = service, _pages(service)
+        self._service, self._routes = service, _routes(service)
         self._gate = Gate(service, self._route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._gate if scope["type"] == "http" else self._pages)(scope, receive, send)
+        await (self._gate if scope["type"] == "http" else self._routes)(scope, receive, send)
 
     def reload(self) -> bool:
         """Read the bundles and the clients again, and return whether all of them could be read.
@@ -153,33 +128,54 @@ class App:
         return self._service.reload()
 
     async def _route(self, exchange: Exchange) -> None:
-        """An evaluation skips FastAPI's middleware and router, which a small one would feel."""
-        if exchange.path.startswith(_LAYERS):
-            exchange.entry.route = protocol.LAYER
-            if exchange.scope["method"] != "POST":
-                raise Refusal(405, "a layer takes only POST")
-            await Evaluation(self._service, exchange, exchange.path.removeprefix(_LAYERS)).run()
-            return
         scope = {**exchange.scope, "path": exchange.path, "root_path": "", "route": None}
         scope["state"] = {"exchange": exchange}
         try:
-            await self._pages(scope, exchange.receive, exchange.send)
+            await self._routes(scope, exchange.receive, exchange.send)
         finally:
             exchange.entry.route = getattr(scope["route"], "path", None)
 
 
-def _pages(service: Service) -> FastAPI:
-    """The routes that only read."""
+def _part_of(data: bytes, asked: str) -> Download:
+    """The one range of bytes that is `asked` for. Any other kind gets all, as HTTP allows."""
+    if not (found := re.fullmatch(r"bytes=([0-9]{1,19})-([0-9]{0,19})", asked)):
+        return Download(data)
+    first, last = int(found[1]), min(int(found[2] or len(data)), len(data) - 1)
+    if first > last:
+        raise Refusal(416, f"the range is not within the client half's {len(data):,} bytes")
+    part = Download(memoryview(data)[first : last + 1], 206)
+    part.headers["content-range"] = f"bytes {first}-{last}/{len(data)}"
+    return part
+
+
+def _routes(service: Service) -> FastAPI:
     app = FastAPI(
         title="pcmm",
         version=__version__,
         description=DESCRIPTION,
-        openapi_url=None,
+        servers=_SERVERS,
+        openapi_url=OPENAPI,
+        docs_url=None,  # FastAPI's own pages load scripts from elsewhere
+        redoc_url=None,
         redirect_slashes=False,
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
     )
 
-    @app.get(protocol.MANIFEST, **guarded("The bundle's manifest.json."))
+    @app.post(
+        protocol.LAYER,
+        response_class=Download,
+        **_guarded(
+            "The product, as a tensor of the same kind.", _LAYER_REFUSALS, requestBody=_TENSOR
+        ),
+    )
+    async def evaluate(
+        index: Annotated[str, Path(description="The layer's place in the manifest, from 0.")],
+        request: Request,
+    ) -> Response:
+        """Multiply an encrypted tensor by one layer's integer weights."""
+        return Evaluation(service, request.state.exchange, index)
+
+    @app.get(protocol.MANIFEST, **_guarded("The bundle's manifest.json."))
     async def get_manifest(request: Request) -> Response:
         """The layers' names, shapes and bounds, and the hashes of the bundle's two halves."""
         return Response(request.state.exchange.model.manifest_bytes, media_type="application/json")
@@ -187,45 +183,41 @@ def _pages(service: Service) -> FastAPI:
     @app.get(
         protocol.CLIENT,
         response_class=Download,
-        status_code=200,
-        **guarded("The bundle's client.onnx or client.safetensors."),
+        **_guarded("The bundle's client.onnx or client.safetensors.", _RANGE_REPLIES),
     )
     async def get_client_half(request: Request) -> Response:
         """All of the model that runs at the key holder."""
-        return Download(request.state.exchange.model.client_half)
+        return _part_of(request.state.exchange.model.client_half, request.headers.get("range", ""))
 
-    @app.get(protocol.LIMITS, **guarded("Each limit by name."))
+    @app.get(protocol.LIMITS, **_guarded("Each limit by name."))
     async def get_limits(request: Request) -> Response:
         """The limits within which a client must keep its requests, and what it has of its quota."""
         exchange, stated = request.state.exchange, dataclasses.asdict(service.limits)
-        stated[protocol.TAKES_COMPACT] = EC_ELGAMAL in exchange.model.manifest.schemes
-        if (left := service.usage.left(exchange.grant, exchange.entry.model)) is not None:
-            stated |= {"quota": exchange.grant.quota, "samples_left": left}
+        if service.usage is not None and exchange.grant.quota is not None:
+            model, layers = exchange.entry.model, len(exchange.model.layers)
+            stated |= (await service.usage.allowance(exchange.grant, model, layers)).to_json()
         return JSONResponse(stated)
 
-    @app.get(protocol.MODELS, **guarded("Each model's digest, by its name."))
+    @app.get(protocol.MODELS, **_guarded("Each model's digest, by its name."))
     async def get_models(request: Request) -> Response:
         """The models that the token covers. Each has the /v1 routes under /models/NAME."""
         models, covers = service.models.by_name.items(), request.state.exchange.grant.covers
         return JSONResponse({name: model.manifest.digest for name, model in models if covers(name)})
 
+    @app.head(protocol.HEALTH, include_in_schema=False)
     @app.get(protocol.HEALTH, response_description="The models are loaded.")
     async def health() -> Response:
         """Answers at once, however busy the server is, and needs no token."""
         return JSONResponse({"status": "ok"})
 
-    @app.get(protocol.METRICS, response_class=Response, **guarded("Prometheus' text format."))
+    @app.get(protocol.METRICS, response_class=Response, **_guarded("Prometheus' text format."))
     async def metrics() -> Response:
         """Requests, times, bytes, the queue, and the process's memory."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get(protocol.OPENAPI, include_in_schema=False)
-    async def openapi() -> Response:
-        return JSONResponse(completed(app.openapi()))
-
     @app.get(protocol.DOCS, include_in_schema=False)
     async def page() -> Response:
         policy = {"Content-Security-Policy": POLICY}
-        return HTMLResponse(_as_html(completed(app.openapi())), headers=policy)
+        return HTMLResponse(_as_html(app.openapi()), headers=policy)
 
     return app

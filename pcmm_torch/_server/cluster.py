@@ -20,14 +20,11 @@ from numpy.typing import NDArray
 
 from .._bundle.evaluator import Evaluator
 from .._bundle.manifest import LayerFacts
-from .._bundle.protocol import is_compact
-from .._elgamal.compact import stored_shape
 from .._errors import PcmmError, ServerError
 from .._io.container import Container, pack, peek
 from .._io.limits import set_threads
 from .._io.terminal import escape
 from .._plan.kernel import Kernel
-from .._plan.scheme import SCHEMES
 from .._tensor import tensor
 from .._tensor.products import Plan
 from . import ray_node
@@ -50,10 +47,8 @@ class _Tensor(NamedTuple):
     @classmethod
     def of(cls, stored: bytes) -> "_Tensor":
         (container := peek(stored)).verify()
-        if is_compact(container):
-            return cls(container, "points", stored_shape(container))
         header = tensor.header_of(container)
-        return cls(container, SCHEMES[header.scheme].array, header.shape)
+        return cls(container, header.array, header.shape)
 
     @property
     def data(self) -> NDArray[np.uint8]:

@@ -68,8 +68,13 @@ class Listener:
             raise OSError(
                 f"cannot listen on {host}, port {port}: {error.strerror}. Choose another {option}."
             ) from None
+        self.url = self.url_for_clients = self._url(host)
+        if ipaddress.ip_address(address[0]).is_unspecified:  # nobody can connect to 0.0.0.0
+            self.url_for_clients = self._url(socket.gethostname())
+
+    def _url(self, host: str) -> str:
         name = f"[{host}]" if ":" in host else host
-        self.url = f"{'https' if self.tls else 'http'}://{name}:{self.socket.getsockname()[1]}"
+        return f"{'https' if self.tls else 'http'}://{name}:{self.socket.getsockname()[1]}"
 
     def reload(self) -> None:
         """Read the certificate, for the connections that are still to come."""

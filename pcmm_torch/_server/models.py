@@ -4,20 +4,15 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from .._bundle.evaluator import Evaluator
 from .._bundle.folder import is_bundle, quoted, read_half, read_manifest
 from .._bundle.manifest import MANIFEST_NAME, LayerFacts, Manifest
-from .._bundle.protocol import is_compact
-from .._elgamal.compact import CompactTensor
-from .._io.container import peek
 from .._io.terminal import escape
 from .._plan.scheme import PAILLIER
 from .._tensor.tensor import EncryptedTensor
 from .monitoring import logger
-
-_Tensor = TypeVar("_Tensor", EncryptedTensor, CompactTensor)
 
 Heed = Callable[..., None]
 """Called now and then during the work, and raises once nobody waits for the result."""
@@ -40,17 +35,16 @@ class LocalEngine:
         self, name: str, request: bytes, rows: range | None = None, *, heed: Heed | None = None
     ) -> bytes:
         """Multiply by all the weights' rows or some. An ordinary reply is re-randomised."""
-        if is_compact(peek(request)):
-            return self._product(name, CompactTensor.from_bytes(request), rows, heed).to_bytes()
-        y = self._product(name, x := EncryptedTensor.from_bytes(request), rows, heed)
-        # The manifest's gain and not the weights' own, which a search over bounds would find.
-        gain = self._evaluator._manifest.layers[name].gain
-        return y._with(y._cipher, bound=gain * x.bound).to_bytes()
-
-    def _product(self, name: str, x: _Tensor, rows: range | None, heed: Heed | None) -> _Tensor:
+        x = EncryptedTensor.from_bytes(request)  # which may be a `CompactTensor`
         if rows is None:
-            return self._evaluator(name, x, progress=heed)
-        return self._evaluator._block(name, rows, x)
+            y = self._evaluator(name, x, progress=heed)
+        else:
+            y = self._evaluator._block(name, rows, x)
+        if isinstance(y, EncryptedTensor):
+            # The manifest's gain and not the weights' own, which a search over bounds would find.
+            gain = self._evaluator._manifest.layers[name].gain
+            y = y._with(y._cipher, bound=gain * x.bound)
+        return y.to_bytes()
 
 
 _SUFFIX = ".pcmm"
@@ -134,7 +128,7 @@ class Models:
     def _load(self, folder: Path) -> ServedModel:
         digest = read_manifest(folder).digest
         for model in self.by_name.values():
-            if model.manifest.digest == digest:
+            if model.manifest.has_digest(digest):
                 return model
         evaluator = Evaluator(folder)
         manifest = evaluator._manifest

@@ -1,25 +1,30 @@
 """What all of a server's requests share, and the gate that each passes: token, model and log."""
 
+import contextlib
 import threading
 import time
+import urllib.parse
 from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPMethod
 
 from starlette.types import Message, Receive, Scope, Send
 
 from .._bundle.evaluator import Evaluator
-from .._bundle.protocol import DIGEST_HEADER, DOCS, HEALTH, MODELS, OPENAPI, Limits
-from .._io.files import StrPath
+from .._bundle.protocol import DIGEST_HEADER, DOCS, HEALTH, MODELS, OPENAPI, Limits, is_loopback
 from .._io.terminal import escape
 from .admission import GONE, Refusal
-from .clients import Grant, Tokens, Usage
+from .clients import Grant, Tokens
 from .models import BundleFolder, Engine, LocalEngine, Models, ServedModel
 from .monitoring import Entry, Metrics, logger
 from .queue import Queue, Scheduler
+from .usage import Usage, UsageFile
 
 
 class Service:
-    """`engine` is given each bundle as it is loaded."""
+    """`engine` is given each bundle as it is loaded.
+
+    With `only_host`, a request must be addressed to that name or to loopback.
+    """
 
     def __init__(
         self,
@@ -28,21 +33,29 @@ class Service:
         limits: Limits,
         metrics: Metrics,
         *,
-        usage_file: StrPath | None = None,
+        usage_file: UsageFile | None = None,
+        only_host: str | None = None,
         paillier: bool = False,
         concurrency: int = 2,
         engine: Callable[[Evaluator], Engine] = LocalEngine,
     ) -> None:
         self.tokens, self.limits, self.metrics, self.paillier = tokens, limits, metrics, paillier
+        self.only_host = only_host
+        self.usage = None if usage_file is None else Usage(usage_file)
         self.models = Models(sources, engine, paillier=paillier)
         self.queue, self.scheduler = Queue(limits, metrics), Scheduler(concurrency)
-        self.usage, self._forgetful = Usage(usage_file), usage_file is None
         self._reloading = threading.Lock()
+        self._open_usage(is_asked_for=usage_file is not None and usage_file.is_named)
         self._review_grants()
 
     def reload(self, *others: tuple[str, Callable[[], object]]) -> bool:
         """Read the tokens, `others` and the bundles again. What fails stays as it was."""
-        steps = [("tokens", self.tokens.reload), *others, ("models", self.models.reload)]
+        steps = [
+            ("tokens", self.tokens.reload),
+            ("counts of usage", self._open_usage),
+            *others,
+            ("models", self.models.reload),
+        ]
         with self._reloading:
             complete = all([_attempt(*step) for step in steps])  # noqa: C419
             self._review_grants()
@@ -52,14 +65,17 @@ class Service:
 
     def close(self) -> None:
         self.scheduler.close()
-        self.usage.close()
+        if self.usage is not None:
+            self.usage.close()
+
+    def _open_usage(self, is_asked_for: bool = False) -> None:
+        """A server whose clients have no quotas writes no file of its own accord."""
+        has_quotas = any(grant.quota is not None for grant in self.tokens.grants.values())
+        if self.usage is not None and (is_asked_for or has_quotas):
+            self.usage.open()
 
     def _review_grants(self) -> None:
-        grants = self.tokens.grants.values()
-        if self._forgetful and any(grant.quota is not None for grant in grants):
-            logger.warning("Without --usage-file, a restart gives every client its quota anew.")
-            self._forgetful = False
-        for grant in grants:
+        for grant in self.tokens.grants.values():
             for name in sorted((grant.models or set()) - self.models.by_name.keys()):
                 logger.warning("[%s] is granted the model %r, which is absent.", grant.client, name)
 
@@ -122,6 +138,17 @@ class Exchange:
         self.entry.status = refusal.status_code
         self.entry.reason = escape(refusal.logged, limit=300)
 
+    async def answer(self, attempt: Awaitable[None]) -> None:
+        """Let `attempt` send the reply, or else send the `Refusal` that it raises."""
+        try:
+            await attempt
+            return
+        except Refusal as refusal:
+            self.note(refusal)
+            response = refusal.response()
+        if not self.answering:  # here, where no traceback keeps the body alive
+            await response(self.scope, self.receive, self.send)
+
 
 class Gate:
     """It reads no body for a request that it refuses. `route` answers, or raises a `Refusal`."""
@@ -132,7 +159,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, exchange = time.perf_counter(), Exchange(scope, receive, send)
         try:
-            await self._answer(exchange)
+            await exchange.answer(self._pass(exchange))
         finally:
             if CUT_SHORT in scope and exchange.entry.status in (200, GONE):
                 exchange.note(scope[CUT_SHORT])
@@ -143,17 +170,27 @@ class Gate:
             entry.ms = round(1000 * seconds, 1)
             entry.write()
 
-    async def _answer(self, exchange: Exchange) -> None:
-        try:
-            if exchange.path not in _OPEN_ROUTES:
-                self._check(exchange)
-            await self._route(exchange)
+    async def _pass(self, exchange: Exchange) -> None:
+        self._check_host(exchange)
+        if exchange.path not in _OPEN_ROUTES:
+            self._check(exchange)
+        await self._route(exchange)
+
+    def _check_host(self, exchange: Exchange) -> None:
+        """Any web page can have its own name resolved to loopback, and then read our replies."""
+        own, stated = self._service.only_host, exchange.headers.get(b"host")
+        if own is None or stated is None:  # a browser always states one
             return
-        except Refusal as refusal:
-            exchange.note(refusal)
-            response = refusal.response()
-        if not exchange.answering:  # here, where no traceback keeps the body alive
-            await response(exchange.scope, exchange.receive, exchange.send)
+        with contextlib.suppress(ValueError):
+            parts = urllib.parse.urlsplit(f"//{stated.decode('ascii')}")
+            host = parts.hostname or ""
+            if parts.username is None and (is_loopback(host) or host == own.lower()):
+                return
+        raise Refusal(
+            421,
+            "this server has no token, so it answers only requests whose Host is localhost or a "
+            "loopback address. To serve other names, give it a token or --allow-no-token.",
+        )
 
     def _check(self, exchange: Exchange) -> None:
         exchange.grant = self._service.tokens.check(exchange.headers.get(b"authorization", b""))

@@ -26,6 +26,7 @@ from pcmm_torch._server.clients import Tokens, read_clients
 from pcmm_torch._server.connections import Listener
 from pcmm_torch._server.models import BundleFolder
 from pcmm_torch._server.server import open_server
+from pcmm_torch._server.usage import UsageFile
 
 TOKEN = "s3cret-of-the-tests"
 PATIENCE = 300  # only a broken test waits this long
@@ -102,6 +103,8 @@ def in_thread(bundle, *, port=0, tls=(None, None), token=None, clients=None, **o
     named = bundle.items() if isinstance(bundle, dict) else [(None, bundle)]
     sources = [BundleFolder(folder, name) for name, folder in named]
     tokens = Tokens(lambda: read_clients(clients)) if clients else Tokens.single(token)
+    if clients:
+        options["usage_file"] = UsageFile.of(clients, options.get("usage_file"))
     limits = Limits(**{name: options.pop(name) for name in vars(Limits()) if name in options})
     with (
         contextlib.closing(

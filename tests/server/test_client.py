@@ -127,7 +127,7 @@ def test_a_restart_with_lower_limits_is_followed_and_one_with_another_model_is_n
     with in_thread(bundle, port=server.port, max_body=16_000):
         assert torch.equal(private(x), local(x))
     with in_thread(other_bundle, port=server.port) as changed:
-        with pytest.raises(pcmm.ServerError, match="has changed: its digest was"):
+        with pytest.raises(pcmm.ModelChangedError, match="has changed: its digest was"):
             private(x)
         assert changed.metric("pcmm_work_total") == 0
 
@@ -242,11 +242,13 @@ def test_a_reply_that_does_not_fit_the_manifest_is_refused(relay, x, spoil, reas
 
 
 def test_a_good_reply_from_another_model_or_from_no_model_is_refused(relay, x):
-    private = load(relay)
-    for headers, reason in [({"pcmm-digest": "0" * 64}, "has changed"), ({}, "pcmm serve")]:
-        relay.tamper = lambda path, body, headers=headers: {"headers": headers}
-        with pytest.raises(pcmm.ServerError, match=reason):
-            private(x)
+    private = load(relay, timeout=1)
+    relay.tamper = lambda path, body: {"headers": {"pcmm-digest": "0" * 64}}
+    with pytest.raises(pcmm.ModelChangedError, match="has changed"):
+        private(x)
+    relay.tamper = lambda path, body: {"headers": {}}
+    with pytest.raises(pcmm.ServerError, match="pcmm serve"):
+        private(x)
 
 
 def test_the_digest_is_checked_before_the_client_half_is_fetched(relay, bundle, other_bundle):

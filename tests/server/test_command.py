@@ -52,7 +52,9 @@ def test_sigterm_answers_the_request_in_flight_and_the_token_is_never_printed(bu
     evaluator = pcmm.Evaluator(bundle)
     expected = evaluator("3", pcmm.EncryptedTensor.from_bytes(body))
     assert torch.equal(key.decrypt(got), key.decrypt(expected))
-    assert out == f"Digest {read_manifest(bundle).digest}\nA token is needed.\n"
+    digest = read_manifest(bundle).digest
+    address = f"{server.url}/models/net#{digest}"
+    assert out == f"Digest {digest}\nAddress {address}\nA token is needed.\n"
     assert "Stopping, once the requests in flight are answered.\n" in err
     assert ("status=401" in err, "route=/v1/layers/{index} status=200" in err) == (True, True)
     assert TOKEN not in err
@@ -106,7 +108,7 @@ def test_sighup_reloads_bundles_tokens_and_certificate_and_the_log_is_json(
         pcmm.load(f"{server.url}/models/current", model=network(), **options)
         server.process.terminate()
         out, err = server.process.stdout.read(), server.process.stderr.read()
-    assert f" at {server.url}/models/current\n" in out
+    assert f"Address {server.url}/models/current#{read_manifest(bundle).digest}\n" in out
     lines = [json.loads(line) for line in err.splitlines()]
     assert {line.get("client") for line in lines} == {None, "ann", "ben"}
     assert "Reloaded." in [line.get("message") for line in lines]

@@ -1,6 +1,4 @@
-"""Compact ciphertexts over HTTP: their cost, their quota, and replies that fail."""
-
-import json
+"""Compact ciphertexts over HTTP: their cost, and replies that fail."""
 
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ import torch
 import pcmm_torch as pcmm
 from pcmm_torch._client.http import Remote
 from pcmm_torch._io.container import peek
-from tests.server.parties import LINEAR, SAMPLE, TOKEN, Address, altered, in_thread, network
+from tests.server.parties import LINEAR, SAMPLE, TOKEN, altered, in_thread, network
 from tests.server.relay import relay_to
 
 
@@ -43,21 +41,6 @@ def test_each_layer_is_set_up_once_and_any_replica_answers_after(relay, bundle, 
         assert (kind, later) == ("pcmm.tensor", [("pcmm.compact", 3), ("pcmm.compact", 1)])
 
 
-def test_auto_switches_only_on_a_server_that_says_it_may(relay, local):
-    x = torch.randn(150, *SAMPLE)
-    assert torch.equal(load(relay, compact="auto")(x), local(x))
-    assert requests(relay, 0)[-1] == ("pcmm.compact", 150)
-
-    def silent(path, body):
-        if path == "/v1/limits":
-            return {"body": json.dumps(json.loads(body) | {"compact": None}).encode()}
-        return None
-
-    relay.tamper = silent
-    assert torch.equal(load(relay, compact="auto")(x), local(x))
-    assert requests(relay, 0)[-1] == ("pcmm.tensor", 150)
-
-
 @pytest.mark.parametrize("limit", ["max_body", "max_reply", "max_work"])
 def test_twice_the_samples_fit_each_limit_and_a_set_up_is_split_to_fit(bundle, local, limit):
     most = {"max_body": 8192 + 10 * 36 * 66, "max_reply": 8192 + 10 * 5 * 66}
@@ -89,17 +72,6 @@ def test_twice_the_samples_fit_each_limit_and_a_set_up_is_split_to_fit(bundle, l
 )
 def test_a_bad_compact_body_is_refused(server, body, status):
     assert server.evaluate(LINEAR, body).status_code == status
-
-
-def test_set_up_counts_against_the_quota(bundle, tmp_path):
-    (clients := tmp_path / "clients.toml").write_text(f'[a]\ntoken = "{TOKEN}"\nquota = 40')
-    with in_thread(bundle, clients=clients) as server, relay_to(server) as relay:
-        load(relay)(torch.randn(3, *SAMPLE))
-        used = max(sum(count for _, count in requests(relay, index)) for index in (0, 1))
-        assert used >= 17 + 3
-        assert Address(server.url, TOKEN).get("/v1/limits").json()["samples_left"] == 40 - used
-        with pytest.raises(pcmm.ServerError, match=r"403: .*quota of 40"):
-            load(server)(torch.randn(3, *SAMPLE))
 
 
 @pytest.mark.parametrize("stage", ["set-up", "later"])

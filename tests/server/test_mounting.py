@@ -33,7 +33,7 @@ def running(app):
 def test_it_answers_under_a_mount_behind_the_hosts_middleware(bundle, other_bundle, local):
     host, x = FastAPI(), torch.randn(2, *SAMPLE)
     host.mount("/one", create_app(str(bundle), token=TOKEN, max_body=20_000))
-    host.mount("/many", create_app({"a": bundle, "b": other_bundle}))
+    host.mount("/many", create_app({"a": bundle, "b": other_bundle}, token=None))
 
     @host.middleware("http")
     async def stamp(request, proceed):
@@ -76,7 +76,12 @@ def test_it_runs_by_itself_and_reloads_its_clients(bundle, tmp_path):
 )
 def test_a_bad_argument_is_refused(bundle, names, options, reason):
     with pytest.raises(ValueError, match=reason):
-        create_app(dict.fromkeys(names, bundle), **options)
+        create_app(dict.fromkeys(names, bundle), **{"token": None} | options)
+
+
+def test_the_caller_must_say_who_is_served(bundle):
+    with pytest.raises(TypeError, match=r"token= or clients=.* pass token=None"):
+        create_app(bundle)
 
 
 def test_importing_the_module_loads_no_library():

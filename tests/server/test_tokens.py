@@ -1,15 +1,18 @@
-"""Named tokens: their file, revoking them, their quotas, and what the log says of them."""
+"""Named tokens: their file, revoking them, and what the log says of them."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
-import pcmm_torch as pcmm
-from pcmm_torch._io.container import peek
-from pcmm_torch._server.clients import Grant, Usage, read_clients
-from tests.server.parties import LINEAR, SAMPLE, Address, altered, in_thread, network, reply_on
+from pcmm_torch._server.clients import Grant, read_clients
+from tests.server.parties import (
+    LINEAR,
+    Address,
+    altered,
+    in_thread,
+    reply_on,
+    wait_until,
+)
 
 ALICE = '[alice]\ntoken = "hush-a"\nquota = 7\n'
 BOB = '[bob]\ntoken = "hush-b"\nmodels = ["net"]\n'
@@ -74,6 +77,19 @@ def test_a_token_is_revoked_by_a_reload_and_no_file_opens_the_server(bundle, cli
         assert statuses_after("") == [401, 401, 401]
 
 
+@pytest.mark.parametrize(
+    ("after", "status"), [(BOB, 401), (ALICE + "models = []", 404), (ALICE.replace("7", "2"), 403)]
+)
+def test_a_grant_that_ends_during_an_upload_is_not_served(bundle, body, clients, after, status):
+    with in_thread(bundle, clients=clients) as server, server.connect() as connection:
+        connection.sendall(as_client(server, "a").head(LINEAR, len(body)) + body[:100])
+        wait_until(lambda: server.service.queue.bytes)
+        clients.write_text(after)
+        assert server.service.reload()
+        connection.sendall(body[100:])
+        assert reply_on(connection)[0] == status
+
+
 def test_a_token_sees_only_the_models_that_it_covers(bundle, other_bundle, clients):
     with in_thread({"net": bundle, "other": other_bundle}, clients=clients) as server:
         alice, bob = as_client(server, "a"), as_client(server, "b")
@@ -84,46 +100,6 @@ def test_a_token_sees_only_the_models_that_it_covers(bundle, other_bundle, clien
     assert refused.json()["detail"].endswith("The names are: net.")
     with in_thread({"other": other_bundle}, clients=clients) as server:
         assert as_client(server, "b").get("/v1/manifest").status_code == 404
-
-
-def test_a_quota_is_of_samples_through_the_model_and_can_be_raised(bundle, local, clients):
-    x = torch.randn(4, *SAMPLE)
-    with in_thread(bundle, clients=clients) as server:
-        alice, bob = (
-            pcmm.load(server.url, model=network(), token=f"hush-{c}", compact=False) for c in "ab"
-        )
-        alice(x)
-        with pytest.raises(pcmm.ServerError, match=r"403: .*'alice' has 3 left of its quota of 7"):
-            alice(x)
-        assert torch.equal(alice(x[:3]), local(x[:3]))
-        assert as_client(server, "a").get("/v1/limits").json()["samples_left"] == 0
-        assert torch.equal(bob(torch.cat([x, x])), local(torch.cat([x, x])))
-        clients.write_text(ALICE.replace("7", "11"))
-        server.service.reload()
-        assert torch.equal(alice(x), local(x))
-        with pytest.raises(pcmm.ServerError, match="has 0 left"):
-            alice(x[:1])
-
-
-def test_a_quota_holds_across_threads_replicas_and_restarts_and_a_refusal_is_free(
-    bundle, body, clients, tmp_path
-):
-    options = {"clients": clients, "usage_file": tmp_path / "usage"}
-    off_curve = altered(body, points=peek(body).array("points") | 4)
-    with in_thread(bundle, **options) as one, in_thread(bundle, **options) as other:
-        assert as_client(one, "a").evaluate(LINEAR, off_curve).status_code == 400
-        with ThreadPoolExecutor(6) as pool:
-            replies = pool.map(lambda s: as_client(s, "a").evaluate(LINEAR, body), [one, other] * 3)
-            assert sorted(reply.status_code for reply in replies) == [200] * 2 + [403] * 4
-    with in_thread(bundle, **options) as again:
-        assert as_client(again, "a").get("/v1/limits").json()["samples_left"] == 1
-
-
-def test_a_usage_file_that_is_something_else_is_refused_and_kept(clients, tmp_path):
-    for path in (clients, tmp_path, tmp_path / "absent" / "usage"):
-        with pytest.raises(ValueError, match="cannot hold the clients' usage"):
-            Usage(path)
-    assert clients.read_text() == ALICE + BOB
 
 
 def test_each_request_and_refusal_is_one_line_with_a_name_and_no_secret(

@@ -8,6 +8,7 @@ tokens again. SIGTERM or Ctrl-C stops the server once the requests in flight are
 import argparse
 import contextlib
 import dataclasses
+import os
 import re
 import signal
 import sys
@@ -25,10 +26,16 @@ from .._secrets import add_token_file, read_token
 
 if TYPE_CHECKING:
     from ..._server.clients import Tokens
+    from ..._server.connections import Listener
     from ..._server.service import Service
 
 
 HOST, PORT = "127.0.0.1", 8000
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the ~ of --option=~/file as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111, as Path's fails on an unknown user
 
 
 def add_listening(parser: argparse._ActionsContainer) -> None:
@@ -44,10 +51,10 @@ def add_listening(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--allow-no-token",
         action="store_true",
-        help="listen beyond loopback with no token, and so serve whoever can connect",
+        help="with no token, serve whoever can connect: beyond loopback, and under any host name",
     )
-    parser.add_argument("--tls-cert", type=Path, metavar="FILE", help="a PEM certificate chain")
-    parser.add_argument("--tls-key", type=Path, metavar="FILE", help="its PEM private key")
+    parser.add_argument("--tls-cert", type=_path, metavar="FILE", help="a PEM certificate chain")
+    parser.add_argument("--tls-key", type=_path, metavar="FILE", help="its PEM private key")
 
 
 def serve(
@@ -56,6 +63,7 @@ def serve(
     limits: Limits,
     *,
     clients: Path | None = None,
+    usage_file: Path | None = None,
     log_format: str = "text",
     **settings: Any,
 ) -> None:
@@ -74,12 +82,15 @@ def serve(
         from ..._server.models import BundleFolder
         from ..._server.monitoring import logger, logging_to_stderr
         from ..._server.server import open_server
+        from ..._server.usage import UsageFile
 
         tokens = _tokens(options.token_file, clients)
+        host = HOST if options.host is None else options.host
+        is_for_others = tokens.needed or options.allow_no_token
         listener = Listener(
-            HOST if options.host is None else options.host,
+            host,
             PORT if options.port is None else options.port,
-            beyond_loopback=tokens.needed or options.allow_no_token,
+            beyond_loopback=is_for_others,
             tls_cert=options.tls_cert,
             tls_key=options.tls_key,
         )
@@ -91,13 +102,20 @@ def serve(
             if isinstance(given, Path)
             else [BundleFolder(*each) for each in given]
         )
+        if clients is not None:
+            settings["usage_file"] = UsageFile.of(clients, usage_file)
+        if not is_for_others:
+            settings["only_host"] = host
         server = stack.enter_context(open_server(sources, listener, tokens, limits, **settings))
         stack.enter_context(_handling(signal.SIGHUP, server.ask_to_reload))
         if hangups:
             server.ask_to_reload()
-        print(_announcement(listener.url, server.service), flush=True)
+        print(_announcement(listener, server.service), flush=True)
         if tokens.needed and not (listener.tls or listener.is_loopback):
-            logger.warning("Without --tls-cert, anyone on the way can read the token.")
+            logger.warning(
+                "Without --tls-cert or a proxy that adds TLS, anyone on the way can read the "
+                "token, so clients send it only with insecure=True (--insecure)."
+            )
         server.run()
 
 
@@ -120,11 +138,12 @@ def _tokens(token_file: Path | None, clients: Path | None) -> "Tokens":
     return Tokens.single(read_token(token_file))
 
 
-def _announcement(url: str, service: "Service") -> str:
-    lines = [f"Serving at {url}"]
+def _announcement(listener: "Listener", service: "Service") -> str:
+    lines = [f"Serving at {listener.url}"]
     for name, model in service.models.by_name.items():
-        place = "" if service.models.sole is not None else f" at {url}{MODELS}/{quote(name)}"
-        lines.append(f"Digest {model.manifest.digest}{place}")
+        digest = model.manifest.digest
+        lines.append(f"Digest {digest}")
+        lines.append(f"Address {listener.url_for_clients}{MODELS}/{quote(name)}#{digest}")
     lines.append("A token is needed." if service.tokens.needed else "No token is needed.")
     return "\n".join(lines)
 
@@ -184,15 +203,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_token_file(access)
     access.add_argument(
         "--clients",
-        type=Path,
+        type=_path,
         metavar="FILE",
-        help='a TOML file that has, for each client, [NAME], token = "..." and any quota = SAMPLES',
+        help='a TOML file that has, for each client, [NAME], token = "..." and any quota = ROWS',
     )
     parser.add_argument(
         "--usage-file",
-        type=Path,
+        type=_path,
         metavar="FILE",
-        help="keep what clients have used of their quotas here, so that it outlasts a restart",
+        help="where to keep what clients have used of their quotas (default: a file in "
+        "~/.local/state/pcmm)",
     )
     parser.add_argument(
         "--log-format",

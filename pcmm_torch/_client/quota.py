@@ -1,0 +1,117 @@
+"""What a client has left of its quota, so that it begins no job that it cannot finish.
+
+The server does the counting. Nothing here protects it: a client that skips these checks is refused
+later, when it has spent what it had.
+"""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+
+from .._bundle.manifest import LayerFacts
+from .._bundle.protocol import ROW_TOLERANCE, Allowance, whole_rows
+from .._errors import ServerError
+from .._io.terminal import escape
+from .forward import Pass, current_pass
+from .splitting import limbs_in_a_row
+
+# A set-up counts like rows, and nobody knows how many more the user has. So unless it is asked for,
+# it must be a small share of the rows that have been run, and a tiny one of those that are left.
+_SHARE_OF_RUN = 1 / 10
+_SHARE_OF_LEFT = 1 / 100
+
+_job_over_call: ContextVar[float] = ContextVar("pcmm_job_over_call", default=1.0)
+
+
+@contextlib.contextmanager
+def rows_ahead(*, this_call: int, later: int) -> Iterator[None]:
+    """The model's call in the block is part of a job, whose other calls have `later` rows."""
+    token = _job_over_call.set(1 + later / max(this_call, 1))
+    try:
+        yield
+    finally:
+        _job_over_call.reset(token)
+
+
+class Quota:
+    """Threads may share one. `ask` fetches the allowance anew, or None if it has been lifted."""
+
+    def __init__(
+        self,
+        url: str,
+        layers: Mapping[str, LayerFacts],
+        allowance: Allowance,
+        ask: Callable[[], Allowance | None],
+    ) -> None:
+        self._url, self._layers, self._ask = url, layers, ask
+        self._take(allowance)
+        self._needed = dict.fromkeys(layers, 0.0)  # by the latest job
+        self._run = dict.fromkeys(layers, 0.0)
+        self._admitted: weakref.WeakSet[Pass] = weakref.WeakSet()
+
+    def admit(self, name: str, samples: int) -> None:
+        """Refuse a layer's call that cannot fit. The first of a pass answers for all of the job."""
+        running, rows = current_pass.get(), self._rows(name, samples)
+        if running is None or running not in self._admitted:
+            self._admit_job(self._rows_of_pass(running) or {name: rows})
+            if running is not None:
+                self._admitted.add(running)
+        elif self._is_short(name, rows):
+            self._admit_job({name: rows})
+        self._needed[name] = max(self._needed[name], rows)
+        self._run[name] += rows
+
+    def allows_set_up(self, name: str, limbs: int, eager: bool) -> bool:
+        """Whether a set-up of that many samples leaves enough. `eager` is `compact=True`."""
+        cost, spare = self._rows(name, limbs), self._left[name] - self._needed[name]
+        if eager or spare == math.inf:
+            return cost <= spare
+        run = max(self._run[name], self._needed[name])
+        return cost <= min(run * _SHARE_OF_RUN, spare * _SHARE_OF_LEFT)
+
+    def note(self, name: str, left: float) -> None:
+        """Take up what a reply says is left for its layer."""
+        self._left[name] = left
+
+    def _rows(self, name: str, samples: int) -> float:
+        return samples / limbs_in_a_row(self._layers[name])
+
+    def _rows_of_pass(self, running: Pass | None) -> dict[str, float]:
+        rows: dict[str, float] = {}
+        if (schedule := getattr(running, "schedule", None)) is not None:
+            for layer, shape in schedule.calls:
+                samples = shape[0] * layer.input_limbs.count
+                rows[layer.name] = rows.get(layer.name, 0) + self._rows(layer.name, samples)
+        return rows
+
+    def _is_short(self, name: str, rows: float) -> bool:
+        return self._left[name] < rows - ROW_TOLERANCE
+
+    def _admit_job(self, call: Mapping[str, float]) -> None:
+        job = {name: rows * _job_over_call.get() for name, rows in call.items()}
+        # Other processes may have spent some, and the owner may have given more. A single row is
+        # not worth the question, as the server refuses its first request.
+        if any(rows > 1 or self._is_short(name, rows) for name, rows in job.items()):
+            self._take(self._ask())
+        for name, rows in job.items():
+            if self._is_short(name, rows):
+                assert self._allowance is not None
+                needed = math.ceil(rows - ROW_TOLERANCE)
+                raise ServerError(
+                    f"the server at {self._url} would answer 403: the client "
+                    f"'{escape(self._allowance.client, limit=80)}' has "
+                    f"{whole_rows(self._left[name]):,} left of its quota of "
+                    f"{self._allowance.quota:,} rows, and this job needs {needed:,} "
+                    f"for layer '{escape(name, limit=200)}'. Send fewer rows, or ask the server's "
+                    "owner for a larger quota."
+                )
+        self._needed = dict.fromkeys(self._layers, 0.0) | job
+
+    def _take(self, allowance: Allowance | None) -> None:
+        if allowance is None:
+            self._left = dict.fromkeys(self._layers, math.inf)
+        else:
+            self._left = dict(zip(self._layers, allowance.left, strict=True))
+        self._allowance = allowance
