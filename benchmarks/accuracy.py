@@ -24,7 +24,6 @@ from models.networks import as_input, trained
 from pcmm_torch._client import splitting
 from pcmm_torch._model import rounding
 from pcmm_torch._model.accuracy import Closeness
-from pcmm_torch._model.search import Trial
 from pcmm_torch._plan.quantize import WHOLE
 from pcmm_torch._torch.surgery import client_layers
 from pcmm_torch.cli.mnist.digits import load_digits
@@ -198,15 +197,11 @@ def mnist(data: Path) -> Iterator[Row]:
 
 def onnx(data: Path) -> Iterator[Row]:
     """On uniform noise, since the models prepare their inputs in many ways."""
-    from pcmm_torch._onnx.export.draft import float_graph
-
     for path in sorted((data / "onnx").rglob("*.onnx")):
-        (port,), random = float_graph(path).inputs, np.random.default_rng(0)
-        shape = [size if isinstance(size, int) else 1 for size in port.shape]
-        calls = [((random.random(shape).astype(port.dtype),), {}) for _ in range(8)]
-        trial = Trial.of_onnx(path, calls, None, None)
-        errors = [100 * trial.check(balance=balance)[0].error for balance in (False, "auto")]
-        yield {"model": path.stem, "unbalanced_%": errors[0], "default_%": errors[1]}
+        private, random = pcmm.convert(path, simulate=True), np.random.default_rng(0)
+        shape = [size if isinstance(size, int) else 1 for size in private.inputs[0].shape]
+        x = random.random(shape).astype(private.inputs[0].dtype)
+        yield {"model": path.stem, "default_%": 100 * pcmm.summary(private, x).error}
 
 
 def pretrained_models(_: Path) -> Iterator[Row]:

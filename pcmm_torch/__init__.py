@@ -26,10 +26,9 @@ if TYPE_CHECKING:
     from ._elgamal.compact import CompactTensor
     from ._elgamal.keys import PublicKey, SecretKey
     from ._elgamal.points import backends, use_backend
-    from ._export import export
+    from ._export import choose_bits, export
     from ._io.limits import get_limits, set_limits
     from ._load import load
-    from ._model.search import choose_bits
     from ._onnx.run.client import Client
     from ._tensor.products import Plan
     from ._tensor.tensor import EncryptedTensor
@@ -48,7 +47,7 @@ _HOMES = {
     "PublicKey": "._elgamal.keys",
     "SecretKey": "._elgamal.keys",
     "backends": "._elgamal.points",
-    "choose_bits": "._model.search",
+    "choose_bits": "._export",
     "export": "._export",
     "get_limits": "._io.limits",
     "set_limits": "._io.limits",

@@ -1,33 +1,53 @@
-"""`export`: from a model to a bundle. Each kind of model imports its own framework alone."""
+"""`export`, `choose_bits` and the report on a bundle. Each imports its model's framework alone."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
-from ._bundle.folder import Cut, check_destination, write_bundle
+import numpy as np
+
+from ._bundle.folder import check_destination, read_half
+from ._bundle.manifest import Manifest
+from ._bundle.torch_half import TorchHalf
+from ._client.layers import ClientLayer
 from ._client.links import Link
+from ._io.container import DTYPE_NAMES
 from ._io.extras import is_onnx, loaded_torch
-from ._io.files import StrPath
+from ._io.files import StrPath, write_atomically
+from ._model.accuracy import Simulation, Trial
+from ._model.analysis import report
 from ._model.balancing import Balance
-from ._model.report import Report, bundle_report
-from ._model.selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only
+from ._model.client_weights import count_by_module
+from ._model.draft import Draft, RoundedModel, not_a_model
+from ._model.report import Report
+from ._model.rounding import Options, round_layers
+from ._model.search import cheapest_bits
+from ._model.selection import Bits, Only
+from ._model.writing import write
+from ._plan.geometry import Array
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from torch import nn
+
+    from ._onnx.run.client import Graph
 
 
 def export(
     model: "nn.Module | StrPath | ModelProto",
     path: StrPath,
     *,
-    weight_bits: Bits = DEFAULT_WEIGHT_BITS,
-    activation_bits: Bits = DEFAULT_ACTIVATION_BITS,
+    weight_bits: Bits = "auto",
+    activation_bits: Bits = "auto",
     only: Only = None,
     exclude: Only = None,
     balance: Balance = "auto",
     method: str = "auto",
     overwrite: bool = False,
-    commit: bool = False,
+    commit: bool = True,
     features: Iterable[str] | None = None,
     classes: Iterable[str | int] | None = None,
     pixels: Mapping[str, Any] | None = None,
@@ -44,58 +64,140 @@ def export(
             that is not converted yet. Layers have the names of their nodes, and a function for
             `only` or `exclude` is given a name and a node.
         overwrite: Replace a bundle that is at `path`. Nothing else is ever replaced.
-        commit: Put commitments to the weights in the client half, for `load(verify=True)`. They
-            give away the weights of a layer that has few outputs.
+        commit: Put a hash for each layer in the manifest, against which clients check results.
         features, classes: For ONNX, the names of the columns that the model takes and of the
             classes that it scores, in its order. Tables and frames are then matched by name.
         pixels: For ONNX, how `pcmm infer` is to prepare an image: its options for pixels, as in
             `{"resize": True, "mean": 0.1307, "std": 0.3081}`.
     """
-    rounding = {
-        "weight_bits": (weight_bits, DEFAULT_WEIGHT_BITS),
-        "activation_bits": (activation_bits, DEFAULT_ACTIVATION_BITS),
-        "balance": (balance, "auto"),
-        "method": (method, "auto"),
-    }
+    options = Options(weight_bits, activation_bits, balance, method)
     if not isinstance(commit, bool):
         raise TypeError(f"commit must be True or False, not {commit!r}.")
     check_destination(path, overwrite)
     stated = {"features": features, "classes": classes, "pixels": pixels}
     if is_onnx(model):
-        options = {name: value for name, (value, _) in rounding.items()}
-        cut = _cut_onnx(model, only, exclude, stated, options, commit)
-    elif (torch := loaded_torch()) and isinstance(model, torch.nn.Module):
-        choice = {"only": (only, None), "exclude": (exclude, None)}
-        for name, (value, default) in (rounding | choice).items():
-            if value != default:
-                raise ValueError(
-                    f"{name}= is for ONNX models. For a PyTorch model, give it to convert and "
-                    "export the result."
-                )
-        for name in (name for name, value in stated.items() if value is not None):
-            raise ValueError(f"{name}= is for an ONNX file or ModelProto. Leave it out.")
-        from ._torch.client_half import cut_module
+        from ._onnx.export.draft import draft_graph
 
-        cut = getattr(type(model), "_pcmm_cut", cut_module)(model, commit)
-    else:
-        raise TypeError(
-            f"export takes a converted model or an ONNX file's path, not a {type(model).__name__}."
+        draft = draft_graph(cast("ModelProto | StrPath", model), only, exclude, **stated)
+        return export_draft(draft, options, path, overwrite=overwrite, commit=commit)
+    torch = loaded_torch()
+    if torch is None or not isinstance(model, torch.nn.Module):
+        raise not_a_model("export takes a converted model or an ONNX file's path", model)
+    for_onnx = vars(options) | {"only": only, "exclude": exclude}
+    if given := [name for name, value in for_onnx.items() if value not in ("auto", None)]:
+        raise ValueError(
+            f"{given[0]}= is for ONNX models. For a PyTorch model, give it to convert and export "
+            "the result."
         )
-    return bundle_report(path, write_bundle(cut, path, overwrite))
+    if given := [name for name, value in stated.items() if value is not None]:
+        raise ValueError(f"{given[0]}= is for an ONNX file or ModelProto. Leave it out.")
+    from ._torch.client_half import exportable, rounded_module
+
+    return _exported(rounded_module(exportable(model)), None, path, overwrite, commit)
 
 
-def _cut_onnx(
-    model: Any,
-    only: Only,
-    exclude: Only,
-    stated: dict[str, Any],
-    rounding: dict[str, Any],
+def export_draft(
+    draft: "Draft[Graph]",
+    options: Options,
+    path: StrPath,
+    *,
+    overwrite: bool,
     commit: bool,
-) -> Cut:
-    from ._onnx.export.draft import Draft, cut_graph
+    run: "Callable[[Graph], object] | None" = None,
+) -> Report:
+    """The rest of `export` for ONNX. The report has the errors of `run`, a call on samples."""
+    from ._onnx.export.draft import rounded_graph
 
-    draft, link = Draft.of(model, only, exclude, **stated), Link()
-    graph, tied = draft.private(link, **rounding), draft.tied
-    del draft  # with the float weights
-    link.residuals.clear()
-    return cut_graph(graph, tied, commit)
+    graph = draft.bind(round_layers(draft, options, Link(simulate=True)))
+    trial = None if run is None else Trial.of(graph.layers, lambda: run(graph))
+    return _exported(rounded_graph(graph), trial, path, overwrite, commit)
+
+
+def _exported(
+    model: RoundedModel, trial: Trial | None, path: StrPath, overwrite: bool, commit: bool
+) -> Report:
+    facts = write(model, path, overwrite=overwrite, commit=commit).layers
+    planned = [dataclasses.replace(layer, facts=facts[layer.name]) for layer in model.layers]
+    return report(dataclasses.replace(model, layers=planned), trial)
+
+
+def stored_model(folder: StrPath, manifest: Manifest, link: Link) -> RoundedModel:
+    """Where the folder lacks the client half, the layers are as the server knows them."""
+    arrays: Mapping[str, Mapping[str, Array]]
+    data = b""
+    if not Path(folder, manifest.client.name).exists():
+        outputs = {name: each.geometry.channel_shape[0] for name, each in manifest.layers.items()}
+        arrays, held = {name: {"scales": np.ones(count)} for name, count in outputs.items()}, None
+    elif manifest.source == "onnx":
+        from ._onnx.run.client_half import ClientHalf
+        from ._onnx.run.client_weights import held_weights
+
+        data = read_half(folder, manifest.client)
+        arrays, held = ClientHalf.parse(data).layer_arrays(manifest.layers), held_weights(data)
+    else:
+        half = TorchHalf(data := read_half(folder, manifest.client))
+        tensors = ((name, half.raw(name)) for name in half.names if not name.startswith("."))
+        held = count_by_module((name, DTYPE_NAMES[raw.code], raw.shape) for name, raw in tensors)
+        arrays = half.layer_arrays(manifest.layers)
+    return RoundedModel(
+        manifest.source,
+        ClientLayer.all_of(manifest, arrays, link),
+        manifest.plain,
+        held,
+        manifest.exposed,
+        write_client=lambda path, _: write_atomically(path, [data]),
+    )
+
+
+def bundle_report(folder: StrPath, manifest: Manifest) -> Report:
+    return report(stored_model(folder, manifest, Simulation()))
+
+
+def choose_bits(
+    model: Any,
+    /,
+    *inputs: Any,
+    tolerance: float = 0.01,
+    balance: Balance = "auto",
+    only: Only = None,
+    exclude: Only = None,
+    **kwargs: Any,
+) -> dict[str, Any]:
+    """The cheapest bits found that keep `model(*inputs, **kwargs)` within `tolerance`.
+
+    The result is keywords for `convert` or `export`. Nothing is encrypted. The inputs should be
+    typical, and hold the hard cases: the bits are checked on them alone.
+
+    Args:
+        model: A float `nn.Module`, or an ONNX model or the path of one.
+        tolerance: The most that any output may differ from the float model's, as a relative L2
+            distance. If no bits reach it, that is a `RangeError`.
+        balance, only, exclude: As in `convert`. Those that are given are in the result too.
+    """
+    if isinstance(tolerance, bool) or not isinstance(tolerance, Real):
+        raise TypeError(f"tolerance must be a number, not {tolerance!r}.")
+    if not 0 < tolerance < math.inf:
+        raise ValueError(f"tolerance must be above 0, such as 0.01 for 1%, not {tolerance!r}.")
+    if not inputs and not kwargs:
+        raise TypeError("choose_bits needs samples: give it the arguments of one forward pass.")
+    only, exclude = (list(rule) if isinstance(rule, Iterator) else rule for rule in (only, exclude))
+    draft: Draft[Any]
+    if is_onnx(model):
+        from ._onnx.export.draft import draft_graph
+
+        draft = draft_graph(model, only, exclude)
+
+        def run(private: Any) -> object:
+            return private(*inputs, **kwargs)
+    else:
+        from ._torch.draft import draft_module
+        from ._torch.summary import call_on_copies
+
+        draft = draft_module(model, only, exclude)
+
+        def run(private: Any) -> object:
+            return call_on_copies(private, inputs, kwargs)
+
+    bits = cheapest_bits(draft, run, float(tolerance), balance)
+    given = {"only": only, "exclude": exclude, "balance": None if balance == "auto" else balance}
+    return {**bits, **{name: value for name, value in given.items() if value is not None}}

@@ -65,7 +65,7 @@ _HOMES = {
     "BeginPass": "_torch.sealed:BeginPass",
     "Form": "_torch.sites:Form",
     "Mark": "_torch.qat:Mark",
-    "Rounding": "_model.rounding:Rounding",
+    "Rounding": "_model.draft:Rounding",
     "SealedTensor": "_torch.sites:SealedTensor",
     "SealedWeight": "_torch.sealed:SealedWeight",
     "TrainedWeight": "_torch.qat:TrainedWeight",

@@ -42,7 +42,7 @@ def _link(link: Any, kernels: Any, residuals: Any, transport: Any, **options: An
     options["key"] = options["key"].generate()
     link.__init__(transport=None if isinstance(transport, _Unused) else transport, **options)
     link.kernels.update(kernels)
-    link.residuals.update(residuals)
+    link._released_residuals = residuals  # until each layer takes its own
 
 
 def _first_link(
@@ -61,9 +61,15 @@ def _compact_options(eager: bool, verify: bool) -> dict[str, Any]:
     return {"compact": True if eager else "auto", "verify": verify}
 
 
+def _second_layer(layer: Any, name: str, link: Any, **fields: Any) -> None:
+    fields.pop("commitments", None)
+    residual = link._released_residuals.pop(name, None)
+    layer.__init__(name=name, link=link, residual=residual, **fields)
+
+
 def _first_layer(layer: Any, scale: Any, **fields: Any) -> None:
     bound = 2 ** (fields["activation_bits"] - 1) - 1
-    layer.__init__(scale=scale.numpy(), input_bound=bound, **fields)
+    _second_layer(layer, scale=scale.numpy(), input_bound=bound, **fields)
 
 
 def _begin_pass(hook: Any, _layers: int, **_: Any) -> None:
@@ -88,8 +94,16 @@ def _first_onnx_module(module: Any, **state: Any) -> None:
         for layer in state["_client_layers"]
     ]
     module.__init__(find("Graph").reopened(state["_client_half"], state["_plain"], layers))
-    ours = ("_client_half", "_calls", "_stages", "_client_layers", "inputs", "outputs")
+    ours = ("_client_half", "_calls", "_stages", "_client_layers", "_plain", "inputs", "outputs")
     module.__setstate__({name: value for name, value in state.items() if name not in ours})
+
+
+def _second_onnx_module(
+    module: Any, _graph: Any, _tied: Any, _client_layers: Any, _plain: Any, **state: Any
+) -> None:
+    tied = _tied or {}
+    layers = [dataclasses.replace(each, exposed_as=tied.get(each.name)) for each in _graph.layers]
+    module.__setstate__(state | {"graph": _graph.with_layers(layers)})
 
 
 def _plan_from_bytes(data: bytes) -> Any:
@@ -130,7 +144,7 @@ _FIRST_RELEASE: dict[str, dict[str, Any]] = {
     "onnx.ports": _same("Port"),
 }
 _SECOND_RELEASE: dict[str, dict[str, Any]] = {
-    "_client.layer": {"ClientLayer": "Layer"},
+    "_client.layer": {"ClientLayer": _becoming("Layer", _second_layer)},
     "_client.compact": {"Compact": _compact_options},
     "_client.link": {"Link": _becoming("Link", _second_link), "InProcess": _Unused},
     "_client.passes": _same("Paths"),
@@ -142,7 +156,7 @@ _SECOND_RELEASE: dict[str, dict[str, Any]] = {
         **_same("after_pass", "check_still_sealed"),
     },
     "_convert.marks": _same("Mark", "TrainedWeight"),
-    "_convert.onnx_module": _same("OnnxModule"),
+    "_convert.onnx_module": {"OnnxModule": _becoming("OnnxModule", _second_onnx_module)},
     "_convert.sealed": {"_rebuild": _sealed_weight},
     "_convert.surgery": {
         "_check_still_sealed": "check_still_sealed",

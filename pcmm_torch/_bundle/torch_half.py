@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._io.container import Arrays, Container, write_container
 from .._io.record import Record
-from .folder import CLIENT_VERSION, WholeLayer, client_version
+from .folder import CLIENT_VERSION
 
 FORMAT = "pcmm.client"
 
@@ -19,16 +19,16 @@ _LAYER_ARRAY = re.compile(r"\.(\w+)\.([0-9]+)")  # no tensor of a model begins w
 
 
 def write_torch_half(
-    path: Path, description: Mapping[str, Any], tensors: Arrays, layers: Sequence[WholeLayer]
+    description: Mapping[str, Any], tensors: Arrays, path: Path, layers: Mapping[str, Arrays]
 ) -> None:
+    """`layers` has each one's arrays by kind, in the manifest's order."""
     arrays = {
         f".{kind}.{index}": array
-        for index, layer in enumerate(layers)
-        for kind, array in {"scales": layer.scale, **layer.extras}.items()
+        for index, own in enumerate(layers.values())
+        for kind, array in own.items()
     }
     fields = {"model": json.dumps(description, separators=(",", ":"))}
-    version = client_version(layer.extras for layer in layers)
-    write_container(path, FORMAT, version, fields, {**tensors, **arrays})
+    write_container(path, FORMAT, CLIENT_VERSION, fields, {**tensors, **arrays})
 
 
 class TorchHalf(Container):

@@ -9,7 +9,6 @@ A client half holds these arrays for each layer:
 | limbs | The count and the bits of the weights' limbs, the count of the input's, and its bound |
 | noise | The share of the usual rounding noise that the layer has |
 | regrouped | Present if the weights were quantized by groups, and have been rounded again |
-| commitments | For `verify=True` |
 """
 
 import dataclasses
@@ -22,17 +21,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._bundle.folder import WholeLayer
-from .._bundle.manifest import LayerFacts
-from .._elgamal.compact import POINT_BYTES, commit
-from .._errors import FormatError, RangeError, UnsupportedError
+from .._bundle.manifest import LayerFacts, Manifest
+from .._errors import FormatError, RangeError
 from .._io.limits import check_shape
 from .._io.plain import Floats, Integers
 from .._io.record import REMEDY
 from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import Array, ConvGeometry, Geometry
-from .._plan.kernel import float_product
+from .._plan.kernel import Kernel, float_product
 from .._plan.quantize import WHOLE, Limbs, group_count, input_features, join_products
 from .forward import forward_pass
 from .links import Link
@@ -55,22 +52,7 @@ def outputs_reached(geometry: Geometry, marked: Array) -> Array:
 _WIDEST = 48  # bits in all the limbs of an integer, which itself has at most 33
 
 
-def stored_arrays(fields: Mapping[str, Any]) -> dict[str, Array]:
-    """Those that an ordinary layer does without."""
-    weights, inputs, arrays = fields["weight_limbs"], fields["input_limbs"], {}
-    if fields["balance"] is not None:
-        arrays["balance"] = fields["balance"]
-    if (weights, inputs) != (WHOLE, WHOLE):
-        arrays["limbs"] = np.array([*weights, inputs.count, fields["input_bound"]], np.int64)
-    if fields["noise_share"] != 1:
-        arrays["noise"] = np.array([fields["noise_share"]], np.float64)
-    return arrays | ({"regrouped": np.ones(1, np.uint8)} if fields["regrouped"] else {})
-
-
-def read_fields(
-    facts: LayerFacts, arrays: Mapping[str, Array], link: Link | None = None
-) -> dict[str, Any]:
-    """With no `link`, the layer as it was exported, for a report."""
+def _stored_fields(facts: LayerFacts, arrays: Mapping[str, Array], link: Link) -> dict[str, Any]:
     served, subject = facts.geometry, f"layer '{escape(facts.name, limit=200)}'"
 
     def stored(kind: str, dtype: str, *shape: int) -> Array:
@@ -84,26 +66,18 @@ def read_fields(
 
     names = ("name", "gain", "weight_bits", "activation_bits")
     fields = {name: getattr(facts, name) for name in names}
-    weights, inputs, bound = WHOLE, WHOLE, facts.input_bound
+    weights, bound = WHOLE, facts.input_bound
     if "limbs" in arrays:
         *numbers, count, bound = stored("limbs", "int64", 4).tolist()
         weights, inputs = Limbs(*numbers), Limbs.of(bound, count)
         if not (count > 0 and 0 < bound <= 2**32 and _fit(facts, weights, inputs, bound)):
             raise FormatError(f"the client half's limbs do not fit {subject}. {REMEDY}")
-    elif link is not None:  # inputs can be split with no word to the server, and to the same result
+    else:  # inputs can be split with no word to the server, and to the same result
         bounds = facts.output_bound, bound, link.max_bound
         inputs = cheapest_split(served, facts.weight_bits, *bounds, weights_too=False).inputs
     geometry = weights.narrowed(served)
     fields |= {"geometry": geometry, "input_bound": bound, "regrouped": "regrouped" in arrays}
     fields |= {"weight_limbs": weights, "input_limbs": inputs}
-    if link is not None and link.compact is not None and link.compact.verify:
-        if "commitments" not in arrays:
-            raise UnsupportedError(
-                f"verify=True needs commitments, and the bundle has none for {subject}. Ask "
-                "its owner to export it with commit=True (--commit)."
-            )
-        shape = input_features(served), served.taps, POINT_BYTES
-        fields["commitments"] = stored("commitments", "uint8", *shape)
     if "balance" in arrays:
         fields["balance"] = stored("balance", "float64", input_features(served))
     if "noise" in arrays:
@@ -156,6 +130,12 @@ class ClientLayer(Layer):
     """Whether the weights were quantized by groups, and have been rounded again by outputs."""
     noise_share: float = 1.0
     """Of the usual variance of rounding. It is less where many weights are exact."""
+    residual: Array | None = field(default=None, repr=False)
+    """What rounding took from each weight. A bundle does not keep it."""
+    exposed_as: str | None = None
+    """A tensor of the client's that is known to show the weights."""
+    facts: LayerFacts | None = field(default=None, repr=False)
+    """What the manifest says of a layer that was loaded from a bundle."""
 
     def __post_init__(self) -> None:
         if (bound := self.gain * self.request_bound) > self.link.max_bound:
@@ -167,16 +147,38 @@ class ClientLayer(Layer):
             )
 
     @classmethod
-    def of(cls, facts: LayerFacts, arrays: Mapping[str, Array], link: Link) -> Self:
-        """A bundle's layer, from its manifest and its arrays in the client half."""
-        return cls(link=link, **read_fields(facts, arrays, link))
+    def all_of(
+        cls, manifest: Manifest, arrays: Mapping[str, Mapping[str, Array]], link: Link
+    ) -> list[Self]:
+        """A bundle's layers, from its manifest and each one's arrays in the client half."""
+        return [
+            cls(
+                link=link,
+                facts=facts,
+                exposed_as=manifest.exposed.get(name),
+                **_stored_fields(facts, arrays[name], link),
+            )
+            for name, facts in manifest.layers.items()
+        ]
 
-    def whole(self, *, committed: bool = False) -> WholeLayer:
-        """With its weights, which must be at hand."""
-        kernel, extras = self.link.kernels[self.name], stored_arrays(vars(self))
-        extras |= {"commitments": commit(kernel)} if committed else {}
-        bits = self.weight_bits, self.activation_bits, self.request_bound
-        return WholeLayer(self.name, kernel, self.scale, *bits, extras)
+    def arrays(self) -> dict[str, Array]:
+        """Those that the client half holds. An ordinary layer has only its scales."""
+        arrays: dict[str, Array] = {"scales": self.scale}
+        if self.balance is not None:
+            arrays["balance"] = self.balance
+        if (self.weight_limbs, self.input_limbs) != (WHOLE, WHOLE):
+            numbers = [*self.weight_limbs, self.input_limbs.count, self.input_bound]
+            arrays["limbs"] = np.array(numbers, np.int64)
+        if self.noise_share != 1:
+            arrays["noise"] = np.array([self.noise_share], np.float64)
+        if self.regrouped:
+            arrays["regrouped"] = np.ones(1, np.uint8)
+        return arrays
+
+    @property
+    def kernel(self) -> Kernel | None:
+        """The integer weights, unless only an evaluator has them."""
+        return self.link.kernels.get(self.name)
 
     @functools.cached_property
     def request_bound(self) -> int:
@@ -190,7 +192,7 @@ class ClientLayer(Layer):
     @functools.cached_property
     def _widened(self) -> Layer:
         geometry = self.weight_limbs.widened(self.geometry)
-        return Layer(self.name, geometry, self.gain, commitments=self.commitments)
+        return Layer(self.name, geometry, self.gain)
 
     @functools.cached_property
     def _steps(self) -> Floats:

@@ -3,21 +3,21 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from .._client.layers import ClientLayer
 from .._client.links import Link
-from .._client.product import Layer, Rehearsal
+from .._client.product import Layer, Rehearsal, rehearsing
 from .._errors import UnsupportedError
 from .._io.extras import is_tensor
 from .._io.plain import INT64_MAX, Floats, Integers
 from .._io.terminal import escape
 from .._plan.geometry import Array, Shape
 from .._plan.kernel import float_product
-from .rounding import Rounding, float_weight, round_layer
+from .rounding import float_weight
 
 
 class Closeness:
@@ -100,64 +100,41 @@ def _arrays(value: Any) -> Iterator[Array]:
             yield from (array for item in value for array in _arrays(item))
 
 
-Pair = tuple[int, int]
-"""The bits of a layer's weights, and of its input."""
-
-
-class _Roomy(Link):
-    """A simulation takes no logarithms, and gives the same results with fewer limbs."""
+class Simulation(Link):
+    """A link for layers that are never encrypted. It takes no logarithms, so needs few limbs."""
 
     max_bound = INT64_MAX
 
+    def __init__(self) -> None:
+        super().__init__(simulate=True)
 
-def in_float(layer: ClientLayer, x: Array, bias: Array | None, weight: Array) -> Floats:
+
+def _in_float(layer: ClientLayer, x: Array, bias: Array | None, weight: Array) -> Floats:
     y = float_product(layer.geometry, x, weight)
     return y if bias is None else y + bias
 
 
 class Replay(Rehearsal):
-    """The layers in `bits` are rounded to those bits, and the others not at all.
+    """A layer runs as the one of its name in `substitutes`, or else with nothing rounded.
 
     Attributes:
         columns: For each layer that has run, how many rows or patches it has been given.
-        exact: The layers whose inputs are integers already.
     """
 
     def __init__(self) -> None:
-        self.bits: Mapping[ClientLayer, Pair] = {}
-        self.columns: dict[ClientLayer, int] = {}
-        self.exact: set[ClientLayer] = set()
+        self.substitutes: Mapping[str, ClientLayer] = {}
+        self.columns: dict[str, int] = {}
         self._weights: dict[ClientLayer, Array] = {}
-        self._rounded: dict[ClientLayer, ClientLayer] = {}
 
     def __call__(self, layer: ClientLayer, x: Array, bias: Array | None, exact: bool) -> Array:
-        self.columns[layer] = self.columns.get(layer, 0) + layer.geometry.columns(x.shape)
-        if exact:
-            self.exact.add(layer)
-        if layer not in self.bits:
-            return in_float(layer, x, bias, self._weight(layer))
-        return super().__call__(self.rounded(layer, self.bits[layer]), x, bias, exact)
-
-    def rounded(self, layer: ClientLayer, bits: Pair) -> ClientLayer:
-        known = self._rounded.get(layer)
-        if known is None or (known.weight_bits, known.activation_bits) != bits:
-            known = self._rounded[layer] = round_layer(
-                *(layer.name, layer.geometry, self._weight(layer)),
-                _Roomy(key=layer.link.key, simulate=True),
-                weight_bits=bits[0],
-                activation_bits=bits[1],
-                method="auto",
-                input_bound=layer.input_bound if layer in self.exact else None,
-                trained=Rounding(*bits, layer.balance),
-            )
-        return known
-
-    def _weight(self, layer: ClientLayer) -> Array:
+        self.columns[layer.name] = self.columns.get(layer.name, 0) + layer.geometry.columns(x.shape)
+        if layer.name in self.substitutes:
+            return super().__call__(self.substitutes[layer.name], x, bias, exact)
         if layer not in self._weights:
             weight = float_weight(layer)
             assert weight is not None  # only a loaded bundle has none
             self._weights[layer] = weight if weight.size < 2**20 else weight.astype(np.float32)
-        return self._weights[layer]
+        return _in_float(layer, x, bias, self._weights[layer])
 
 
 @dataclasses.dataclass
@@ -169,16 +146,32 @@ class Use:
     closeness: Closeness | None = None
 
 
-class Counting(Rehearsal):
-    """Simulates each product, and notes its size and its distance from the float layer's."""
+class Trial(Rehearsal):
+    """A model's run on samples, simulated, with each product's size and its distance from float.
+
+    Attributes:
+        closeness: That of the model's own outputs, unless the float weights are unknown.
+        unknown: The operators that ran in the clear and whose work could not be counted.
+    """
 
     def __init__(self) -> None:
         self.uses: defaultdict[ClientLayer, Use] = defaultdict(Use)
         self.encrypted_macs = self.plain_macs = 0
         self.unknown: set[str] = set()
+        self.closeness: Closeness | None = None
+
+    @classmethod
+    def of(cls, layers: Sequence[ClientLayer], run: Callable[[], object]) -> Self:
+        """`run` calls the model that has these `layers`, and gives its outputs."""
+        with rehearsing(trial := cls()):
+            outputs = run()
+        if all(layer.residual is not None for layer in layers):
+            with rehearsing(Replay()):
+                trial.closeness = Closeness().add(outputs, run())
+        return trial
 
     def __call__(self, layer: ClientLayer, x: Array, bias: Array | None, exact: bool) -> Array:
-        if layer.name not in layer.link.kernels:
+        if layer.kernel is None:
             raise UnsupportedError(
                 f"summary simulates the model, but only the evaluator has the weights of layer "
                 f"'{escape(layer.name)}'. Run it on the converted model, or on one loaded from a "
@@ -194,7 +187,7 @@ class Counting(Rehearsal):
         self.encrypted_macs += layer.geometry.work(x.shape)
         y = layer.through(product, x, bias, exact)
         if (weight := float_weight(layer)) is not None:
-            expected = in_float(layer, x, bias, weight)
+            expected = _in_float(layer, x, bias, weight)
             use.closeness = (use.closeness or Closeness()).add(y.ravel(), expected.ravel())
         return y
 

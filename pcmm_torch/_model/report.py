@@ -3,21 +3,12 @@
 import dataclasses
 import math
 import textwrap
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
-from .._bundle.folder import read_half
-from .._bundle.manifest import Manifest
-from .._bundle.torch_half import TorchHalf
-from .._client.layers import read_fields
-from .._io.container import DTYPE_NAMES
-from .._io.files import StrPath
 from .._io.terminal import escape, format_bytes, format_count, format_seconds, format_table
 from .._pickles import pickled
-from .._plan.geometry import Array
-from .._plan.quantize import WHOLE
 
 _NAME_WIDTH = 48
 _NAMES_SHOWN = 4
@@ -107,32 +98,8 @@ class Totals:
         return self.encrypted_macs / max(self.encrypted_macs + self.plain_macs, 1)
 
 
-class Holdings(NamedTuple):
-    """Which weights the client has: `Report`'s `exposed`, `held` and `held_share`."""
-
-    exposed: dict[str, str]
-    held: dict[str, int] | None
-    share: float | None
-
-    @classmethod
-    def of(
-        cls,
-        held: Mapping[str, int] | None,
-        served: Iterable[tuple[object, str, Sequence[int]]],
-        exposed: Mapping[str, str],
-    ) -> Self:
-        """`served` has each layer's plan, name and weights' shape. Tied weights count once."""
-        if held is None:
-            return cls(dict(exposed), None, None)
-        layers = list(served)
-        shared = {plan for plan, name, _ in layers if name in exposed}
-        kept = {plan: math.prod(shape) for plan, _, shape in layers if plan not in shared}
-        count = sum(held.values())
-        parts = dict(Counter(held).most_common())
-        return cls(dict(exposed), parts, count / max(count + sum(kept.values()), 1))
-
-
 @pickled
+@dataclasses.dataclass(eq=False, repr=False)
 class Report:
     """What is encrypted in a model and at what cost. Print it for a table.
 
@@ -149,28 +116,16 @@ class Report:
         held_share: Their share of all the weights. Each of these four is None if it is unknown.
     """
 
+    layers: list[LayerReport]
+    plain: list[str]
+    exposed: dict[str, str]
+    unused: list[str]
+    totals: Totals | None
+    _kinds: dict[str, str]
     error: float | None = None
     equal_labels: float | None = None
     held: dict[str, int] | None = None
     held_share: float | None = None
-
-    def __init__(
-        self,
-        layers: Sequence[LayerReport],
-        plain: Mapping[str, str],
-        *,
-        unused: Sequence[str] = (),
-        totals: Totals | None = None,
-        holdings: Holdings | None = None,
-    ) -> None:
-        self.layers = list(layers)
-        self.plain = list(plain)
-        self.exposed: dict[str, str] = {}
-        self.unused = list(unused)
-        self.totals = totals
-        self._kinds = dict(plain)
-        if holdings is not None:
-            self.exposed, self.held, self.held_share = holdings
 
     @property
     def queries(self) -> int:
@@ -246,7 +201,7 @@ class Report:
             ]
             text = f"{sum(self.held.values()):,} weights, {share:.1%} of all"
             text += f": {_some(parts, 2 * _NAME_WIDTH)}" if parts else ""
-        samples = f"{self.queries:,} chosen sample{'s' * (self.queries != 1)}"
+        samples = f"{self.queries:,} chosen {'sample' if self.queries == 1 else 'samples'}"
         return [
             *_paragraph("Client holds", text),
             *_paragraph("Queries", f"a client can recover any layer from at most {samples}"),
@@ -345,69 +300,12 @@ def _cost_lines(totals: Totals) -> list[str]:
 
 def _compact_lines(cost: CompactCost) -> list[str]:
     calls = cost.calls_to_repay
-    repaid = f"repaid by {calls:,} such call{'s' * (calls != 1)}" if calls else "never repaid"
+    repaid = "never repaid"
+    if calls:
+        repaid = f"repaid by {calls:,} such {'call' if calls == 1 else 'calls'}"
     size = format_bytes(cost.bytes_sent + cost.bytes_received)
     set_up = f"{format_seconds(cost.set_up_seconds)} and {format_bytes(cost.set_up_bytes)}"
     return [
         *_paragraph("Once compact", f"{format_seconds(cost.seconds)} and {size} a call"),
         *_paragraph("Its set-up", f"{set_up}, {repaid}"),
     ]
-
-
-def layer_report(
-    fields: Mapping[str, Any], method: str | None, additions: int | None
-) -> LayerReport:
-    """What can be said with no input of a layer that has the `fields` of a `ClientLayer`."""
-    return LayerReport(
-        fields["name"],
-        tuple(fields["geometry"].weight_shape),
-        fields["weight_bits"],
-        fields["activation_bits"],
-        method,
-        additions,
-        balanced=fields.get("balance") is not None,
-        limbs=(fields["weight_limbs"].count, fields["input_limbs"].count),
-        rounded_again=fields["regrouped"],
-    )
-
-
-_NOT_WEIGHTS = ("bool", "int32", "int64")  # masks, positions and counters
-
-
-def held_by_module(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> dict[str, int]:
-    """The count of weights in each module, from each tensor's name, dtype and shape."""
-    counts: Counter[str] = Counter()
-    for name, dtype, shape in tensors:
-        if dtype not in _NOT_WEIGHTS:
-            counts[name.rpartition(".")[0] or name] += math.prod(shape)
-    return dict(+counts)
-
-
-def _read(
-    manifest: Manifest, data: bytes
-) -> tuple[Mapping[str, Mapping[str, Array]], dict[str, int]]:
-    """Each layer's arrays in a client half, and the other weights that it holds."""
-    if manifest.source == "onnx":
-        from .._onnx.run.client_half import ClientHalf
-        from .._onnx.run.client_weights import held_weights
-
-        return ClientHalf.parse(data).layer_arrays(manifest.layers), held_weights(data)
-    half = TorchHalf(data)
-    stored = ((name, half.raw(name)) for name in half.names if not name.startswith("."))
-    held = held_by_module((name, DTYPE_NAMES[raw.code], raw.shape) for name, raw in stored)
-    return half.layer_arrays(manifest.layers), held
-
-
-def bundle_report(folder: StrPath, manifest: Manifest) -> Report:
-    """Where the folder lacks the client half, the layers are shown as the server knows them."""
-    arrays: Mapping[str, Mapping[str, Array]] = {}
-    held = None
-    if Path(folder, manifest.client.name).exists():
-        arrays, held = _read(manifest, read_half(folder, manifest.client))
-    layers = []
-    for name, facts in manifest.layers.items():
-        unsplit = {"weight_limbs": WHOLE, "input_limbs": WHOLE, "regrouped": False}
-        fields = read_fields(facts, arrays[name]) if arrays else vars(facts) | unsplit
-        layers.append(layer_report(fields, facts.method, facts.additions))
-    served = ((manifest.layers[each.name].plan, each.name, each.weight_shape) for each in layers)
-    return Report(layers, manifest.plain, holdings=Holdings.of(held, served, manifest.exposed))

@@ -1,38 +1,33 @@
-"""`choose_bits`: the search for the cheapest bits that keep a model's outputs within a tolerance.
+"""The search for the cheapest bits that keep a model's outputs within a tolerance.
 
 Rounding errors are nearly independent, and each halves with a bit. So a run with only some weights
 or inputs rounded tells what they add to the squared error at any bits. From that comes an order in
 which to hand out bits, the best value for the cost first, and runs with all the layers rounded find
 how far down that order to go. A small model can then afford to try giving each back.
-
-An ONNX model needs no torch for this.
 """
 
 import bisect
-import contextlib
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Real
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._client.layers import ClientLayer
-from .._client.links import Link
-from .._client.product import Rehearsal, rehearsing
+from .._client.product import rehearsing
 from .._client.splitting import cheapest_split
 from .._elgamal.points import MAX_BOUND
 from .._errors import RangeError
-from .._io.extras import is_onnx, is_tensor, loaded_torch
 from .._io.terminal import ProgressBar
 from .._plan.quantize import largest_integer
-from .accuracy import Closeness, Counting, Pair, Replay
+from .accuracy import Closeness, Replay, Simulation
 from .balancing import Balance
-from .selection import MOST_BITS, Only
+from .draft import Draft, Rounding
+from .rounding import Options, choose_roundings, round_layer, round_layers
+from .selection import MOST_BITS
 
-OPTIONS = tuple(MOST_BITS)
-_FINEST: Pair = MOST_BITS["weight_bits"], MOST_BITS["activation_bits"]
+_WEIGHTS, _INPUTS = MOST_BITS
 _PROBE_BITS = 8
 _LEAST_SHARE = 4.0**-6  # of the largest squared error: a probe may miss what fewer bits would show
 _WORTH_A_RUN = 0.003  # of the whole cost. An input's bits are often all but free
@@ -45,27 +40,28 @@ _MOST_RUNS = 300
 
 
 class Knob(NamedTuple):
-    """The bits of a layer's weights (side 0) or of its input (side 1)."""
+    """The bits of a layer's weights or of its input, as the name of that option says."""
 
-    layer: ClientLayer
-    side: int
+    layer: str
+    option: str
 
     @property
     def most(self) -> int:
-        return _FINEST[self.side]
+        return MOST_BITS[self.option]
 
 
 Setting = dict[Knob, int]
 
 
-def cheapest_bits(measure: Callable[[], float], tolerance: float) -> Setting:
-    """`measure` runs a simulated model on samples, and gives its error.
+def cheapest_bits(
+    draft: Draft[Any], run: Callable[[Any], object], tolerance: float, balance: Balance
+) -> dict[str, dict[str, int]]:
+    """The options `weight_bits` and `activation_bits`. `run` calls a private model on samples.
 
-    The result has the most bits there are if none are enough. It lacks the layers that did not run,
-    and all that the model has rounded itself.
+    They lack the layers that did not run, and all that the model has rounded itself.
     """
     with ProgressBar("Choosing bits") as bar:
-        search = _Search(measure, bar)
+        search = _Search(draft, run, balance, bar)
         steps = list(search.order(search.sensitivities()))
 
         def after(count: int) -> Setting:
@@ -74,35 +70,84 @@ def cheapest_bits(measure: Callable[[], float], tolerance: float) -> Setting:
         enough = bisect.bisect_left(
             range(len(steps)), True, key=lambda count: search.error(after(count)) <= tolerance
         )
-        return after(enough) if enough == len(steps) else search.thinned(after(enough), tolerance)
+        setting = after(enough)
+        if enough < len(steps):
+            setting = search.thinned(setting, tolerance)
+        error = search.error(setting)
+    if error > tolerance:
+        raise RangeError(
+            f"no bits keep the outputs within a tolerance of {tolerance:g}: with "
+            f"{' and '.join(map(str, MOST_BITS.values()))} bits, the most there are, the "
+            f"error is {error:.2g}. Raise the tolerance, or check that the model gives the "
+            "same outputs each time and that they are not all zero."
+        )
+    return {
+        option: {knob.layer: bits for knob, bits in setting.items() if knob.option == option}
+        for option in MOST_BITS
+    }
 
 
 class _Search:
-    def __init__(self, measure: Callable[[], float], bar: ProgressBar) -> None:
-        self._measure, self._bar, self._replay = measure, bar, Replay()
-        self._runs, self._spare = 0, _MOST_RUNS
-        self.error({})
-        self._columns, self._gains = dict(self._replay.columns), dict[ClientLayer, float]()
-        self.knobs = [Knob(layer, 0) for layer in self._columns if not _has_own_integers(layer)]
-        self.knobs += [Knob(layer, 1) for layer in self._columns if layer not in self._replay.exact]
+    """The model is bound once. Other bits take its layers' places in a `Replay`."""
+
+    def __init__(
+        self, draft: Draft[Any], run: Callable[[Any], object], balance: Balance, bar: ProgressBar
+    ) -> None:
+        options = Options(balance=balance)
+        self._private = draft.bind(round_layers(draft, options, Simulation()))
+        self._layers = {layer.name: layer for layer in draft.layers}
+        usual = choose_roundings(draft.layers, draft.left_out, options)
+        self._usual = dict(zip(self._layers, usual, strict=True))
+        self._run, self._bar, self._replay = run, bar, Replay()
+        self._rounded: dict[str, ClientLayer] = {}
+        self._gains: dict[str, float] = {}
+        with rehearsing(self._replay):
+            self._expected = run(self._private)
+        if not Closeness().add(self._expected, self._expected).values:
+            raise ValueError(
+                "the model gave no values to compare on these samples. Give it at least one "
+                "sample, and have it return tensors, alone or in tuples, lists or dictionaries."
+            )
+        self._columns = dict(self._replay.columns)
+        ran = [self._layers[name] for name in self._columns]
+        self.knobs = [Knob(layer.name, _WEIGHTS) for layer in ran if layer.quantized is None]
+        self.knobs += [Knob(layer.name, _INPUTS) for layer in ran if not layer.exact]
         work = sum(
-            math.prod(layer.geometry.weight_shape) * (columns + _A_WEIGHT) + _A_CALL
-            for layer, columns in self._columns.items()
+            math.prod(layer.geometry.weight_shape) * (self._columns[layer.name] + _A_WEIGHT)
+            + _A_CALL
+            for layer in ran
         )
-        self._spare = min(int(_BUDGET / max(work, 1)), _MOST_RUNS)
+        self._runs, self._spare = 1, min(int(_BUDGET / max(work, 1)), _MOST_RUNS)
 
     def error(self, setting: Setting) -> float:
         """With the layers that `setting` names rounded, and the others in float."""
-        self._replay.bits = {knob.layer: _pair(knob.layer, setting) for knob in setting}
+        names = {knob.layer for knob in setting}
+        self._replay.substitutes = {name: self._layer(name, setting) for name in names}
         with rehearsing(self._replay):
-            error = self._measure()
+            error = Closeness().add(self._run(self._private), self._expected).error
         self._runs += 1
         self._bar(self._runs, max(self._spare + 12, self._runs))
         return error
 
+    def _bits(self, name: str, setting: Setting) -> tuple[int, int]:
+        """A knob that `setting` lacks has the most bits. What has no knob keeps its own."""
+        layer, usual = self._layers[name], self._usual[name]
+        weights, inputs = (setting.get(Knob(name, key), most) for key, most in MOST_BITS.items())
+        return (
+            weights if layer.quantized is None else usual.weight_bits,
+            usual.activation_bits if layer.exact else inputs,
+        )
+
+    def _layer(self, name: str, setting: Setting) -> ClientLayer:
+        known, bits = self._rounded.get(name), self._bits(name, setting)
+        if known is None or (known.weight_bits, known.activation_bits) != bits:
+            rounding = Rounding(*bits, self._usual[name].balance)
+            self._rounded[name] = round_layer(self._layers[name], rounding, "auto", Simulation())
+        return self._rounded[name]
+
     def sensitivities(self) -> dict[Knob, float]:
         """What each knob adds to the squared error. Neighbours share a run if runs are dear."""
-        weights, inputs = ([knob for knob in self.knobs if knob.side == side] for side in (0, 1))
+        weights, inputs = ([knob for knob in self.knobs if knob.option == o] for o in MOST_BITS)
         for_inputs = max(self._spare - len(weights), self._spare // 5, 1)
         shares: dict[Knob, float] = {}
         for group in (*_groups(weights, self._spare - for_inputs), *_groups(inputs, for_inputs)):
@@ -134,12 +179,14 @@ class _Search:
     def thinned(self, setting: Setting, tolerance: float) -> Setting:
         """Where the error is not linear, as behind a logarithm, the order can be far out."""
         for step in (8, 4, 2, 1, 1):
-            least = _WORTH_A_RUN * sum(self._cost(layer, setting) for layer in self._columns)
+            least = _WORTH_A_RUN * sum(self._cost(name, setting) for name in self._columns)
             for knob in self.knobs:
                 fewer = setting | {knob: setting[knob] - step}
                 if self._runs > self._spare:
                     return setting
-                if fewer[knob] < 2 or (knob.side and self._extra_cost(fewer, knob, step) < least):
+                if fewer[knob] < 2:
+                    continue
+                if knob.option == _INPUTS and self._extra_cost(fewer, knob, step) < least:
                     continue
                 if self.error(fewer) <= tolerance:
                     setting = fewer
@@ -150,148 +197,17 @@ class _Search:
         after = self._cost(knob.layer, setting | {knob: setting[knob] + bits})
         return max(after - before, before * 1e-6)
 
-    def _cost(self, layer: ClientLayer, setting: Setting) -> float:
-        if layer not in self._gains:
-            gain = self._replay.rounded(layer, (_PROBE_BITS, _PROBE_BITS)).gain
-            self._gains[layer] = gain / largest_integer(_PROBE_BITS)
-        weight_bits = setting.get(Knob(layer, 0), layer.weight_bits)
-        bound = largest_integer(setting.get(Knob(layer, 1), layer.activation_bits))
-        result = round(self._gains[layer] * largest_integer(weight_bits)) * bound
-        split = cheapest_split(layer.geometry, weight_bits, result, bound, MAX_BOUND)
-        return split.cost * self._columns[layer]
-
-
-def _has_own_integers(layer: ClientLayer) -> bool:
-    return layer.link.residuals[layer.name].dtype.kind == "i"
-
-
-def _pair(layer: ClientLayer, setting: Setting) -> Pair:
-    return setting.get(Knob(layer, 0), _FINEST[0]), setting.get(Knob(layer, 1), _FINEST[1])
+    def _cost(self, name: str, setting: Setting) -> float:
+        if name not in self._gains:
+            probe = self._layer(name, {Knob(name, option): _PROBE_BITS for option in MOST_BITS})
+            self._gains[name] = probe.gain / largest_integer(probe.weight_bits)
+        weight_bits, activation_bits = self._bits(name, setting)
+        bound = largest_integer(activation_bits)
+        result = round(self._gains[name] * largest_integer(weight_bits)) * bound
+        split = cheapest_split(self._layers[name].geometry, weight_bits, result, bound, MAX_BOUND)
+        return split.cost * self._columns[name]
 
 
 def _groups(knobs: Sequence[Knob], most: int) -> list[Sequence[Knob]]:
     parts = np.array_split(np.arange(len(knobs)), max(min(most, len(knobs)), 1))
     return [[knobs[index] for index in part] for part in parts if len(part)]
-
-
-Forward = Callable[..., Any]
-Arguments = tuple[Sequence[Any], Mapping[str, Any]]
-"""The arguments of one forward pass, in order and by name."""
-
-_MARGIN = 0.95  # the search rounds a copy of the weights, which is not quite the model's
-
-
-class Trial:
-    """`simulated(**options)` gives the private model for `convert`'s bits and `balance`."""
-
-    def __init__(
-        self, reference: Forward, simulated: Callable[..., Forward], calls: Iterable[Arguments]
-    ) -> None:
-        self._simulated, self._calls = simulated, list(calls)
-        self._expected = [_run(reference, call) for call in self._calls]
-        if not Closeness().add(self._expected, self._expected).values:
-            raise ValueError(
-                "the model gave no values to compare on these samples. Give it at least one "
-                "sample, and have it return tensors, alone or in tuples, lists or dictionaries."
-            )
-
-    @classmethod
-    def of_onnx(cls, model: Any, calls: Iterable[Arguments], only: Only, exclude: Only) -> Self:
-        from .._onnx.export.draft import Draft, float_graph
-
-        draft = Draft.of(model, only, exclude)
-        return cls(float_graph(model), lambda **o: draft.private(Link(simulate=True), **o), calls)
-
-    @classmethod
-    def of_module(cls, model: Any, calls: Iterable[Arguments], only: Only, exclude: Only) -> Self:
-        from .._torch.cloning import replicate
-        from .._torch.conversion import convert
-        from .._torch.surgery import float_model
-
-        def simulated(**options: Any) -> Any:
-            return convert(model, only=only, exclude=exclude, simulate=True, **options)
-
-        return cls(replicate(float_model(model)), simulated, calls)
-
-    def _compared(self, private: Forward) -> Closeness:
-        closeness = Closeness()
-        for call, expected in zip(self._calls, self._expected, strict=True):
-            closeness.add(_run(private, call), expected)
-        return closeness
-
-    def check(self, **options: Any) -> tuple[Closeness, dict[str, float]]:
-        """Of the outputs, and the error of each layer that ran, on the input that it was given."""
-        with rehearsing(counting := Counting()):
-            outputs = self._compared(self._simulated(**options))
-        uses = counting.uses.items()
-        return outputs, {layer.name: use.closeness.error for layer, use in uses if use.closeness}
-
-    def choose(self, tolerance: float, balance: Balance) -> dict[str, dict[str, int]]:
-        """The options `weight_bits` and `activation_bits`, checked on the model that they give."""
-        private = self._simulated(balance=balance)
-        setting = cheapest_bits(lambda: self._compared(private).error, tolerance * _MARGIN)
-        while True:
-            options = _as_options(setting)
-            with rehearsing(Rehearsal()):
-                error = self._compared(self._simulated(balance=balance, **options)).error
-            if error <= tolerance:
-                return options
-            if all(bits == knob.most for knob, bits in setting.items()):
-                raise RangeError(
-                    f"no bits keep the outputs within a tolerance of {tolerance:g}: with "
-                    f"{' and '.join(map(str, MOST_BITS.values()))} bits, the most there are, the "
-                    f"error is {error:.2g}. Raise the tolerance, or check that the model gives the "
-                    "same outputs each time and that they are not all zero."
-                )
-            setting = {knob: min(bits + 1, knob.most) for knob, bits in setting.items()}
-
-
-def _run(model: Forward, call: Arguments) -> Any:
-    """On copies of the tensors, which a model may change in place."""
-
-    def fresh(value: Any) -> Any:
-        return value.clone() if is_tensor(value) else value
-
-    return model(*map(fresh, call[0]), **{name: fresh(value) for name, value in call[1].items()})
-
-
-def _as_options(setting: Setting) -> dict[str, dict[str, int]]:
-    return {
-        option: {knob.layer.name: bits for knob, bits in setting.items() if knob.side == side}
-        for side, option in enumerate(OPTIONS)
-    }
-
-
-def choose_bits(
-    model: Any,
-    /,
-    *inputs: Any,
-    tolerance: float = 0.01,
-    balance: Balance = "auto",
-    only: Only = None,
-    exclude: Only = None,
-    **kwargs: Any,
-) -> dict[str, Any]:
-    """The cheapest bits found that keep `model(*inputs, **kwargs)` within `tolerance`.
-
-    The result is keywords for `convert` or `export`. Nothing is encrypted. The inputs should be
-    typical, and hold the hard cases: the bits are checked on them alone.
-
-    Args:
-        model: A float `nn.Module`, or an ONNX model or the path of one.
-        tolerance: The most that any output may differ from the float model's, as a relative L2
-            distance. If no bits reach it, that is a `RangeError`.
-        balance, only, exclude: As in `convert`. Those that are given are in the result too.
-    """
-    if isinstance(tolerance, bool) or not isinstance(tolerance, Real):
-        raise TypeError(f"tolerance must be a number, not {tolerance!r}.")
-    if not 0 < tolerance < math.inf:
-        raise ValueError(f"tolerance must be above 0, such as 0.01 for 1%, not {tolerance!r}.")
-    if not inputs and not kwargs:
-        raise TypeError("choose_bits needs samples: give it the arguments of one forward pass.")
-    only, exclude = (list(rule) if isinstance(rule, Iterator) else rule for rule in (only, exclude))
-    make = Trial.of_onnx if is_onnx(model) else Trial.of_module
-    with torch.no_grad() if (torch := loaded_torch()) else contextlib.nullcontext():
-        bits = make(model, [(inputs, kwargs)], only, exclude).choose(float(tolerance), balance)
-    given = {"only": only, "exclude": exclude, "balance": None if balance == "auto" else balance}
-    return {**bits, **{name: value for name, value in given.items() if value is not None}}

@@ -5,23 +5,17 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 from .._io.plain import check_integer
 from .._io.terminal import escape
 
 Only = str | Iterable[str] | Callable[[str, Any], bool] | None
-Bits = int | Mapping[str, int]
+Bits = int | Literal["auto"] | Mapping[str, int | Literal["auto"]]
 Names = Sequence[str]
 """All the names of one layer. It has several if a model holds it in several places."""
 
 
-class Unset(int):
-    """Bits that the user has not set, so that a layer which needs more may have more."""
-
-
-DEFAULT_WEIGHT_BITS: int = Unset(8)
-DEFAULT_ACTIVATION_BITS: int = Unset(12)
 MOST_BITS = {"weight_bits": 24, "activation_bits": 32}
 
 
@@ -98,22 +92,27 @@ def _specificity(pattern: str, names: Names) -> tuple[bool, int]:
     return pattern in names, len(re.sub(r"[*?]|\[.*?\]", "", pattern))
 
 
-def bits_for(option: str, bits: Bits, layers: Sequence[Names], *, default: int) -> list[int]:
-    """Each layer's value of the option `weight_bits` or `activation_bits`.
+def bits_for(option: str, bits: Bits, layers: Sequence[Names]) -> list[int | None]:
+    """Each layer's value of the option `weight_bits` or `activation_bits`, or None for "auto".
 
     Of several matching patterns the most specific wins: the layer's own name, then the one with
-    the most literal characters, then the later. A layer that none matches has `default`.
+    the most literal characters, then the later. A layer that none matches has "auto".
     """
-    most = MOST_BITS[option]
-    if isinstance(bits, Unset):
-        return [bits] * len(layers)
-    if not isinstance(bits, Mapping):
-        return [check_integer(option, bits, 2, most)] * len(layers)
-    _check_patterns(f"{option}=", bits, layers)
-    checked = {p: check_integer(f"{option}[{p!r}]", bits[p], 2, most) for p in reversed([*bits])}
 
-    def of(names: Names) -> int:
-        matching = [pattern for pattern in checked if _matches(pattern, names)]
-        return checked[max(matching, key=lambda p: _specificity(p, names))] if matching else default
+    def checked(name: str, value: object) -> int | None:
+        if not isinstance(value, str):
+            return check_integer(name, value, 2, MOST_BITS[option])
+        if value != "auto":
+            raise TypeError(f'{name} must be an integer or "auto", not {value!r}.')
+        return None
+
+    if not isinstance(bits, Mapping):
+        return [checked(option, bits)] * len(layers)
+    _check_patterns(f"{option}=", bits, layers)
+    values = {pattern: checked(f"{option}[{pattern!r}]", bits[pattern]) for pattern in bits}
+
+    def of(names: Names) -> int | None:
+        matching = [pattern for pattern in reversed(values) if _matches(pattern, names)]
+        return values[max(matching, key=lambda p: _specificity(p, names))] if matching else None
 
     return [of(names) for names in layers]

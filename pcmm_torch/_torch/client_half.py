@@ -1,29 +1,32 @@
 """A converted model to its client half, which is every tensor but the sealed ones, and back."""
 
 import dataclasses
+import functools
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._bundle.folder import Cut
 from .._bundle.manifest import Manifest
 from .._bundle.torch_half import TorchHalf, write_torch_half
 from .._client.layers import ClientLayer
 from .._client.links import Link
 from .._errors import UnsupportedError
-from .._io.container import DTYPE_NAMES, Container, RawArray
+from .._io.container import DTYPE_NAMES, Arrays, Container, RawArray
 from .._io.plain import to_numpy, torch_memory
 from .._io.record import Record
 from .._io.terminal import escape
-from .._model.client_weights import find_exposed
+from .._model.client_weights import count_by_module, find_exposed
+from .._model.draft import RoundedModel
 from .architecture import architecture, check_architecture, has_fixed_shape
 from .cloning import loose_tensors, replacing_tensors
 from .conversion import convert
+from .onnx_module import OnnxModule
 from .quantized import swapped_layers
 from .sealed import SealedWeight
 from .sites import Form, Site, bare_sites, find_sites, is_ordinary, joined, with_forms
@@ -36,42 +39,75 @@ _DTYPES = {
 }
 
 
-def cut_module(private: nn.Module, commit: bool) -> Cut:
-    private = uncompiled(private)
-    if not client_layers(private) and (swapped := swapped_layers(private)):
-        private = convert(private, only=lambda path, _: path in swapped, simulate=True)
-    _check_exportable(private)
-    layers, weights = client_layers(private), sealed_weights(private).values()
+def rounded_module(private: nn.Module) -> RoundedModel:
+    """Any model that has encrypted layers, some of which may be an ONNX graph's."""
+    graphs = []
+    for module in private.modules():
+        if isinstance(module, OnnxModule):
+            from .._onnx.export.draft import rounded_graph
+
+            graphs.append(rounded_graph(module.graph))
+    if isinstance(private, OnnxModule):
+        return graphs[0]
     attributes = dict(_tensor_attributes(private))
     tensors = plain_tensors(private) | attributes
     first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
     stored = {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
-    for name, tensor in stored.items():
-        if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
-            raise UnsupportedError(
-                f"the tensor '{escape(name)}' is sparse, quantized or on the meta device, and a "
-                "bundle holds ordinary tensors only. Replace it by a dense one with its values."
-            )
+    aliases = {name: first_names[id(t)] for name, t in tensors.items() if name not in stored}
+
+    plain = plain_parts(private)
+    for name in attributes:
+        if name in stored and name.rpartition(".")[0] not in plain:
+            plain[name] = "Tensor"
+    held = count_by_module((name, _dtype_name(t), t.shape) for name, t in stored.items())
+    floats = ((name, t) for name, t in stored.items() if _is_dense(t) and t.is_floating_point())
+    sources = (weight.source for weight in sealed_weights(private).values())
+    exposed = find_exposed(
+        (layers for source in sources for layers in source.layers.values()),
+        ((name, to_numpy(tensor, name)) for name, tensor in floats),
+    )
+    for graph in graphs:
+        held |= graph.held or {}
+        exposed |= graph.exposed
+    return RoundedModel(
+        "pytorch",
+        client_layers(private),
+        plain,
+        None if any(map(_is_packed, private.modules())) else held,
+        exposed,
+        functools.partial(_write, private, stored, aliases),
+    )
+
+
+def _write(
+    private: nn.Module,
+    stored: Mapping[str, Tensor],
+    aliases: Mapping[str, str],
+    path: Path,
+    layers: Mapping[str, Arrays],
+) -> None:
+    weights = sealed_weights(private).values()
     description = {
         "modules": architecture(private),
-        "aliases": {n: first_names[id(t)] for n, t in tensors.items() if n not in stored},
-        "dtypes": {w.source.name: str(w.dtype).removeprefix("torch.") for w in weights},
+        "aliases": aliases,
+        "dtypes": {weight.source.name: _dtype_name(weight) for weight in weights},
     }
     optional = {"forms": _other_forms(private), "loose": _loose_digest(private)}
     description |= {name: value for name, value in optional.items() if value}
     arrays = {name: _raw(name, tensor) for name, tensor in stored.items()}
-    whole = [layer.whole(committed=commit) for layer in layers]
-    plain = plain_parts(private) | {name: "Tensor" for name in attributes if name in stored}
-    floats = ((n, to_numpy(t, n)) for n, t in stored.items() if t.is_floating_point())
-    cuts = (layers for weight in weights for layers in weight.source.layers.values())
-    exposed = find_exposed(([layer.whole() for layer in layers] for layers in cuts), floats)
-    return Cut(
-        "pytorch",
-        whole,
-        lambda path: write_torch_half(path, description, arrays, whole),
-        plain,
-        exposed,
-    )
+    write_torch_half(description, arrays, path, layers)
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not tensor.is_quantized and tensor.layout == torch.strided
+
+
+def _is_packed(module: nn.Module) -> bool:
+    return any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
 
 
 def _other_forms(model: nn.Module) -> list[dict[str, Any]]:
@@ -134,37 +170,41 @@ def _tensor_attributes(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield joined(path, name), value
 
 
-def _check_exportable(model: nn.Module) -> None:
-    if not (layers := client_layers(model)):
+def exportable(model: nn.Module) -> nn.Module:
+    """`model`, with any layers that were swapped by hand converted, if a bundle can hold it."""
+    model = uncompiled(model)
+    if not client_layers(model) and (swapped := swapped_layers(model)):
+        model = convert(model, only=lambda path, _: path in swapped, simulate=True)
+    if not client_layers(model):
         raise ValueError(
             f"this {type(model).__name__} has no encrypted layer. Export the result of "
             "pcmm_torch.convert(model)."
         )
-    if not sealed_weights(model):
-        raise UnsupportedError(
-            "this module holds a model that was made from ONNX, and a bundle has one or the other. "
-            "Export that model by itself."
-        )
-    names: set[str] = set()
-    for layer in layers:
-        if layer.name not in layer.link.kernels:
+    if isinstance(model, OnnxModule):
+        if model.graph.layers[0].residual is None:
             raise UnsupportedError(
-                f"only the evaluator has the weights of layer '{escape(layer.name)}'. Export the "
-                "model that convert returned."
+                "this module was loaded from an ONNX bundle. Copy that bundle's folder, or export "
+                "the ONNX file again."
             )
-        if layer.name in names:
-            raise ValueError(
-                f"the model has two layers named '{escape(layer.name)}', from separate calls of "
-                "convert. Convert the whole model in one call."
-            )
-        names.add(layer.name)
+        return model
     for path, module in model.named_modules():
-        packed = any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
-        if packed or type(module).get_extra_state is not nn.Module.get_extra_state:
+        if isinstance(module, OnnxModule):
+            raise UnsupportedError(
+                "this module holds a model that was made from ONNX, and a bundle has one or the "
+                "other. Export that model by itself."
+            )
+        if _is_packed(module) or type(module).get_extra_state is not nn.Module.get_extra_state:
             raise UnsupportedError(
                 f"the {type(module).__name__} at '{escape(path)}' has state that is not a tensor, "
                 "which a bundle cannot hold. Keep that state in buffers."
             )
+    for name, tensor in (plain_tensors(model) | dict(_tensor_attributes(model))).items():
+        if not _is_dense(tensor):
+            raise UnsupportedError(
+                f"the tensor '{escape(name)}' is sparse, quantized or on the meta device, and a "
+                "bundle holds ordinary tensors only. Replace it by a dense one with its values."
+            )
+    return model
 
 
 @torch.inference_mode(False)
@@ -172,8 +212,7 @@ def restore_module(skeleton: nn.Module, manifest: Manifest, data: bytes, link: L
     """A copy of `skeleton` with the client half's tensors, and its layers behind `link`."""
     container = TorchHalf(data)
     description = container.description
-    arrays = container.layer_arrays(manifest.layers)
-    layers = [ClientLayer.of(facts, arrays[name], link) for name, facts in manifest.layers.items()]
+    layers = ClientLayer.all_of(manifest, container.layer_arrays(manifest.layers), link)
     dtypes = description.record("dtypes")
     forms = description.records("forms") if "forms" in description.fields else []
     model = install(

@@ -1,5 +1,6 @@
 """`convert` and `prepare_qat`: copies of a model that run encrypted, or train through rounding."""
 
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
 
 import torch
@@ -9,18 +10,17 @@ from .._client.links import Link
 from .._client.product import Compactness
 from .._io.extras import is_onnx
 from .._io.files import StrPath
-from .._io.plain import to_numpy
-from .._model.balancing import Balance, check_balance
-from .._model.rounding import choose_rounding, is_for_tables
-from .._model.selection import DEFAULT_ACTIVATION_BITS, DEFAULT_WEIGHT_BITS, Bits, Only, bits_for
-from .._plan.geometry import Array, Geometry
+from .._model.balancing import Balance
+from .._model.rounding import Options, choose_roundings, round_layers
+from .._model.selection import Bits, Only
 from .._tensor.keys import BaseSecretKey
 from .cloning import replicate
-from .draft import choose_sites, seal_all
+from .draft import draft_layers, draft_module
+from .onnx_module import OnnxModule
 from .qat import Mark, TrainedWeight
 from .quantized import PRIORS
-from .sites import Site, find_sites
-from .surgery import finish, float_model, prepare
+from .sites import find_sites
+from .surgery import float_model, prepare
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -50,8 +50,8 @@ def convert(
 def convert(
     model: Any,
     *,
-    weight_bits: Bits = DEFAULT_WEIGHT_BITS,
-    activation_bits: Bits = DEFAULT_ACTIVATION_BITS,
+    weight_bits: Bits = "auto",
+    activation_bits: Bits = "auto",
     only: Only = None,
     exclude: Only = None,
     balance: Balance = "auto",
@@ -84,40 +84,21 @@ def convert(
         compact: Whether a layer sends one point for each value and not two, after a set-up. With
             "auto" it does once its inputs so far would have paid for that. Results are identical.
     """
-    check_balance(balance)
+    options = Options(weight_bits, activation_bits, balance, method)
     link = Link(key=key, simulate=simulate, compact=compact)
     if is_onnx(model):
-        from .onnx_module import convert_onnx
+        from .._onnx.export.draft import draft_graph
 
-        return convert_onnx(
-            *(model, link),
-            only=only,
-            exclude=exclude,
-            weight_bits=weight_bits,
-            activation_bits=activation_bits,
-            method=method,
-            balance=balance,
-        )
-    with torch.inference_mode(False):  # tensors made under it could not be used outside it
-        original = float_model(model)
-        sites, chosen = choose_sites(original, only, exclude)
-        layers = [names for site in sites for names in site.layers]
-        for_weights = bits_for("weight_bits", weight_bits, layers, default=DEFAULT_WEIGHT_BITS)
-        for_inputs = bits_for(
-            "activation_bits", activation_bits, layers, default=DEFAULT_ACTIVATION_BITS
-        )
-        pairs = zip(for_weights, for_inputs, strict=True)
-        bits = {names[0]: pair for names, pair in zip(layers, pairs, strict=True)}
-        private = prepare(original, chosen)
-        seal_all(private, chosen, link, bits, method, balance)
-        finish(private)
-    return private
+        graph = draft_graph(model, only, exclude)
+        return OnnxModule(graph.bind(round_layers(graph, options, link)))
+    draft = draft_module(model, only, exclude)
+    return draft.bind(round_layers(draft, options, link))
 
 
 def prepare_qat(
     model: _Model,
-    weight_bits: Bits = DEFAULT_WEIGHT_BITS,
-    activation_bits: Bits = DEFAULT_ACTIVATION_BITS,
+    weight_bits: Bits = "auto",
+    activation_bits: Bits = "auto",
     *,
     balance: Balance = "auto",
 ) -> _Model:
@@ -130,39 +111,26 @@ def prepare_qat(
         weight_bits, activation_bits, balance: As in `convert`. Balancing is settled here, by the
             weights that the model has now.
     """
-    check_balance(balance)
+    options = Options(weight_bits, activation_bits, balance)
     original = float_model(model)
     if not (sites := [site for site in find_sites(original) if not site.optional]):
         raise ValueError(
             f"nothing to prepare: this {type(original).__name__} has no linear, convolution or "
             "attention module."
         )
-    layers = [names for site in sites for names in site.layers]
-    bits = zip(
-        bits_for("weight_bits", weight_bits, layers, default=DEFAULT_WEIGHT_BITS),
-        bits_for("activation_bits", activation_bits, layers, default=DEFAULT_ACTIVATION_BITS),
-        strict=True,
-    )
     with torch.inference_mode(False):
         fixed = prepare(original, sites)
-
-        def blocks(site: Site) -> list[tuple[Geometry, Array]]:
-            form = site.forms(fixed)[0]
-            weights = form.blocks(site.weight(fixed).detach())
-            return [(form.geometry, to_numpy(block, "a weight")) for block in weights]
-
-        for_tables = is_for_tables((block for site in sites for block in blocks(site)), balance)
+        for module in fixed.modules():
+            vars(module).pop(PRIORS, None)  # how it was rounded before has no bearing on training
+        roundings = iter(choose_roundings(draft_layers(fixed, sites), [], options))
         marked: dict[int, Any] = {}
         for site in sites:
-            roundings = [choose_rounding(*b, next(bits), balance, for_tables) for b in blocks(site)]
-            weight = site.weight(fixed)
-            mark = Mark(site.geometry(fixed), tuple(roundings), site.flipped)
-            marked.setdefault(
-                id(weight), TrainedWeight(weight.detach(), weight.requires_grad, mark)
-            )
+            weight, own = site.weight(fixed), tuple(islice(roundings, len(site.layers)))
+            mark = Mark(site.geometry(fixed), own, site.flipped)
+            values = weight.detach().clone()
+            marked.setdefault(id(weight), TrainedWeight(values, weight.requires_grad, mark))
         tunable = replicate(fixed, marked)
     modes = {path: module.training for path, module in model.named_modules()}
     for path, module in tunable.named_modules():
         module.training = modes.get(path, model.training)
-        vars(module).pop(PRIORS, None)
     return cast(_Model, tunable)

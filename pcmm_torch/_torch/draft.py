@@ -1,30 +1,51 @@
 """The torch front end: settles which weights of a model are encrypted, and seals them."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._client.layers import ClientLayer
-from .._client.links import Link
 from .._errors import UnsupportedError
-from .._io.plain import peak, to_numpy
-from .._io.terminal import ProgressBar, escape
-from .._model.balancing import Balance
-from .._model.rounding import integer_layer, is_for_tables, round_layer
-from .._model.selection import DEFAULT_WEIGHT_BITS, Only, Unset, choose
+from .._io.plain import to_numpy
+from .._io.terminal import escape
+from .._model.draft import Draft, DraftLayer
+from .._model.selection import Only, choose
 from ..nn._layers import EncryptedLayer
 from .cloning import loose_tensors, replacing_tensors
 from .quantized import PRIORS, Prior
-from .sites import Form, Site, find_sites, is_ordinary
-from .surgery import seal
+from .sites import Site, find_sites, is_ordinary
+from .surgery import finish, float_model, prepare, seal
 from .trace import trace
 
 
-def choose_sites(model: nn.Module, only: Only, exclude: Only) -> tuple[list[Site], list[Site]]:
+@torch.inference_mode(False)  # tensors made under it could not be used outside it
+def draft_module(model: object, only: Only, exclude: Only) -> Draft[nn.Module]:
+    """The draft's private model is a copy of `model`, which stays as it is."""
+    original = float_model(model)
+    sites, chosen = _choose_sites(original, only, exclude)
+    private = prepare(original, chosen)
+
+    @torch.inference_mode(False)
+    def bind(layers: Sequence[ClientLayer]) -> nn.Module:
+        rest = iter(layers)
+        with replacing_tensors(private):
+            for site in chosen:
+                seal(private, site, list(islice(rest, len(site.layers))))
+        finish(private)
+        return private
+
+    left_out = [names for site in sites if site not in chosen for names in site.layers]
+    return Draft(draft_layers(private, chosen), left_out, bind)
+
+
+def draft_layers(model: nn.Module, sites: Sequence[Site]) -> list[DraftLayer]:
+    """Those of `sites`, in a model that `prepare` has given."""
+    return [layer for site in sites for layer in _draft_layers(model, site)]
+
+
+def _choose_sites(model: nn.Module, only: Only, exclude: Only) -> tuple[list[Site], list[Site]]:
     """All the sites that could be encrypted, and those that the options choose."""
     if isinstance(only, Iterator):
         only = list(only)
@@ -100,106 +121,26 @@ def _check_no_alias(model: nn.Module, sites: Sequence[Site]) -> None:
             )
 
 
-def seal_all(
-    model: nn.Module,
-    sites: Sequence[Site],
-    link: Link,
-    bits: Mapping[str, tuple[int, int]],
-    method: str,
-    balance: Balance,
-) -> None:
-    """`bits` has each layer's weight bits and activation bits."""
-    for site in sites:
-        if site.weight(model).is_meta:
-            raise ValueError(
-                f"layer '{escape(site.name)}' is on the meta device and has no weights. Load "
-                "them, then convert the model."
-            )
-        site.check_no_copy(model)
-    floats = (
-        (form.geometry, to_numpy(block, "a weight"))
-        for site in sites
-        if _prior(model, site).integers is None
-        for form, _, block in _blocks(model, site)
-    )
-    options = {"method": method, "balance": balance, "for_tables": is_for_tables(floats, balance)}
-    # Taken while all the weights are alive, so that equal identities mean tied weights.
-    identities = [id(site.weight(model)) for site in sites]
-    total = sum(site.weight(model).numel() * len(site.forms(model)) for site in sites)
-    rounded: dict[object, ClientLayer] = {}
-    with replacing_tensors(model), ProgressBar("Converting", total) as bar:
-        for site, identity in zip(sites, identities, strict=True):
-            layers, prior = [], _prior(model, site)
-            for (name, *_), (form, index, block) in zip(
-                site.layers, _blocks(model, site), strict=True
-            ):
-                bar.note(name)
-                tie = (identity, form, index, prior.bits, bits[name], *map(type, bits[name]))
-                if twin := rounded.get(tie):
-                    link.kernels[name] = link.kernels[twin.name]
-                    link.residuals[name] = link.residuals[twin.name]
-                    layers.append(dataclasses.replace(twin, name=name))
-                else:
-                    rounded[tie] = _layer(
-                        name, form, index, block, prior, link, bits[name], options
-                    )
-                    layers.append(rounded[tie])
-                if not link.simulate:
-                    link.kernels[name].matrix.compiled()  # now, under the bar
-                bar.advance(block.numel())
-            seal(model, site, layers)
-
-
-def _prior(model: nn.Module, site: Site) -> Prior:
-    prior: Prior = vars(site.module(model)).get(PRIORS, {}).get(site.attribute, Prior())
-    return prior
-
-
-def _blocks(model: nn.Module, site: Site) -> Iterator[tuple[Form, int, Tensor]]:
-    weight = site.weight(model).detach()
-    for form in site.forms(model):
-        yield from ((form, index, block) for index, block in enumerate(form.blocks(weight)))
-
-
-def _layer(
-    name: str,
-    form: Form,
-    index: int,
-    block: Tensor,
-    prior: Prior,
-    link: Link,
-    bits: tuple[int, int],
-    options: dict[str, Any],
-) -> ClientLayer:
-    """A weight that has its own integers keeps them, unless the user has asked for fewer bits."""
-    geometry, (weight_bits, activation_bits) = form.geometry, bits
-    if prior.integers is not None and prior.scale is not None:
-        # Counted as its maker does: 8 bits reach -128.
-        width = max(peak(prior.integers) - 1, 1).bit_length() + 1
-        by_row = prior.scale.reshape(-1, *[1] * (prior.integers.ndim - 1))
-        integers, scales = (
-            form.blocks(torch.tensor(array).expand(prior.integers.shape))[index].numpy()
-            for array in (prior.integers, by_row)
+def _draft_layers(model: nn.Module, site: Site) -> Iterator[DraftLayer]:
+    weight = site.weight(model)
+    if weight.is_meta:
+        raise ValueError(
+            f"layer '{escape(site.name)}' is on the meta device and has no weights. Load them, "
+            "then convert the model."
         )
-        scales = geometry.by_output(scales)
-        if (scales == scales[:, :1]).all() and (
-            isinstance(weight_bits, Unset) or weight_bits >= width
-        ):
-            own: dict[str, Any] = {"weight_bits": width, "activation_bits": activation_bits}
-            scale = np.array(scales[:, 0])
-            return integer_layer(
-                name, geometry, integers, scale, link, method=options["method"], **own
+    site.check_no_copy(model)
+    prior: Prior = vars(site.module(model)).get(PRIORS, {}).get(site.attribute, Prior())
+    names = iter(site.layers)
+    for form in site.forms(model):
+        for index, block in enumerate(form.blocks(weight.detach())):
+            quantized = prior.quantized(form, index)
+            yield DraftLayer(
+                next(names),
+                form.geometry,
+                to_numpy(block, "a weight"),
+                tie=(id(weight), form, index),
+                quantized=quantized,
+                weight_bits=prior.bits,
+                trained=prior.rounding(form, index),
+                regrouped=prior.regrouped or (prior.integers is not None and quantized is None),
             )
-    if isinstance(weight_bits, Unset) and prior.bits not in (None, DEFAULT_WEIGHT_BITS):
-        weight_bits = prior.bits or weight_bits
-    if prior.trained is not None:
-        usual, roundings = prior.trained
-        trained = roundings[index] if form == usual else roundings[0]._replace(balance=None)
-        options = options | {"trained": trained}
-    return round_layer(
-        *(name, geometry, to_numpy(block, "a weight"), link),
-        weight_bits=weight_bits,
-        activation_bits=activation_bits,
-        regrouped=prior.regrouped or prior.integers is not None,
-        **options,
-    )

@@ -1,19 +1,16 @@
 """The torch module around the client's graph of an ONNX model, converted or loaded."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from .._bundle.folder import Cut
-from .._client.links import Link
-from .._errors import UnsupportedError
-from .._model.selection import Only
-from .._onnx.run.client import Graph
 from .._pickles import pickled
 from .sealed import eager
+
+if TYPE_CHECKING:
+    from .._onnx.run.client import Graph
 
 
 @pickled
@@ -24,41 +21,17 @@ class OnnxModule(nn.Module):
         inputs, outputs: The name, shape and dtype of each.
     """
 
-    def __init__(self, graph: Graph, tied: Mapping[str, str] | None = None) -> None:
-        """`tied` is that of the draft which gave `graph`. A bundle's graph has none."""
+    def __init__(self, graph: "Graph") -> None:
         super().__init__()
-        self._tied = tied
-        self._graph, self.inputs, self.outputs = graph, graph.inputs, graph.outputs
-        self._client_layers, self._plain = graph.layers, graph.plain  # which `summary` looks for
+        self.graph, self.inputs, self.outputs = graph, graph.inputs, graph.outputs
         self.eval()
 
     @eager
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _in_torch(self._graph(*args, **kwargs))
+        return _in_torch(self.graph(*args, **kwargs))
 
     def extra_repr(self) -> str:
-        return self._graph.describe()
-
-    def _pcmm_cut(self, commit: bool) -> Cut:
-        """Which `export` looks for."""
-        from .._onnx.export.draft import cut_graph
-
-        if self._tied is None:
-            raise UnsupportedError(
-                "this module was loaded from an ONNX bundle. Copy that bundle's folder, or export "
-                "the ONNX file again."
-            )
-        return cut_graph(self._graph, self._tied, commit)
-
-
-def convert_onnx(
-    model: Any, link: Link, *, only: Only = None, exclude: Only = None, **rounding: Any
-) -> OnnxModule:
-    """`convert` for an ONNX model or the path of one."""
-    from .._onnx.export.draft import Draft
-
-    draft = Draft.of(model, only, exclude)
-    return OnnxModule(draft.private(link, **rounding), draft.tied)
+        return self.graph.describe()
 
 
 def _in_torch(value: Any) -> Any:

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._io.plain import Floats
-from .._model.rounding import Rounding
+from .._io.plain import Floats, peak
+from .._model.draft import Quantized, Rounding
 from .._pickles import pickled
 from .._plan.geometry import Array
 from .._tensor.keys import BaseSecretKey
@@ -41,6 +41,28 @@ class Prior(NamedTuple):
     """Whether it was quantized in a way that a layer cannot keep, such as with scales by group."""
     trained: tuple[Form, tuple[Rounding, ...]] | None = None
     """The form in which `prepare_qat` had it rounded, and how in each of that form's layers."""
+
+    def quantized(self, form: Form, index: int) -> Quantized | None:
+        """The integers of one layer of `form`, if each of its outputs has a single scale."""
+        if self.integers is None or self.scale is None:
+            return None
+        by_row = self.scale.reshape(-1, *[1] * (self.integers.ndim - 1))
+        integers, scales = (
+            form.blocks(torch.tensor(array).expand(self.integers.shape))[index].numpy()
+            for array in (self.integers, by_row)
+        )
+        scales = form.geometry.by_output(scales)
+        if not (scales == scales[:, :1]).all():
+            return None
+        bits = max(peak(self.integers) - 1, 1).bit_length() + 1  # as its maker counts: 8 reach -128
+        return Quantized(integers, np.array(scales[:, 0]), bits)
+
+    def rounding(self, form: Form, index: int) -> Rounding | None:
+        """What one layer of `form` was trained for. In another form, only the bits hold."""
+        if self.trained is None:
+            return None
+        usual, roundings = self.trained
+        return roundings[index] if form == usual else roundings[0]._replace(balance=None)
 
 
 def unquantized(model: nn.Module) -> nn.Module:

@@ -1,6 +1,7 @@
 """Puts sealed weights into a copy of a model, and finds them there again."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -10,14 +11,16 @@ from torch import Tensor, nn
 
 from .._client.layers import ClientLayer
 from .._io.terminal import escape
+from .._model.draft import not_a_model
 from .._model.rounding import rounded_weight
 from .._pickles import pickled
 from . import convolutions, products, views  # noqa: F401 (the handlers)
-from .cloning import fix_derived_weights, replacing_tensors, replicate
+from .cloning import fix_derived_weights, held_tensors, replacing_tensors, replicate
+from .onnx_module import OnnxModule
 from .qat import unmarked
 from .quantized import PRIORS, unquantized
 from .sealed import SEALED, SealedWeight, check_still_sealed, show_progress
-from .sites import SealedTensor, Site, find_sites, joined
+from .sites import SealedTensor, Site, find_sites, is_ordinary, joined
 
 
 def float_model(model: object) -> nn.Module:
@@ -25,7 +28,7 @@ def float_model(model: object) -> nn.Module:
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()
     if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
+        raise not_a_model("the model must be a torch.nn.Module", model)
     if layers := client_layers(model):
         raise ValueError(
             f"the model's layer '{escape(layers[0].name)}' is converted already. Pass the original "
@@ -40,8 +43,19 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def prepare(model: nn.Module, sites: Sequence[Site]) -> nn.Module:
-    """A copy of `model` in which each of `sites` holds a stored weight."""
-    replica = replicate(model)
+    """A copy of `model` in which each of `sites` holds a stored weight.
+
+    The caller replaces those weights, so they stay in the original's memory unless something else
+    in the model holds them too.
+    """
+    weights = [site.module(model)._parameters.get(site.attribute) for site in sites]
+    others = Counter(map(id, held_tensors(model))) - Counter(map(id, weights))
+    shared = {
+        id(weight): nn.Parameter(weight.detach(), weight.requires_grad)
+        for weight in weights
+        if is_ordinary(weight) and id(weight) not in others and not weight.is_inference()
+    }
+    replica = replicate(model, shared)
     with replacing_tensors(replica):
         for site in sites:
             fix_derived_weights(site.module(replica))
@@ -129,7 +143,7 @@ def sealed_weights(model: nn.Module) -> dict[str, SealedWeight]:
 def client_layers(model: nn.Module) -> list[ClientLayer]:
     """The encrypted layers, in the order of the model's modules."""
     sealed = (weight.layers for weight in sealed_weights(model).values())
-    listed = (vars(module).get("_client_layers", ()) for module in model.modules())
+    listed = (module.graph.layers for module in model.modules() if isinstance(module, OnnxModule))
     return list(dict.fromkeys(chain(*sealed, *listed)))
 
 
@@ -147,7 +161,8 @@ def plain_parts(model: nn.Module) -> dict[str, str]:
     for path, module in model.named_modules():
         if "parametrizations" in path.split("."):
             continue
-        parts |= vars(module).get("_plain", {})
+        if isinstance(module, OnnxModule):
+            parts |= module.graph.plain
         own = dict(module.named_parameters(recurse=False))
         derived = dict(module.named_children()).get("parametrizations")
         own_names = [*own, *(derived._modules if derived else ())]
@@ -173,7 +188,7 @@ def _own_sealed(module: nn.Module, prefix: str) -> Iterator[tuple[str, SealedWei
 
 def _values(weight: SealedWeight) -> Tensor | None:
     """The rounded weights as floats, or None where only the evaluator has them."""
-    if not all(layer.name in layer.link.kernels for layer in weight.layers):
+    if any(layer.kernel is None for layer in weight.layers):
         return None
     form, layers = next(iter(weight.source.layers.items()))
     blocks = [torch.from_numpy(rounded_weight(layer)).to(weight.dtype) for layer in layers]

@@ -11,12 +11,12 @@ import numpy as np
 from .._data.names import listed
 from .._data.sources import is_safetensors
 from .._errors import FormatError
+from .._export import bundle_report
 from .._io.container import Container, unpack
 from .._io.files import KeyKind, kind_of_key
 from .._io.limits import read_file
 from .._io.plain import describe_integer, peak
 from .._io.terminal import ProgressBar, escape, format_bytes, format_table
-from .._model.report import bundle_report
 from .._plan import matrix
 from .._plan.matrix import Matrix
 from .._tensor import tensor

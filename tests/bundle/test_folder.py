@@ -10,6 +10,7 @@ from torch import nn
 import pcmm_torch as pcmm
 from pcmm_torch._bundle import folder
 from pcmm_torch._bundle.folder import read_manifest
+from pcmm_torch._model import writing
 
 
 def contents(root):
@@ -61,7 +62,7 @@ def test_a_failed_export_leaves_everything_as_it_was(bundle, other, monkeypatch,
         raise failure
 
     before = contents(bundle.parent)
-    monkeypatch.setattr(folder, "write_atomically", fail)
+    monkeypatch.setattr(writing, "write_atomically", fail)
     with pytest.raises(type(failure)):
         pcmm.export(other, bundle.parent / name, overwrite=True)
     assert contents(bundle.parent) == before

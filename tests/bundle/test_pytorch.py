@@ -12,11 +12,11 @@ from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch import paillier
-from pcmm_torch._bundle.folder import read_manifest
+from pcmm_torch._bundle.folder import CLIENT_VERSION, read_manifest
 from pcmm_torch._bundle.manifest import Half
 from pcmm_torch._client.links import Link
+from pcmm_torch._export import bundle_report
 from pcmm_torch._io.container import pack, read_container
-from pcmm_torch._model.report import bundle_report
 from pcmm_torch._plan.matrix import DenseMatrix
 from pcmm_torch._torch.client_half import restore_module
 from pcmm_torch._torch.surgery import client_layers
@@ -169,9 +169,9 @@ def test_a_skeleton_that_differs_is_refused_at_its_first_difference(
 
 @pytest.mark.parametrize("bias", [torch.zeros(1), torch.zeros(3, dtype=torch.int32)])
 def test_a_client_half_that_contradicts_its_outline_is_refused(bundle, make_net, bias):
-    stored = read_container(bundle / "client.safetensors", "pcmm.client", 1)
+    stored = read_container(bundle / "client.safetensors", "pcmm.client", CLIENT_VERSION)
     arrays = {name: stored.raw(name) for name in stored.names} | {"4.bias": bias.numpy()}
-    data = pack("pcmm.client", 1, {"model": stored.text("model")}, arrays)
+    data = pack("pcmm.client", CLIENT_VERSION, {"model": stored.text("model")}, arrays)
     half = Half("client.safetensors", len(data), hashlib.sha256(data).hexdigest())
     manifest = dataclasses.replace(read_manifest(bundle), client=half)
     with pytest.raises(pcmm.FormatError, match=r"'4\.bias' holds .* floats of shape \(3,\)"):

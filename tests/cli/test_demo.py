@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pcmm_torch as pcmm
-from models.networks import as_input, trained, untrained
+from models.networks import as_input, description, trained, untrained
 from pcmm_torch._client.links import Link
 from pcmm_torch.cli import main
 from pcmm_torch.cli.bench.elgamal import MeteredLink
@@ -177,7 +177,8 @@ def test_the_demos_bundle_opens_on_a_torch_skeleton(name, tmp_path):
     Private.rounded(name, Link(), 8, "auto").export(tmp_path / "demo.pcmm")
     x = as_input(load_digits(DATA)[0][:5])
     loaded = pcmm.load(tmp_path / "demo.pcmm", model=untrained(name), simulate=True)
-    assert torch.equal(loaded(x), pcmm.convert(trained(name), simulate=True)(x))
+    assert torch.equal(loaded(x), pcmm.convert(trained(name), weight_bits=8, simulate=True)(x))
+    assert (DATA / f"{name}.json").read_text() == description(name)
 
 
 def test_the_demo_is_compact_by_default(capsys):

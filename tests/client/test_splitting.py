@@ -1,6 +1,5 @@
 """Wide weights and inputs go as limbs, and give the exact product with short logarithms."""
 
-import dataclasses
 from unittest import mock
 
 import numpy as np
@@ -107,12 +106,8 @@ def test_a_bundle_with_no_limbs_has_its_inputs_split_when_that_is_faster(tmp_pat
 def test_stored_limbs_that_do_not_fit_are_refused(place, value, tmp_path):
     pcmm.export(pcmm.convert(nn.Linear(6, 2), **WIDEST), tmp_path / "b")
     half = TorchHalf((tmp_path / "b" / "client.safetensors").read_bytes())
-    assert half.fields["version"] == "2"
-    arrays, facts = (
-        half.layer_arrays(["model"])["model"],
-        read_manifest(tmp_path / "b").layer("model"),
-    )
-    assert dataclasses.asdict(ClientLayer.of(facts, arrays, Link()).geometry)["out_features"] == 2
-    arrays["limbs"][place] = value
+    arrays, manifest = half.layer_arrays(["model"]), read_manifest(tmp_path / "b")
+    assert ClientLayer.all_of(manifest, arrays, Link())[0].geometry.out_features == 2
+    arrays["model"]["limbs"][place] = value
     with pytest.raises(pcmm.FormatError, match="limbs do not fit layer 'model'"):
-        ClientLayer.of(facts, arrays, Link())
+        ClientLayer.all_of(manifest, arrays, Link())

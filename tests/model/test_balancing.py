@@ -13,7 +13,7 @@ from benchmarks.accuracy import fitted, in_other_units, linear, tried
 from models.networks import trained
 from pcmm_torch._bundle.torch_half import TorchHalf
 from pcmm_torch._torch.surgery import client_layers
-from tests.onnx.models import half_version, parse
+from tests.onnx.models import parse
 
 UNITS = torch.tensor([1e-6, 1e5, 1.0, 1e6, 1e2, 1e-3], dtype=torch.float64)
 PRICE = [0.15, 25000, 900]
@@ -107,14 +107,11 @@ def test_even_layers_are_left_as_they_are():
     assert client_layers(pcmm.convert(single, balance=True))[0].balance is not None
 
 
-@pytest.mark.parametrize(("balance", "version"), [("auto", "2"), (False, "1")])
-def test_the_client_half_has_only_powers_of_4_and_a_version_that_says_so(
-    balance, version, tmp_path
-):
+@pytest.mark.parametrize("balance", ["auto", False])
+def test_the_client_half_has_only_powers_of_4(balance, tmp_path):
     pcmm.export(pcmm.convert(linear(PRICE), balance=balance), tmp_path / "b")
     half = TorchHalf((tmp_path / "b" / "client.safetensors").read_bytes())
     factors = half.layer_arrays(["model"])["model"].get("balance", np.empty(0))
-    assert half.fields["version"] == version
     assert factors.tolist() == ([4.0**-8, 1, 4.0**-2] if balance else [])
 
 
@@ -131,7 +128,6 @@ def test_an_onnx_model_is_balanced_too(balance, tmp_path):
     pcmm.export(model, tmp_path / "b", balance=balance)
     x = np.array([[640000, 4, 1998]], np.float32)
     assert pcmm.Client(tmp_path / "b")(x) == pytest.approx(x @ weights, rel=1e-4)
-    assert half_version(tmp_path / "b") == 2
     onnx.checker.check_model(onnx.load(tmp_path / "b" / "client.onnx"))
 
 

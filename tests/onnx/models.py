@@ -1,7 +1,5 @@
 """Small ONNX models from text, and onnxruntime as their oracle."""
 
-import json
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -74,7 +72,3 @@ def client_holds(bundle, weights):
     array = numpy_helper.to_array(weights) if isinstance(weights, onnx.TensorProto) else weights
     data = (bundle / "client.onnx").read_bytes()
     return any(value.tobytes() in data for value in array.ravel())
-
-
-def half_version(bundle):
-    return json.loads(onnx.load(bundle / "client.onnx").metadata_props[0].value)["version"]

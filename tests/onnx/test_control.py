@@ -9,7 +9,7 @@ import pytest
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
-from tests.onnx.models import client_holds, half_version, normal, parse
+from tests.onnx.models import client_holds, normal, parse
 
 W, V, X = normal(4, 4) / 2, normal(4, 4).T + 1, normal(3, 4)
 
@@ -54,9 +54,9 @@ def test_both_branches_are_encrypted_and_only_the_one_taken_is_asked_for(check, 
 
 def test_only_a_call_in_a_subgraph_shuts_out_the_first_clients(check, bundle):
     report = check(decoder(), X, np.array([True]), only="outer")
-    assert (half_version(bundle), report.plain) == (1, ["fc", "own", "fc_1", "tied"])
+    assert report.plain == ["fc", "own", "fc_1", "tied"]
     report = check(decoder(), X, np.array([True]), exclude="tied")
-    assert (half_version(bundle), report.plain, report.exposed) == (2, ["tied"], {"fc": "w"})
+    assert (report.plain, report.exposed) == (["tied"], {"fc": "w"})
 
 
 @pytest.mark.parametrize(("turns", "limit"), [(0, 9), (3, 9), (9, 1)])

@@ -2,14 +2,12 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
-from pcmm_torch._client.links import Link
-from pcmm_torch._onnx.export.draft import Draft, float_graph
+from pcmm_torch._onnx.export import draft
 from tests.onnx.models import distance, normal, parse
 
 W, X = normal(4, 4), normal(3, 4)
@@ -35,12 +33,17 @@ def test_a_converted_model_has_each_layer_s_error_and_exports_as_the_file_does(t
         pcmm.export(private, tmp_path / "c", exclude="first")
 
 
-def test_one_draft_is_rounded_in_several_ways(key):
-    draft, expected = Draft.of(MODEL), float_graph(MODEL)(X)
-    np.testing.assert_allclose(expected, (X + normal(4)) @ W @ normal(2, 4, 4), atol=1e-5)
-    coarse, fine = (
-        draft.private(Link(key=key, simulate=True), weight_bits={"*": 14, "second.1": bits})
-        for bits in (3, 14)
-    )
-    assert distance(coarse(X)[1], expected[1]) > 0.03
-    assert distance(coarse(X)[0], expected[0]) < 1e-3 > distance(fine(X), expected)
+def test_other_bits_are_tried_without_cutting_the_model_again(monkeypatch):
+    cuts, cut = [], draft.draft_graph
+    monkeypatch.setattr(draft, "draft_graph", lambda *args: cuts.append(args) or cut(*args))
+    options = pcmm.choose_bits(MODEL, X, tolerance=1e-3)
+    assert len(cuts) == 1
+    expected = (X + normal(4)) @ W @ normal(2, 4, 4)
+    assert distance(pcmm.convert(MODEL, simulate=True, **options)(X), expected) < 1e-3
+
+
+def test_each_matrix_of_a_stack_has_its_own_bits():
+    expected = (X + normal(4)) @ W @ normal(2, 4, 4)
+    coarse = pcmm.convert(MODEL, simulate=True, weight_bits={"*": 14, "second.1": 3})(X)
+    assert distance(coarse[1], expected[1]) > 0.03
+    assert distance(coarse[0], expected[0]) < 1e-3

@@ -134,7 +134,7 @@ def test_support_vector_machines_keep_no_vector(simulated, transform, signs, vec
     model.graph.node.append(
         onnx.helper.make_node(operator, "x", names, domain="ai.onnx.ml", **options)
     )
-    half = simulated(model, normal(12, 3))._graph.client_half
+    half = simulated(model, normal(12, 3)).graph.client_half
     assert not any(value.tobytes() in half for value in (*stored.ravel(), *coefficients))
 
 

@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import pcmm_torch as pcmm
-from tests.onnx.models import assert_close, half_version, normal, parse, reference, session
+from tests.onnx.models import assert_close, normal, parse, reference, session
 
 
 def one_node(operator, inputs, weights, kind="float", opset=18, **attributes):
@@ -103,8 +103,6 @@ def test_same_padding_with_a_stride_past_the_kernel_reads_what_onnxruntime_does(
     client, oracle = pcmm.Client(bundle, simulate=True), session(model)
     for x in (normal(1, 1, size) + 9 for size in range(stride, 2 * stride + 1)):
         assert_close([client(x)], reference(oracle, x), 1e-3)
-    misread_at_first = operator == "Conv" and stride > kernel + 1
-    assert half_version(bundle) == 1 + misread_at_first
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("float16", np.float16), ("double", np.float64)])

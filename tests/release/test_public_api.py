@@ -15,6 +15,19 @@ NEEDS = {
 }
 
 
+# The defaults that a release has made safer. CHANGELOG.md has the upgrade step for each.
+CHANGED_DEFAULTS = {
+    "weight_bits=8, activation_bits=12": "weight_bits='auto', activation_bits='auto'",
+    "commit=False": "commit=True",
+}
+
+
+def as_it_is_now(signature):
+    for old, new in CHANGED_DEFAULTS.items():
+        signature = signature.replace(old, new)
+    return signature
+
+
 def extends(new, old):
     """Whether a signature is an old one with more keyword-only options, each with a default."""
     (before, star, options), (same, _, old_options) = (
@@ -46,7 +59,7 @@ def test_only_a_new_option_with_a_default_extends_a_signature():
 @pytest.mark.parametrize("module", MODULES)
 def test_nothing_public_is_lost_changed_or_added_by_accident(module):
     pytest.importorskip(NEEDS.get(module, "torch"))
-    promised, present = set(recorded()[module]), set(listing(module))
+    promised, present = set(map(as_it_is_now, recorded()[module])), set(listing(module))
     broken = [old for old in promised - present if not any(extends(new, old) for new in present)]
     assert not broken, "programs that are written against these would break"
     assert not present - promised, "make these private, or run python -m tests.release.public_api"

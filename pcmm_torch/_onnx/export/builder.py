@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ..._io.limits import check_limit
 from ..._io.plain import peak
-from ..._model.rounding import DraftLayer
+from ..._model.draft import DraftLayer, Quantized
 from ..._plan.geometry import Geometry
 from ..graphs import all_nodes, attributes, named, optional_input, subgraphs
 from ..run.calls import Call
@@ -199,16 +199,17 @@ class Builder:
         twin = self._arrays.setdefault(
             (values.shape, values.dtype, zlib.crc32(values.data)), values
         )
+        if twin is values or np.array_equal(twin, values):
+            values = twin
         self.layers[name] = DraftLayer(
-            name,
-            self.owner,
+            (name, self.owner),
             geometry,
-            twin if twin is values or np.array_equal(twin, values) else values,
-            scale,
-            weights.bits,
+            values if scale is None else None,
+            tie=id(values),
+            quantized=None if scale is None else Quantized(values, scale, weights.bits),
             regrouped=scale is None and weights.steps is not None,
             exact=x.exact,
-            input_bits=x.bits,
+            input_bits=x.bits or None,
         )
         return name
 

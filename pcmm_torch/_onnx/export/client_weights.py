@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from ..._bundle.folder import WholeLayer
+from ..._client.layers import ClientLayer
 from ..._errors import RangeError
 from ..._model.client_weights import find_exposed
 from ..graphs import all_nodes, all_tensors, named, needed, pruned, subgraphs
@@ -65,8 +65,8 @@ def check_no_nan(build: Builder) -> None:
             )
 
 
-def copied(model: ModelProto, layers: Sequence[WholeLayer]) -> dict[str, str]:
-    """The client's tensor for each layer whose weights it is a copy of."""
+def copied(model: ModelProto, layers: Sequence[ClientLayer]) -> dict[str, str]:
+    """The client's tensor for each layer whose weights it shows, as a tie or as a copy."""
     sizes = {math.prod(layer.geometry.weight_shape) for layer in layers}
     alike = (t for t in all_tensors(model) if t.data_type in FLOATS and _size(t) in sizes)
     copies = ((t.name, to_array(t).astype(np.float64)) for t in alike if _size(t) > 1)
@@ -79,18 +79,21 @@ def overlapping(build: Builder) -> dict[str, str]:
     An exporter that folds a slice or a concatenation of a tied weight leaves such a copy.
     """
     found = {}
+    matrices = {
+        name: layer.values for name, layer in build.layers.items() if layer.values.ndim == 2
+    }
     for name, tensor in build.initializers.items():
         if tensor.data_type in FLOATS and len(tensor.dims) == 2 and min(tensor.dims) > 1:
-            alike = [
-                layer
-                for layer in build.layers.values()
-                if layer.weights.ndim == 2 and set(layer.weights.shape) & set(tensor.dims)
-            ]
+            alike = {
+                layer: weights
+                for layer, weights in matrices.items()
+                if set(weights.shape) & set(tensor.dims)
+            }
             held = to_array(tensor) if alike else np.empty(0)
-            for layer in alike:
-                pairs = itertools.product((layer.weights, layer.weights.T), (held, held.T))
+            for layer, weights in alike.items():
+                pairs = itertools.product((weights, weights.T), (held, held.T))
                 if any(_is_block(a, b) or _is_block(b, a) for a, b in pairs):
-                    found[layer.name] = name
+                    found[layer] = name
     return found
 
 

@@ -5,18 +5,16 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 import onnx
 from onnx import ModelProto, NodeProto
 from onnx.checker import ValidationError
 
-from ..._bundle.folder import Cut
-from ..._client.links import Link
 from ..._errors import FormatError, PcmmError
 from ..._io.files import StrPath, write_atomically
 from ..._io.terminal import ProgressBar, escape
-from ..._model.rounding import DraftLayer, round_layers
+from ..._model.draft import Draft, RoundedModel
 from ..._model.selection import Only, choose
 from ..graphs import (
     CONTROL,
@@ -30,7 +28,8 @@ from ..graphs import (
     subgraphs,
 )
 from ..run.client import Graph
-from ..run.client_half import ClientHalf, Metadata, version_for, write_half
+from ..run.client_half import ClientHalf, Metadata, write_half
+from ..run.client_weights import held_weights
 from ..runtime import make_model, reason
 from . import classical, client_weights, einsum, experts, fused, products, recurrent
 from .builder import CALL, Builder, Obstacle
@@ -59,17 +58,12 @@ class _Product(NamedTuple):
     constants: list[str]
 
 
-class Pieces(NamedTuple):
-    """`plain` is the manifest's, and the other fields are `Draft`'s."""
-
-    client_half: bytes
-    layers: list[DraftLayer]
-    left_out: list[str]
-    plain: dict[str, str]
-    tied: dict[str, str]
-
-
-def cut_source(source: FlatModel, only: Only, exclude: Only, metadata: Metadata) -> Pieces:
+def draft_graph(
+    model: ModelProto | StrPath, only: Only = None, exclude: Only = None, **stated: Any
+) -> Draft[Graph]:
+    """`stated` goes into the metadata. What no client could load is refused here."""
+    source = read_source(model)
+    metadata = make_metadata(source, Stated(**stated))
     classical.drop_zipmaps(source)
     fold_sizes(source)
     build = Builder(source, Constants(source))
@@ -91,14 +85,19 @@ def cut_source(source: FlatModel, only: Only, exclude: Only, metadata: Metadata)
     client_weights.check_no_nan(build)
     alive = {node.name for node in all_nodes(build.nodes)}
     plain = {name: kind for name, kind in plain.items() if name in alive} | build.kept
-    layers = list(build.layers.values())
-    tied = client_weights.overlapping(build) | {
-        layer.name: name
-        for layer in layers
-        for name in stored[layer.node]
-        if name in build.initializers
-    }
-    return Pieces(_client_half(build, metadata), layers, left_out, plain, tied)
+    tied = client_weights.overlapping(build)
+    for layer in build.layers.values():
+        _, node = layer.names
+        for name in stored[node]:
+            if name in build.initializers:
+                tied[layer.name] = name
+    layers = [
+        dataclasses.replace(layer, exposed_as=tied.get(name))
+        for name, layer in build.layers.items()
+    ]
+    geometries = {layer.name: layer.geometry for layer in layers}
+    graph = Graph(_client_half(build, metadata), plain, geometries)
+    return Draft(layers, [(name,) for name in left_out], graph.with_layers)
 
 
 def _within_reach(nodes: Iterable[NodeProto], opset: int) -> Iterator[NodeProto]:
@@ -208,55 +207,16 @@ def _client_half(build: Builder, metadata: Metadata) -> bytes:
         build.initializers.values(),
     )
     remove_nodes(model.graph, lambda node: node.op_type == CALL)
-    geometries = {name: layer.geometry for name, layer in build.layers.items()}
-    return write_half(model, build.calls, version_for(model, build.calls, geometries), metadata)
+    return write_half(model, build.calls, metadata)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Draft:
-    """The client's graph, which no choice of bits changes, and the layers behind it.
-
-    Attributes:
-        left_out: The nodes that could be encrypted, and that `only` or `exclude` left out.
-        tied: For each layer that was made from a tensor which the client holds, that tensor.
-    """
-
-    layers: Sequence[DraftLayer]
-    left_out: Sequence[str]
-    tied: Mapping[str, str]
-    graph: Graph
-
-    @classmethod
-    def of(
-        cls, model: ModelProto | StrPath, only: Only = None, exclude: Only = None, **stated: Any
-    ) -> Self:
-        """`stated` goes into the metadata. What no client could load is refused here."""
-        source = read_source(model)
-        metadata = make_metadata(source, Stated(**stated))
-        client_half, layers, left_out, plain, tied = cut_source(source, only, exclude, metadata)
-        del source
-        geometries = {layer.name: layer.geometry for layer in layers}
-        return cls(layers, left_out, tied, Graph(client_half, plain, geometries))
-
-    def private(self, link: Link, **rounding: Any) -> Graph:
-        """The model with its integer weights behind `link`, given `round_layers`' options."""
-        return self.graph.with_layers(round_layers(self.layers, self.left_out, link, **rounding))
-
-
-def float_graph(model: ModelProto | StrPath) -> Graph:
-    """The model as onnxruntime runs it, with the inputs and outputs of a private one."""
-    source = read_source(model)
-    metadata = make_metadata(source, Stated())
-    classical.drop_zipmaps(source)
-    tensors = source.initializers.values()
-    whole = make_model(source.opsets, source.nodes, source.inputs, source.outputs, tensors)
-    return Graph(write_half(whole, [], 1, metadata), {}, {})
-
-
-def cut_graph(graph: Graph, tied: Mapping[str, str], commit: bool) -> Cut:
-    """What `write_bundle` takes, for a graph that a draft with these `tied` layers gave."""
-    layers = [layer.whole(committed=commit) for layer in graph.layers]
+def rounded_graph(graph: Graph) -> RoundedModel:
     half = ClientHalf.parse(graph.client_half)
-    exposed = client_weights.copied(half.model, layers) | dict(tied)
-    data = half.with_arrays(layers)
-    return Cut("onnx", layers, lambda path: write_atomically(path, [data]), graph.plain, exposed)
+    return RoundedModel(
+        "onnx",
+        graph.layers,
+        graph.plain,
+        held_weights(graph.client_half),
+        client_weights.copied(half.model, graph.layers),
+        write_client=lambda path, arrays: write_atomically(path, [half.with_arrays(arrays)]),
+    )

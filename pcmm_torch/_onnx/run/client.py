@@ -35,8 +35,7 @@ class Graph:
     @classmethod
     def of(cls, manifest: Manifest, client_half: bytes, link: Link) -> Self:
         half, graph = ClientHalf.parse(client_half), cls.__new__(cls)
-        facts, arrays = manifest.layers, half.layer_arrays(manifest.layers)
-        layers = [ClientLayer.of(facts[name], arrays[name], link) for name in facts]
+        layers = ClientLayer.all_of(manifest, half.layer_arrays(manifest.layers), link)
         graph._open(
             client_half, half, manifest.plain, {each.name: each.geometry for each in layers}
         )

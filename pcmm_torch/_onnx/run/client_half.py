@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from onnx import ModelProto, ValueInfoProto, numpy_helper
 
-from ..._bundle.folder import CLIENT_VERSION, WholeLayer, client_version
+from ..._bundle.folder import CLIENT_VERSION
 from ..._errors import FormatError
 from ..._io.record import REMEDY, Record
 from ..._plan.geometry import Array, Geometry
@@ -89,18 +89,9 @@ _KEY = "pcmm.client"
 _ORIGIN = "the client half"
 
 
-def version_for(
-    model: ModelProto, calls: Sequence[Call], geometries: Mapping[str, Geometry]
-) -> int:
-    """The first version whose clients run all of the calls as they are meant."""
-    outputs = {value.name for value in model.graph.output}
-    nested = any(call.input not in outputs for call in calls)
-    return 2 if nested or any(c.skips_inputs(geometries[c.layers[0]]) for c in calls) else 1
-
-
-def write_half(model: ModelProto, calls: Sequence[Call], version: int, metadata: Metadata) -> bytes:
+def write_half(model: ModelProto, calls: Sequence[Call], metadata: Metadata) -> bytes:
     """A client half that has no layer's arrays yet."""
-    fields = {"version": version, "calls": [call.to_json() for call in calls]}
+    fields = {"version": CLIENT_VERSION, "calls": [call.to_json() for call in calls]}
     model.metadata_props.add(key=_KEY, value=json.dumps(fields, separators=(",", ":")))
     metadata.add_to(model)
     return serialized(model)
@@ -149,7 +140,7 @@ class ClientHalf:
     def stages(self, calls: Sequence[Call]) -> Stages:
         return Stages.of(self.model, calls, [port.name for port in self.ports()[1]])
 
-    def with_arrays(self, layers: Iterable[WholeLayer]) -> bytes:
+    def with_arrays(self, layers: Mapping[str, Mapping[str, Array]]) -> bytes:
         """The file, once the model has been given each layer's arrays."""
         graph = self.model.graph
         taken = {value.name for value in (*graph.input, *graph.initializer)}
@@ -161,13 +152,11 @@ class ClientHalf:
             return name
 
         fields: dict[str, Any] = self.description.fields | {"scales": {}}
-        for layer in layers:
-            fields["scales"][layer.name] = store(layer.scale)
-            if layer.extras:
-                stored = {kind: store(array) for kind, array in layer.extras.items()}
-                fields.setdefault("extras", {})[layer.name] = stored
-        extras = fields.get("extras", {}).values()
-        fields["version"] = max(fields["version"], client_version(extras))
+        for layer, arrays in layers.items():
+            extras = {kind: store(array) for kind, array in arrays.items()}
+            fields["scales"][layer] = extras.pop("scales")
+            if extras:
+                fields.setdefault("extras", {})[layer] = extras
         entry = next(entry for entry in self.model.metadata_props if entry.key == _KEY)
         entry.value = json.dumps(fields, separators=(",", ":"))
         return serialized(self.model)

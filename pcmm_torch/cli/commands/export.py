@@ -6,7 +6,6 @@ the graph runs at the client. The report says which weights stay there.
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--commit",
-        action="store_true",
-        help="commit to the weights, so that a client can check every result with --verify",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="record the hashes against which clients check every result (default: yes)",
     )
     parser.add_argument("--force", action="store_true", help="replace a bundle that exists")
     _options.add_json(parser)
@@ -98,37 +98,33 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError("--tolerance chooses the bits. Leave out --bits and --activation-bits.")
 
     from ..._bundle.folder import check_destination, read_manifest
-    from ..._export import export
+    from ..._export import export_draft
+    from ..._model.rounding import Options
+    from ..._model.search import cheapest_bits
+    from ..._onnx.export.draft import draft_graph
 
-    balance, notes = _BALANCE[options.balance], []
+    check_destination(options.output, options.force)
+    balance, notes, batches = _BALANCE[options.balance], [], []
     if options.check:
-        from ..._model.search import Arguments, Trial
         from .._inputs import read_samples
 
-        check_destination(options.output, options.force)
         samples = read_samples(options.check, options)
-        calls: list[Arguments] = [(call.inputs, {}) for call in samples]
-        notes = samples.notes
-        trial = Trial.of_onnx(options.model, calls, options.only, options.exclude)
-        bits = trial.choose(options.tolerance, balance) if options.tolerance else bits
-        errors = trial.check(balance=balance, **bits)
-        del trial  # with its copies of the weights
-    report = export(
-        options.model,
+        batches, notes = list(samples), samples.notes
+
+    def on_samples(model: Any) -> object:
+        return [model(*batch.inputs) for batch in batches]
+
+    draft = draft_graph(options.model, options.only, options.exclude, **metadata_keywords(options))
+    if options.tolerance:
+        bits = cheapest_bits(draft, on_samples, options.tolerance, balance)
+    report = export_draft(
+        draft,
+        Options(**bits, balance=balance, method=options.method),
         options.output,
-        only=options.only,
-        exclude=options.exclude,
-        balance=balance,
-        method=options.method,
         overwrite=options.force,
         commit=options.commit,
-        **bits,
-        **metadata_keywords(options),
+        run=on_samples if options.check else None,
     )
-    if options.check:
-        outputs, layers = errors
-        report.error, report.equal_labels = outputs.error, outputs.equal_labels
-        report.layers = [replace(layer, error=layers.get(layer.name)) for layer in report.layers]
     print_notes(notes)
     manifest = read_manifest(options.output)
     server, client = manifest.server.size, manifest.client.size

@@ -4,28 +4,31 @@ Both take (batch, 1, 28, 28) pixels between 0 and 1.
 """
 
 import functools
+import json
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from safetensors.numpy import load_file
 
-from ..._bundle.folder import Cut, write_bundle
 from ..._bundle.manifest import Manifest
 from ..._bundle.torch_half import TorchHalf, write_torch_half
 from ..._client.layers import ClientLayer
 from ..._client.links import Link
 from ..._errors import AccuracyWarning
 from ..._io.terminal import ProgressBar
-from ..._model.rounding import round_layer
-from ..._model.selection import DEFAULT_ACTIVATION_BITS
+from ..._model.draft import Draft, DraftLayer, RoundedModel
+from ..._model.rounding import Options, round_layers
+from ..._model.writing import write
 from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry
 from ..._plan.kernel import float_product
 from ..bench.elgamal import MeteredLink
 from . import DATA
+
+_ACTIVATION_BITS = 12
 
 
 def _conv(inputs: int, outputs: int) -> ConvGeometry:
@@ -101,19 +104,26 @@ class Private(NamedTuple):
     @classmethod
     def rounded(cls, name: str, link: Link, bits: int, method: str) -> Self:
         """With the shipped weights behind `link`."""
-        rounding = functools.partial(
-            round_layer, weight_bits=bits, activation_bits=DEFAULT_ACTIVATION_BITS, method=method
-        )
-        tensors, geometries = _trained(name), _geometries(name).items()
-        layers = {key: rounding(key, g, tensors[f"{key}.weight"], link) for key, g in geometries}
-        return cls(name, layers, {f"{key}.bias": tensors[f"{key}.bias"] for key in layers})
+        tensors = _trained(name)
+        layers = [
+            DraftLayer((key,), geometry, tensors[f"{key}.weight"], tie=key)
+            for key, geometry in _geometries(name).items()
+        ]
+        biases = {f"{layer.name}.bias": tensors[f"{layer.name}.bias"] for layer in layers}
+        draft = Draft(layers, [], lambda rounded: cls._of(name, rounded, biases))
+        options = Options(bits, _ACTIVATION_BITS, method=method)
+        return draft.bind(round_layers(draft, options, link))
 
     @classmethod
     def loaded(cls, name: str, manifest: Manifest, client_half: bytes, link: Link) -> Self:
-        arrays = (half := TorchHalf(client_half)).layer_arrays(manifest.layers)
-        layers = {key: ClientLayer.of(manifest.layers[key], arrays[key], link) for key in arrays}
-        shapes = {f"{key}.bias": layer.scale.shape for key, layer in layers.items()}
-        return cls(name, layers, {key: half.array(key, np.float32, s) for key, s in shapes.items()})
+        half = TorchHalf(client_half)
+        layers = ClientLayer.all_of(manifest, half.layer_arrays(manifest.layers), link)
+        shapes = {f"{layer.name}.bias": layer.scale.shape for layer in layers}
+        return cls._of(name, layers, {k: half.array(k, np.float32, s) for k, s in shapes.items()})
+
+    @classmethod
+    def _of(cls, name: str, layers: Sequence[ClientLayer], biases: Mapping[str, Array]) -> Self:
+        return cls(name, {layer.name: layer for layer in layers}, biases)
 
     def digits(self, images: Array) -> Array:
         def layer(key: str, x: Array) -> Array:
@@ -124,23 +134,11 @@ class Private(NamedTuple):
             return _classify(self.name, images, layer)
 
     def export(self, folder: Path) -> None:
-        """As `export` would write the torch module, so that `load` can open it on a skeleton."""
-        modules = [{"path": "", "kind": "", "settings": {}, "shapes": {}}]
-        for path, step in ARCHITECTURES[self.name].items():
-            if isinstance(step, str):
-                kind, shapes = step, {}
-            else:
-                kind = "Conv2d" if isinstance(step, ConvGeometry) else "Linear"
-                shapes = {"weight": step.weight_shape, "bias": step.channel_shape[:1]}
-            modules.append({"path": path, "kind": kind, "settings": {}, "shapes": shapes})
-        dtypes = dict.fromkeys(self.layers, "float32")
-        description = {"modules": modules, "aliases": {}, "dtypes": dtypes}
-        whole = [layer.whole() for layer in self.layers.values()]
-
-        def write(path: Path) -> None:
-            write_torch_half(path, description, self.biases, whole)
-
-        write_bundle(Cut("pytorch", whole, write, {}, {}), folder, overwrite=False)
+        """The bundle of the torch module, with the description that `export` gave of that."""
+        description = json.loads((DATA / f"{self.name}.json").read_bytes())
+        write_client = functools.partial(write_torch_half, description, self.biases)
+        model = RoundedModel("pytorch", list(self.layers.values()), {}, None, {}, write_client)
+        write(model, folder, overwrite=False, commit=True)
 
 
 BATCH = 50  # enough to repay the set-up of compact ciphertexts at once

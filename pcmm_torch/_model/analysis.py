@@ -1,0 +1,144 @@
+"""Fills in the report on a model, for `summary`, `export`, `--check` and `inspect` alike."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from .._bundle.manifest import COMPILING_COLUMNS
+from .._client.layers import ClientLayer
+from .._client.masking import calls_to_repay, cheapest_set_up
+from .._elgamal.compact import POINT_BYTES
+from .._io.terminal import ProgressBar
+from .._plan.kernel import Kernel
+from .accuracy import Trial, Use
+from .client_weights import held_share
+from .draft import RoundedModel
+from .estimate import Request, estimate
+from .report import CompactCost, LayerReport, Report, Totals
+
+
+def report(model: RoundedModel, trial: Trial | None = None, *, costed: bool = False) -> Report:
+    """With a `trial` it has the errors on those samples and, if `costed`, what they would cost."""
+    uses = {} if trial is None else {layer.name: use for layer, use in trial.uses.items()}
+    layers = list(trial.uses) if trial is not None and costed else model.layers
+    rows, requests = [], []
+    with ProgressBar("Planning", len(layers), unit="layers") as bar:
+        for layer in layers:
+            if trial is not None and costed:
+                row, its_requests = _costed(layer, trial.uses[layer])
+                requests += its_requests
+            else:
+                row = _described(layer, None if layer.facts else _planned(layer))
+            if (use := uses.get(layer.name)) and use.closeness:
+                row = dataclasses.replace(row, error=min(use.closeness.error, 1.0))
+            rows.append(row)
+            bar.advance()
+    result = Report(
+        layers=rows,
+        plain=list(model.plain),
+        _kinds=dict(model.plain),
+        exposed=dict(model.exposed),
+        unused=[],
+        totals=None,
+        held=None if model.held is None else dict(Counter(model.held).most_common()),
+        held_share=held_share(model),
+    )
+    if trial is not None and trial.closeness is not None:
+        result.error, result.equal_labels = trial.closeness.error, trial.closeness.equal_labels
+    if trial is not None and costed:
+        result.unused = [layer.name for layer in model.layers if layer not in trial.uses]
+        result.totals = Totals(
+            additions=sum(request.additions for request in requests),
+            rounds=len(requests),
+            bytes_sent=sum(row.bytes_sent or 0 for row in rows),
+            bytes_received=sum(row.bytes_received or 0 for row in rows),
+            encrypted_macs=trial.encrypted_macs,
+            plain_macs=trial.plain_macs,
+            **estimate(model.layers[0].link.key, requests)._asdict(),
+            compact=_compact_cost(layers, requests),
+            uncounted=tuple(sorted(trial.unknown)),
+        )
+    return result
+
+
+def _planned(layer: ClientLayer) -> Kernel | None:
+    """The layer's kernel, to count additions with. A simulated model keeps no plan from this."""
+    if layer.kernel is None:
+        return None
+    return Kernel.from_matrix(layer.kernel.geometry, layer.kernel.matrix.planned())
+
+
+def _described(layer: ClientLayer, planned: Kernel | None) -> LayerReport:
+    """What can be said with no input."""
+    method, additions = None, None
+    if planned is not None:
+        method, additions = planned.matrix.planner, planned.matrix.additions
+    elif layer.facts is not None:
+        method, additions = layer.facts.method, layer.facts.additions
+    return LayerReport(
+        layer.name,
+        tuple(layer.geometry.weight_shape),
+        layer.weight_bits,
+        layer.activation_bits,
+        method,
+        additions,
+        balanced=layer.balance is not None,
+        limbs=(layer.weight_limbs.count, layer.input_limbs.count),
+        rounded_again=layer.regrouped,
+    )
+
+
+def _costed(layer: ClientLayer, use: Use) -> tuple[LayerReport, list[Request]]:
+    geometry, kernel = layer.served.geometry, _planned(layer)
+    assert kernel is not None
+    requests = [
+        Request(
+            inputs=math.prod(shape),
+            outputs=math.prod(geometry.output_shape(shape)),
+            bound=layer.gain * bound,
+            additions=kernel.additions(shape),
+            columns=geometry.columns(shape),
+        )
+        for shape, bound in use.requests
+    ]
+    size = layer.link.key.public_key._scheme.ciphertext_bytes
+    row = dataclasses.replace(
+        _described(layer, kernel),
+        additions=sum(request.additions for request in requests),
+        input_shape=use.shape,
+        output_shape=layer.geometry.output_shape(use.shape),
+        rounds=len(requests),
+        bytes_sent=size * sum(request.inputs for request in requests),
+        bytes_received=size * sum(request.outputs for request in requests),
+    )
+    return row, requests
+
+
+def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) -> CompactCost | None:
+    """None unless all the layers that ran can be compact."""
+    set_ups = []
+    for layer in layers:
+        geometry = layer.served.geometry
+        if layer.link.compact is None or not (plan := cheapest_set_up(geometry, layer.gain)):
+            return None
+        shape = geometry.set_up_shape(plan.limbs)
+        columns = plan.limbs + COMPILING_COLUMNS * (geometry.taps > 1)
+        bits = layer.weight_limbs.bits or layer.weight_bits
+        additions = columns * math.prod(geometry.weight_shape) * bits // 7
+        outputs = math.prod(geometry.for_request(shape).output_shape(shape))
+        bound = layer.gain << (plan.limb_bits - 1)
+        set_ups.append(Request(math.prod(shape), outputs, bound, additions, plan.limbs))
+    if not layers:
+        return None
+    key = layers[0].link.key
+    set_up, ordinary = (sum(estimate(key, each)[:3]) for each in (set_ups, requests))
+    seconds = sum(estimate(key, requests, compact=True)[:3])
+    return CompactCost(
+        seconds=seconds,
+        bytes_sent=POINT_BYTES * sum(request.inputs for request in requests),
+        bytes_received=POINT_BYTES * sum(request.outputs for request in requests),
+        set_up_seconds=set_up,
+        set_up_bytes=2 * POINT_BYTES * sum(each.inputs + each.outputs for each in set_ups),
+        calls_to_repay=calls_to_repay(set_up, ordinary - seconds),
+    )
