@@ -6,11 +6,9 @@ go on calling the original layer, in the clear.
 
 import contextlib
 import copy
-import dis
 import functools
 import gc
 import inspect
-import sys
 import types
 import warnings
 import weakref
@@ -27,12 +25,21 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._errors import UnsupportedError
 from .._io.terminal import escape
+from .bytecode import captured, globals_read
 
 _ENDS = (type, types.ModuleType, types.FrameType, Tensor)
 _WEAK = (weakref.ref, *weakref.ProxyTypes)
 _WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _KEPT = "_pcmm_kept"
 """The attribute that holds on to new objects, of which a model has weak references only."""
+
+# The hooks that recompute a tensor before each call, and the suffixes of what they compute it from.
+_DERIVING_HOOKS = {
+    WeightNorm: ("_g", "_v"),
+    SpectralNorm: ("_orig", "_u", "_v"),
+    BasePruningMethod: ("_orig", "_mask"),
+}
+_DERIVING_MODULES = ("parametrizations", "spectral_norm", "weight_norm")
 
 
 def _is(value: object, kinds: Any) -> bool:
@@ -42,39 +49,9 @@ def _is(value: object, kinds: Any) -> bool:
 
 def has_weights(part: nn.Module | Tensor) -> bool:
     """A copy may share anything else with its original, such as a ReLU or a constant table."""
-    return (
-        isinstance(part, nn.Parameter) if isinstance(part, Tensor) else bool([*part.parameters()])
-    )
-
-
-def is_library_code(function: types.FunctionType) -> bool:
-    package = str(function.__globals__.get("__name__")).partition(".")[0]
-    return package in ("torch", "numpy", "pcmm_torch") or package in sys.stdlib_module_names
-
-
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from codes_in(constant)
-
-
-@functools.lru_cache(maxsize=4096)
-def _global_names(code: types.CodeType) -> frozenset[str]:
-    steps = (step for part in codes_in(code) for step in dis.get_instructions(part))
-    return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-
-
-def _globals_read(function: types.FunctionType) -> dict[str, Any]:
-    names = () if is_library_code(function) else _global_names(function.__code__)
-    return {name: function.__globals__[name] for name in names if name in function.__globals__}
-
-
-def captured(function: types.FunctionType) -> list[Any]:
-    """The values that a function takes from outside: closure, defaults and globals."""
-    closed = (value for cell in function.__closure__ or () for value in gc.get_referents(cell))
-    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    return [*closed, *defaults, *_globals_read(function).values()]
+    if isinstance(part, Tensor):
+        return isinstance(part, nn.Parameter)
+    return next(part.parameters(), None) is not None
 
 
 def _weak_target(reference: Any) -> Any:
@@ -177,7 +154,8 @@ class _Redirection:
         if _is(value, _WEAK):
             return self._weak(value)
         if _is(value, (tuple, set, frozenset, weakref.WeakSet)):
-            return getattr(kind, "_make", kind)([*map(self, value)])
+            make = getattr(kind, "_make", kind)  # a named tuple takes its items one by one
+            return make([self(item) for item in value])
         try:
             new = self._note(value, value if id(value) in self._own else copy.copy(value))
         except (TypeError, RuntimeError, copy.Error):
@@ -223,7 +201,7 @@ class _Redirection:
             types.CellType() if any(map(leads, gc.get_referents(cell))) else cell
             for cell in old.__closure__ or ()
         )
-        changed = {name: value for name, value in _globals_read(old).items() if leads(value)}
+        changed = {name: value for name, value in globals_read(old).items() if leads(value)}
         scope = _Globals(changed, old.__globals__) if changed else old.__globals__
         new = types.FunctionType(old.__code__, scope, old.__name__, None, cells)
         self._note(old, new)
@@ -254,15 +232,6 @@ def redirect(model: nn.Module, targets: Mapping[int, Any]) -> None:
                 "would go on running in the clear. Remove that wrapper, and put it back on the "
                 "converted model."
             )
-
-
-# The hooks that recompute a tensor before each call, and the suffixes of what they compute it from.
-_DERIVING_HOOKS = {
-    WeightNorm: ("_g", "_v"),
-    SpectralNorm: ("_orig", "_u", "_v"),
-    BasePruningMethod: ("_orig", "_mask"),
-}
-_DERIVING_MODULES = ("parametrizations", "spectral_norm", "weight_norm")
 
 
 def replicate(model: nn.Module, given: Mapping[int, Any] | None = None) -> nn.Module:

@@ -4,6 +4,7 @@ The view is cut into tiles, each of which is some rows and columns of one layer.
 """
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +19,7 @@ from .._client.layers import ClientLayer
 from .._io.terminal import escape
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape
 from .._plan.scheme import Indices
-from .sealed import SealedWeight, call_as_matrix, count_surplus, tracer
+from .sealed import SealedWeight, call_as_matrix, count_surplus, has_sealed
 from .sites import Form, SealedTensor
 from .views import unrepeated
 
@@ -54,10 +55,10 @@ class Grid:
     def is_regular(self) -> bool:
         """Whether each matrix's first row and column fix the rest of it."""
         tangled = [term for term in self.terms if min(term.shape[1:]) > 1]
+        if not tangled:
+            return True
         total = np.asarray(sum(tangled))
-        return not tangled or bool(
-            (total - total[:, :1] == total[..., :1] - total[:, :1, :1]).all()
-        )
+        return bool((total - total[:, :1] == total[..., :1] - total[:, :1, :1]).all())
 
     def cut(self, label: Callable[[Indices], Indices]) -> Iterator[tuple[int, Self]]:
         """Parts that have one label along all three edges, each with that label."""
@@ -85,7 +86,9 @@ def as_matrices(tensor: Tensor, batch: int, summed: int) -> Tensor:
     roles = zip(
         _roles(tensor.shape, batch, summed), _roles(least.shape, batch, summed), strict=True
     )
-    shape = [size for whole, own in roles for size in (own if math.prod(own) == 1 else whole)]
+    shape: list[int] = []
+    for whole, own in roles:
+        shape += own if math.prod(own) == 1 else whole
     return least.expand(shape).reshape(matrix_sizes(shape, batch, summed))
 
 
@@ -130,7 +133,8 @@ def tiles_in(form: Form, grid: Grid) -> list[Tile] | None:
 
 
 def fewest_tiles(forms: Iterable[Form], grid: Grid) -> list[Tile] | None:
-    return min(filter(None, (tiles_in(form, grid) for form in forms)), key=len, default=None)
+    tilings = [tiles for form in forms if (tiles := tiles_in(form, grid))]
+    return min(tilings, key=len, default=None)
 
 
 def form_for(shape: Shape, grid: Grid, *, apart: bool) -> Form | None:
@@ -166,7 +170,8 @@ def _refined(shape: Shape, edges: Sequence[Indices]) -> Shape:
             step = int(places[1] - places[0])
             count = int(np.append(np.diff(places) != step, True).argmax()) + 1
             starts.append(step)
-            ends += [step * count] if places[0] // step % count == 0 else []
+            if places[0] // step % count == 0:
+                ends.append(step * count)
             places = places[::count]
     strides = [1, *accumulate(shape[::-1], operator.mul)]
     chain = {1, strides[-1]}
@@ -176,18 +181,20 @@ def _refined(shape: Shape, edges: Sequence[Indices]) -> Shape:
     return tuple(outer // inner for outer, inner in pairwise(sorted(chain, reverse=True))) or (1,)
 
 
+@functools.singledispatch
 def contract(
-    x: Tensor, weight: SealedWeight, bias: Tensor | None = None, *, batch: int = 0, summed: int = 1
+    weight: SealedWeight, x: Tensor, bias: Tensor | None = None, *, batch: int = 0, summed: int = 1
 ) -> Any:
-    """(*batch, ..., *summed) times (*batch, *outputs, *summed) is (*batch, ..., *outputs).
+    """(*batch, *outputs, *summed) times (*batch, ..., *summed) is (*batch, ..., *outputs).
 
-    `batch` and `summed` count axes, and those of the batch broadcast. `bias` has a value for each
-    output. The result is NotImplemented where no layers hold the weights in this arrangement.
+    `batch` and `summed` count axes, and those of the batch broadcast, as `bias` does. The result
+    is NotImplemented where no layers hold the weights in this arrangement.
     """
-    if isinstance(x, SealedWeight) or isinstance(bias, SealedWeight):
+    if has_sealed(x, bias):
         return NotImplemented
-    if (active := tracer.get()) is not None:
-        return active.product(weight, batch, summed, apart=False)
+    if bias is not None and (weight.dim() != 2 or bias.shape != weight.shape[:1]):
+        y = contract(weight, x, batch=batch, summed=summed)  # a layer adds one value to each output
+        return y if y is NotImplemented else y + bias
     end = weight.dim() - summed
     inputs, outputs = weight.shape[end:], weight.shape[batch:end]
     if x.dim() < batch + summed or x.shape[x.dim() - summed :] != inputs:
@@ -197,9 +204,8 @@ def contract(
         )
     entries, free = weight.shape[:batch], x.shape[batch : x.dim() - summed]
     if x.shape[:batch] != entries:
-        entries = torch.broadcast_tensors(torch.empty(entries), torch.empty(x.shape[:batch]))[
-            0
-        ].shape
+        common, _ = torch.broadcast_tensors(torch.empty(entries), torch.empty(x.shape[:batch]))
+        entries = common.shape
         x = x.expand(*entries, *free, *inputs)
         weight = cast(SealedWeight, weight.expand(*entries, *outputs, *inputs))
     sizes = matrix_sizes(weight.shape, batch, summed)
@@ -245,7 +251,8 @@ def _sum_of_tiles(
     for part, source, tile in work:
         entries, outputs, inputs = map(torch.from_numpy, part.axes)
         its_x = x.index_select(0, entries).index_select(-1, inputs)
-        its_bias = None if bias is None or inputs[0] else bias[outputs]
+        # Of the tiles that share an output, that with the first input adds the bias.
+        its_bias = bias[outputs] if bias is not None and inputs[0] == 0 else None
         if isinstance(source, SealedTensor) and tile is not None:
             product = _tile(its_x, source.layers[tile.form][tile.layer], weight, tile, its_bias)
         else:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._client.layers import ClientLayer
 from .._plan.geometry import ConvGeometry, Geometry
 from .contraction import contract
-from .sealed import HANDLERS, SealedWeight, convolve, handles, tracer
+from .sealed import PRODUCTS, SealedWeight, convolve, handles, has_sealed
 from .views import unrepeated
 
 Sizes = int | Sequence[int]
@@ -46,7 +46,7 @@ def _layer_for(weight: SealedWeight, asked: ConvGeometry) -> ClientLayer | None:
     return None
 
 
-@handles("convolution")
+@handles("convolution", table=PRODUCTS)
 def _convolution(
     input: Tensor,
     weight: Tensor,
@@ -58,7 +58,7 @@ def _convolution(
     output_padding: Sizes,
     groups: int,
 ) -> Any:
-    if not isinstance(weight, SealedWeight) or SealedWeight in (type(input), type(bias)):
+    if not isinstance(weight, SealedWeight) or has_sealed(input, bias):
         return NotImplemented
     first, second, *kernel = weight.shape
     dims = len(kernel)
@@ -72,9 +72,17 @@ def _convolution(
         sizes = _per_axis(0 if isinstance(padding, str) else padding, dims)
         extras = _per_axis(output_padding, dims)
         pairs = tuple((size, size - extra) for size, extra in zip(sizes, extras, strict=True))
-    channels = (first, second * groups) if transposed else (second * groups, first)
+    inputs, outputs = (first, second * groups) if transposed else (second * groups, first)
+    strides = _per_axis(stride, dims)
     asked = _geometry(
-        *channels, tuple(kernel), _per_axis(stride, dims), pairs, dilation, groups, transposed
+        inputs,
+        outputs,
+        tuple(kernel),
+        strides,
+        pairs,
+        dilation,
+        groups,
+        transposed=bool(transposed),
     )
     if weight.factor is not None and not transposed:
         factor = unrepeated(weight.factor)
@@ -85,16 +93,19 @@ def _convolution(
                 return y
             y = y * factor.reshape(-1, *[1] * dims)
             return y if bias is None else y + bias.reshape(asked.channel_shape)
-    if (active := tracer.get()) is not None:
-        return active.convolution(weight, asked)
+    return convolution(weight, input, bias, asked)
+
+
+@functools.singledispatch
+def convolution(weight: SealedWeight, x: Tensor, bias: Tensor | None, asked: ConvGeometry) -> Any:
     if (layer := _layer_for(weight, asked)) is not None:
-        return convolve(layer, weight, input, bias, pairs)
-    return NotImplemented if transposed else _by_patches(input, weight, bias, asked)
+        return convolve(layer, weight, x, bias, asked.padding)
+    return NotImplemented if asked.transposed else _by_patches(x, weight, bias, asked)
 
 
 @functools.lru_cache(maxsize=1024)
-def _geometry(*fields: Any) -> ConvGeometry:
-    return dataclasses.replace(ConvGeometry(*fields[:-1]), transposed=bool(fields[-1]))
+def _geometry(*fields: Any, transposed: bool) -> ConvGeometry:
+    return dataclasses.replace(ConvGeometry(*fields), transposed=transposed)
 
 
 def by_group(weight: SealedWeight, geometry: ConvGeometry) -> Any:
@@ -112,13 +123,14 @@ def _by_patches(x: Tensor, weight: SealedWeight, bias: Tensor | None, asked: Con
     ):
         x = x.unfold(3 + axis, step * (size - 1) + 1, stride)[..., ::step]
     patches = x.movedim((1, 2), (0, 2 + dims))
-    y = contract(patches, by_group(weight, asked), batch=1, summed=dims + 1)
+    y = contract(by_group(weight, asked), patches, batch=1, summed=dims + 1)
     if y is NotImplemented:
         return y
     y = y.movedim((0, -1), (1, 2)).reshape(shape)
     return y if bias is None else y + bias.reshape(asked.channel_shape)
 
 
+@handles("conv1d", "conv2d", "conv3d", table=PRODUCTS)
 def _conv(
     input: Tensor,
     weight: Tensor,
@@ -131,6 +143,7 @@ def _conv(
     return _convolution(input, weight, bias, stride, padding, dilation, False, 0, groups)
 
 
+@handles("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", table=PRODUCTS)
 def _conv_transpose(
     input: Tensor,
     weight: Tensor,
@@ -144,7 +157,3 @@ def _conv_transpose(
     return _convolution(
         input, weight, bias, stride, padding, dilation, True, output_padding, groups
     )
-
-
-for _dims in (1, 2, 3):
-    HANDLERS[f"conv{_dims}d"], HANDLERS[f"conv_transpose{_dims}d"] = _conv, _conv_transpose

@@ -1,10 +1,7 @@
 """torch's matrix products, attention and recurrent layers, for when a weight is sealed.
 
-The encrypted projections are made here. torch then does all the rest by its own rules, with
-identity matrices in their places, which change no value.
-
-The products with a sequence's inputs need no state, so each direction of each layer asks for them
-all in one round. The product with the state then takes a round for each step.
+Each comes down to one of a few functions that dispatch on the class of the weight: `contract`,
+`convolution`, `matmul` and `grouped_matmul`. A subclass may so stand in for the layers.
 """
 
 import functools
@@ -20,116 +17,138 @@ from torch import Tensor
 
 from .._client.product import rehearsal
 from .contraction import contract
-from .sealed import HANDLERS, SealedWeight, handles, tracer
+from .sealed import PRODUCTS, SealedWeight, handles, has_sealed
 from .views import unrepeated
 
+State = tuple[Tensor, ...]
+Step = Callable[[Tensor, Tensor, State], State]
+"""From the products with the input and with the state, and the state, to the next state."""
 
-@handles("linear")
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not isinstance(weight, SealedWeight) or SealedWeight in (type(input), type(bias)):
+_ATTENTION = inspect.signature(F.multi_head_attention_forward)
+_PROJECTIONS = {"query": "q_proj_weight", "key": "k_proj_weight", "value": "v_proj_weight"}
+
+_product = functools.partial(handles, table=PRODUCTS)
+
+
+@_product("linear")
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not isinstance(weight, SealedWeight) or weight.dim() > 2:
         return NotImplemented
-    if weight.dim() > 2:
+    return contract(weight, input, bias)
+
+
+@_product("matmul", "__matmul__", "linalg_matmul", "mm", "mv", "bmm", "dot", "vdot")
+def _matmul(input: Any, other: Any, out_dtype: torch.dtype | None = None) -> Any:
+    if has_sealed(input) == has_sealed(other) or out_dtype is not None:
         return NotImplemented
-    if bias is None or tracer.get() or (weight.dim() == 2 and bias.shape == weight.shape[:1]):
-        return contract(input, weight, bias)
-    product = contract(input, weight)
-    return product if product is NotImplemented else product + bias
+    if has_sealed(other):
+        return matmul(other.mT if other.dim() > 1 else other, input, by_columns=False)
+    return matmul(input, other, by_columns=True)
 
 
-@handles("matmul", "__matmul__", "linalg_matmul", "mm", "mv", "bmm", "dot", "vdot")
-def _matmul(input: Any, other: Any = None, **named: Any) -> Any:
-    other = named.pop("mat2", named.pop("vec", named.pop("tensor", other)))
-    if any(value is not None for value in named.values()):
-        return NotImplemented
-    if isinstance(other, SealedWeight):
-        return _rows_times(input, other.mT if other.dim() > 1 else other)
-    if tracer.get() or other.dim() == 1:
-        return _rows_times(other, input)
-    product = _rows_times(other.mT, input)
-    return product if product is NotImplemented or input.dim() == 1 else product.mT.contiguous()
-
-
-@handles("__rmatmul__")
-def _reflected_matmul(other: Any, input: Any) -> Any:
+@_product("__rmatmul__")
+def _reflected_matmul(other: Tensor, input: Tensor) -> Any:
     return _matmul(input, other)
 
 
-def _rows_times(x: Tensor, weight: Any) -> Any:
-    """`x @ weight.mT`."""
-    batch = max(weight.dim() - 2, 0)
-    if not batch or tracer.get() or isinstance(x, SealedWeight):
-        return contract(x, weight, batch=batch)
+@functools.singledispatch
+def matmul(weight: SealedWeight, x: Tensor, *, by_columns: bool) -> Any:
+    """`weight @ x` if `by_columns`, or else `x @ weight.mT`."""
+    if by_columns and x.dim() > 1:
+        product = matmul(weight, x.mT, by_columns=False)
+        if product is NotImplemented or weight.dim() == 1:
+            return product
+        return product.mT.contiguous()
+    if weight.dim() <= 2:
+        return contract(weight, x)
+    batch = weight.dim() - 2
     rows = x.reshape((1,) * (weight.dim() - x.dim()) + x.shape)
     extra = rows.dim() - weight.dim()
     own, front = tuple(range(extra, extra + batch)), tuple(range(batch))
-    product = contract(rows.movedim(own, front), weight, batch=batch)
+    product = contract(weight, rows.movedim(own, front), batch=batch)
     if product is NotImplemented:
         return product
     return product.movedim(front, own).contiguous() if x.dim() > 1 else product.squeeze(-2)
 
 
-@handles("addmm", "addmv", "baddbmm")
+@_product("addmm", "addmv", "baddbmm")
 def _addmm(
-    input: Tensor, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1, out: None = None
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
 ) -> Any:
-    if isinstance(input, SealedWeight):
+    if isinstance(input, SealedWeight) or out_dtype is not None:
         return NotImplemented
     if isinstance(mat2, SealedWeight) and mat2.dim() == 2 and beta == alpha == 1:
-        return linear(mat1, mat2.t(), input)
+        return _linear(mat1, mat2.t(), input)
     product = _matmul(mat1, mat2)
     if product is NotImplemented:
         return product
     return alpha * product + beta * input if beta else alpha * product
 
 
-@handles("_grouped_mm", "grouped_mm", "grouped_mm_fallback")
+@_product("_grouped_mm", "grouped_mm", "grouped_mm_fallback")
 def _experts(
     mat_a: Tensor, mat_b: Any, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:
-    """The rows of `mat_a` up to each of `offs` are for one expert. One with none is not asked."""
     if isinstance(mat_a, SealedWeight) or offs is None or bias is not None or mat_b.dim() != 3:
         return NotImplemented
-    if (active := tracer.get()) is not None:
-        return active.product(mat_b.mT, 1, 1, apart=True)
-    y = mat_a.new_zeros(len(mat_a), mat_b.shape[2], dtype=out_dtype)
-    for expert, (start, stop) in zip(mat_b.mT.unbind(), pairwise([0, *offs.tolist()]), strict=True):
+    return grouped_matmul(mat_b.mT, mat_a, offs, out_dtype)
+
+
+@functools.singledispatch
+def grouped_matmul(experts: SealedWeight, x: Tensor, ends: Tensor, dtype: Any) -> Any:
+    """The rows of `x` up to each of `ends` are for one expert. One with none is not asked."""
+    y = x.new_zeros(len(x), experts.shape[1], dtype=dtype)
+    for expert, (start, stop) in zip(experts.unbind(), pairwise([0, *ends.tolist()]), strict=True):
         if start < stop:
-            y[start:stop] = mat_a[start:stop] @ expert.T
+            y[start:stop] = x[start:stop] @ expert.T
     return y
 
 
-@handles("bilinear")
-def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if SealedWeight in map(type, (input1, input2, bias)):
+@_product("bilinear")
+def _bilinear(input1: Tensor, input2: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
+    if has_sealed(input1, input2, bias):
         return NotImplemented
-    halfway = contract(input2, weight)  # type: ignore[arg-type]
+    halfway = contract(weight, input2)
     if halfway is NotImplemented:
         return halfway
     product = (halfway @ input1.unsqueeze(-1)).squeeze(-1)
     return product if bias is None else product + bias
 
 
-@handles("inner")
+@_product("inner")
 def _inner(input: Any, other: Any) -> Any:
     return _tensordot(input, other, ([-1], [-1]))
 
 
-@handles("tensordot")
-def _tensordot(a: Any, b: Any, dims: Any = 2, of_b: Any = None, out: None = None) -> Any:
+@_product("tensordot")
+def _tensordot(a: Any, b: Any, *axes: Any, dims: Any = 2) -> Any:
+    """ATen's operator takes each operand's `axes` apart, where torch's function takes `dims`."""
+    if len(axes) == 1:
+        (dims,) = axes
+    elif axes:
+        dims = axes
     if isinstance(dims, int):
         dims = range(-dims, 0), range(dims)
-    of_a, of_b = dims if of_b is None else (dims, of_b)
-    sides = (a, list(of_a)), (b, list(of_b))
-    (x, of_x), (weight, own) = sides if isinstance(b, SealedWeight) else sides[::-1]
+    of_a, of_b = map(list, dims)
+    if has_sealed(b):
+        x, of_x, weight, own = a, of_a, b, of_b
+    else:
+        x, of_x, weight, own = b, of_b, a, of_a
     last = list(range(-len(own), 0))
-    product = contract(x.movedim(of_x, last), weight.movedim(own, last), summed=len(own))
+    product = contract(weight.movedim(own, last), x.movedim(of_x, last), summed=len(own))
     if product is NotImplemented or weight is b:
         return product
     outputs = weight.dim() - len(own)
     return product.movedim(list(range(-outputs, 0)), list(range(outputs)))
 
 
-@handles("einsum")
+@_product("einsum")
 def _einsum(equation: str, *operands: Any, path: object = None) -> Any:
     """Each weight in turn meets the plain operands that share a subscript with it."""
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
@@ -137,13 +156,14 @@ def _einsum(equation: str, *operands: Any, path: object = None) -> Any:
     given, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
     if not arrow:
         once = (letter for letter in string.ascii_letters if given.count(letter) == 1)
-        result = "." * ("." in given) + "".join(sorted(once))
+        result = ("." if "." in given else "") + "".join(sorted(once))
     terms = list(zip(given.split(","), operands, strict=True))
     plain = [term for term in terms if not isinstance(term[1], SealedWeight)]
     weights = [term for term in terms if isinstance(term[1], SealedWeight)]
     while weights:
         known = {letter for letters, _ in plain for letter in letters}
-        weights.sort(key=lambda term: not known & set(term[0]) - set(result))
+        summable = known - set(result)
+        weights.sort(key=lambda term: summable.isdisjoint(term[0]))
         own, weight = weights.pop(0)
         own = own.replace(".", "") if len(own) > weight.dim() else own
         met = [term for term in plain if set(term[0]) & set(own)]
@@ -158,7 +178,7 @@ def _einsum(equation: str, *operands: Any, path: object = None) -> Any:
             return NotImplemented
         arranged = weight.permute([own.index(letter) for letter in batch + outputs + summed])
         x = _plain_einsum(met, batch + free + summed)
-        product = contract(x, arranged, batch=len(batch), summed=len(summed))
+        product = contract(arranged, x, batch=len(batch), summed=len(summed))
         if product is NotImplemented:
             return product
         plain.append((batch + free + outputs, product))
@@ -170,14 +190,14 @@ def _plain_einsum(terms: Sequence[tuple[str, Tensor]], result: str) -> Tensor:
     return torch.einsum(equation, *(operand for _, operand in terms))
 
 
-@handles("sum")
+@_product("sum")
 def _sum(input: SealedWeight, dim: Any = None, keepdim: bool = False, **named: Any) -> Any:
     """`(x * weight).sum(dim)`, which is a product by another name."""
     dim, keepdim = named.pop("axis", dim), named.pop("keepdims", keepdim)
     if input.factor is None or any(value is not None for value in named.values()):
         return NotImplemented
     rank, x = input.dim(), unrepeated(input.factor)
-    axes = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim or range(rank)
+    axes = [dim] if isinstance(dim, int) else dim or range(rank)
     places = torch.broadcast_tensors(*map(unrepeated, input.terms))[0].shape
     gone = sorted(range(rank)[axis] for axis in axes)
     letters = string.ascii_letters[:rank]
@@ -193,14 +213,10 @@ def _sum(input: SealedWeight, dim: Any = None, keepdim: bool = False, **named: A
     return product.reshape([1 if axis in gone else size for axis, size in enumerate(input.shape)])
 
 
-@handles("mean")
+@_product("mean")
 def _mean(input: SealedWeight, *args: Any, **kwargs: Any) -> Any:
     total = _sum(input, *args, **kwargs)
     return total if total is NotImplemented else total * (total.numel() / max(input.numel(), 1))
-
-
-_SIGNATURE = inspect.signature(F.multi_head_attention_forward)
-_INPUTS = {"query": "q_proj_weight", "key": "k_proj_weight", "value": "v_proj_weight"}
 
 
 def _identity_for(x: Tensor) -> Tensor:
@@ -209,29 +225,35 @@ def _identity_for(x: Tensor) -> Tensor:
     return torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
 
 
-@handles("multi_head_attention_forward")
+@_product("multi_head_attention_forward")
 def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    call = _SIGNATURE.bind(*args, **kwargs).arguments
-    if isinstance(packed := call["in_proj_weight"], SealedWeight):
-        call.update(zip(_INPUTS.values(), packed.chunk(3), strict=True))
+    return attention(SealedWeight, args, kwargs)
+
+
+def attention(
+    kind: type[Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    """`F.multi_head_attention_forward`, with each weight of this `kind` passed to `F.linear`.
+
+    torch does all the rest by its own rules, with identity matrices in those weights' places,
+    which change no value.
+    """
+    call = _ATTENTION.bind(*args, **kwargs).arguments
+    if isinstance(packed := call["in_proj_weight"], kind):
+        call.update(zip(_PROJECTIONS.values(), packed.chunk(3), strict=True))
         call.update(in_proj_weight=None, use_separate_proj_weight=True)
-    if any(isinstance(call.get(weight), SealedWeight) for weight in _INPUTS.values()):
+    if any(isinstance(call.get(weight), kind) for weight in _PROJECTIONS.values()):
         bias, call["in_proj_bias"] = call["in_proj_bias"], None
         biases = [None] * 3 if bias is None else bias.chunk(3)
-        for (name, weight), its_bias in zip(_INPUTS.items(), biases, strict=True):
+        for (name, weight), its_bias in zip(_PROJECTIONS.items(), biases, strict=True):
             call[name] = F.linear(call[name], call[weight], its_bias)
             call[weight] = _identity_for(call[name])
     weight, bias = call["out_proj_weight"], call["out_proj_bias"]
-    if not isinstance(weight, SealedWeight):
+    if not isinstance(weight, kind):
         return F.multi_head_attention_forward(**call)
     call.update(out_proj_weight=_identity_for(call["query"]), out_proj_bias=None)
     heads, scores = F.multi_head_attention_forward(**call)
     return F.linear(heads, weight, bias), scores
-
-
-State = tuple[Tensor, ...]
-Step = Callable[[Tensor, Tensor, State], State]
-"""From the products with the input and with the state, and the state, to the next state."""
 
 
 def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
@@ -241,17 +263,18 @@ def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
 
 
 def _gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    (reset, update, new), theirs = from_input.chunk(3, -1), from_state.chunk(3, -1)
-    new = (new + (reset + theirs[0]).sigmoid() * theirs[2]).tanh()
-    return (new + (update + theirs[1]).sigmoid() * (state[0] - new),)
+    reset, update, new = from_input.chunk(3, -1)
+    state_reset, state_update, state_new = from_state.chunk(3, -1)
+    new = (new + (reset + state_reset).sigmoid() * state_new).tanh()
+    return (new + (update + state_update).sigmoid() * (state[0] - new),)
 
 
-_STEPS: dict[str, Step] = {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": lambda from_input, from_state, _: ((from_input + from_state).tanh(),),
-    "rnn_relu": lambda from_input, from_state, _: ((from_input + from_state).relu(),),
-}
+def _rnn_tanh(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    return ((from_input + from_state).tanh(),)
+
+
+def _rnn_relu(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    return ((from_input + from_state).relu(),)
 
 
 def _cell(
@@ -276,15 +299,21 @@ def _direction(
     weights: Sequence[Tensor],
     has_biases: bool,
 ) -> tuple[list[Tensor], State]:
-    """Each span's output, and the last state. A span has a row for each sequence still running."""
+    """Each span's output, and the last state. A span has a row for each sequence still running.
+
+    The products with the inputs need no state, so they share one round. The product with the state
+    then takes a round for each step.
+    """
     w_ih, w_hh, *others = weights
     b_ih, b_hh, *projection = others if has_biases else (None, None, *others)
     from_inputs, outputs = F.linear(rows, w_ih, b_ih), []
     for span in spans:
         active = tuple(part[: span.stop - span.start] for part in state)
         output, *rest = step(from_inputs[span], F.linear(active[0], w_hh, b_hh), active)
-        outputs.append(F.linear(output, projection[0]) if projection else output)  # type: ignore[arg-type]
-        pairs = zip((outputs[-1], *rest), state, strict=True)
+        if projection:
+            output = F.linear(output, projection[0])  # type: ignore[arg-type]
+        outputs.append(output)
+        pairs = zip((output, *rest), state, strict=True)
         state = tuple(torch.cat([new, old[len(new) :]]) for new, old in pairs)
     return outputs, state
 
@@ -303,13 +332,17 @@ def _packed(
 ) -> tuple[Tensor, ...]:
     first = (hx,) if isinstance(hx, Tensor) else hx
     spans = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
-    each = len(weights) // (layers * (1 + bidirectional))
+    ways = (1, -1) if bidirectional else (1,)
+    each = len(weights) // (layers * len(ways))
     last: list[State] = []
     for layer in range(layers):
-        rows, sides = F.dropout(rows, dropout, train) if layer else rows, []
-        for way in (1, -1)[: 1 + bidirectional]:
+        if layer > 0:
+            rows = F.dropout(rows, dropout, train)
+        sides = []
+        for way in ways:
             index = len(last)
-            state, own = tuple(part[index] for part in first), weights[index * each :][:each]
+            state = tuple(part[index] for part in first)
+            own = weights[index * each : (index + 1) * each]
             outputs, state = _direction(step, rows, spans[::way], state, own, has_biases)
             sides.append(torch.cat(outputs[::way]))
             last.append(state)
@@ -328,6 +361,7 @@ def _layers(step: Step, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return y.transpose(0, 1) if batch_first else y, *last
 
 
-for _name, _step in _STEPS.items():
-    HANDLERS[_name] = functools.partial(_layers, _step)
-    HANDLERS[f"{_name}_cell"] = functools.partial(_cell, _step)
+for _step in (_lstm, _gru, _rnn_tanh, _rnn_relu):
+    _name = _step.__name__.removeprefix("_")
+    PRODUCTS[_name] = functools.partial(_layers, _step)
+    PRODUCTS[f"{_name}_cell"] = functools.partial(_cell, _step)

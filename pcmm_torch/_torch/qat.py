@@ -4,7 +4,6 @@ A marked weight keeps its float values. A product that meets the mark rounds bot
 so the model's classes and code are left as they are.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +16,14 @@ from .._pickles import pickled
 from .._plan.geometry import Geometry, LinearGeometry
 from .._plan.quantize import at_each_weight, group_count, largest_integer
 from .cloning import replicate
+from .products import attention
 from .quantized import PRIORS, Prior
+from .sealed import by_position, name_of
 from .sites import Form
+
+_CONVOLUTIONS = [f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)]
+_CASTS = ("to", "type_as", "float", "contiguous")
+_TRANSPOSES = ("t", "T", "mT")
 
 
 @pickled
@@ -40,14 +45,42 @@ class _Marked(Tensor):
         kwargs = kwargs or {}
         if not all(issubclass(kind, _Marked) or kind is Tensor for kind in types):
             return NotImplemented
+        if func is F.multi_head_attention_forward:
+            return attention(_Marked, args, kwargs)
+        name = name_of(func)
+        args, kwargs = by_position(name, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            if func in _PRODUCTS:
-                return _PRODUCTS[func](func, *args, **kwargs)
+            if name == "linear" or name in _CONVOLUTIONS:
+                return _layer(func, *args, **kwargs)
+            if name in ("matmul", "__matmul__", "mm") and len(args) == 2 and not kwargs:
+                return _matmul(*args)
+            if name == "addmm" and len(args) == 3 and "out" not in kwargs:
+                return _addmm(*args, **kwargs)
             result = func(*args, **kwargs)
-            if func in _VIEWS and isinstance(args[0], _Marked) and result is not args[0]:
-                mark, result = args[0].mark, result.as_subclass(_Marked)
-                result.mark = mark._replace(flipped=mark.flipped != _VIEWS[func])
+            if args and isinstance(args[0], _Marked) and result is not args[0]:
+                return _view(name, args[0], result)
         return result
+
+
+def _with_mark(tensor: Tensor, mark: Mark) -> _Marked:
+    marked = tensor.as_subclass(_Marked)
+    marked.mark = mark
+    return marked
+
+
+def _view(name: str, weight: _Marked, result: Any) -> Any:
+    """The `result` of an operation on `weight`, with its mark if it still holds whole layers."""
+    mark = weight.mark
+    if name in _CASTS:
+        return _with_mark(result, mark)
+    if name in _TRANSPOSES:
+        return _with_mark(result, mark._replace(flipped=not mark.flipped))
+    if name == "chunk" and len(mark.roundings) > 1 and not mark.flipped:
+        shapes = [part.shape for part in result]
+        if shapes == [mark.geometry.weight_shape] * len(mark.roundings):
+            marks = (mark._replace(roundings=(rounding,)) for rounding in mark.roundings)
+            return tuple(map(_with_mark, result, marks))
+    return result
 
 
 @pickled
@@ -73,7 +106,8 @@ def _rounded(values: Tensor, factors: Tensor | None, bits: int, rows: Callable[.
     """
     exact, largest = values.detach().double(), largest_integer(bits)
     if factors is not None:
-        exact = exact * (factors := factors.to(exact.device))
+        factors = factors.to(exact.device)
+        exact = exact * factors
 
     def by_row(matrix: Tensor) -> Tensor:
         peaks = matrix.abs().amax(-1, keepdim=True)
@@ -123,55 +157,19 @@ def _layer(func: Any, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) 
     return func(*operands, *args, **kwargs)
 
 
-def _matmul(func: Any, input: Tensor, other: Tensor, **kwargs: Any) -> Any:
-    if isinstance(other, _Marked) and other.dim() == 2 and not kwargs:
-        transposed = other.T.as_subclass(_Marked)
-        transposed.mark = other.mark._replace(flipped=not other.mark.flipped)
-        return _layer(F.linear, input, transposed)
-    if isinstance(input, _Marked) and input.dim() == 2 and not kwargs:
+def _matmul(input: Tensor, other: Tensor) -> Any:
+    if isinstance(other, _Marked) and other.dim() == 2:
+        return _layer(F.linear, input, _view("T", other, other.T))
+    if isinstance(input, _Marked) and input.dim() == 2:
         is_vector = other.dim() == 1
         product = _layer(F.linear, other if is_vector else other.mT, input)
         return product if is_vector else product.mT
-    return func(input, other, **kwargs)
+    return input @ other
 
 
-def _addmm(
-    func: Any, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
-) -> Any:
-    return beta * input + alpha * _matmul(torch.mm, mat1, mat2)
-
-
-def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch's function with its operands rounded, and with the last projection made here."""
-    call = inspect.signature(func).bind(*args, **kwargs).arguments
-    packed, inputs = call["in_proj_weight"], ("query", "key", "value")
-    names = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
-    weights = [call[name] for name in names] if packed is None else packed.chunk(3)
-    for index, (input, name, weight) in enumerate(zip(inputs, names, weights, strict=True)):
-        call[name] = weight
-        if isinstance(marked := weight if packed is None else packed, _Marked):
-            geometry, roundings, _ = marked.mark
-            rounding = roundings[index % len(roundings)]
-            call[input] = _input(call[input], geometry, rounding)
-            call[name] = _weight(weight, geometry, rounding)
-    weight, bias = call["out_proj_weight"], call["out_proj_bias"]
-    identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
-    call |= {"in_proj_weight": None, "use_separate_proj_weight": True}
-    heads, scores = func(**call | {"out_proj_weight": identity, "out_proj_bias": None})
-    return _layer(F.linear, heads, weight, bias), scores
-
-
-_CONVOLUTIONS = (f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3))
-_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
-_PRODUCTS: dict[object, Any] = {getattr(F, name): _layer for name in ("linear", *_CONVOLUTIONS)}
-_PRODUCTS |= dict.fromkeys(_MATMULS, _matmul)
-_PRODUCTS |= {torch.addmm: _addmm, Tensor.addmm: _addmm, F.multi_head_attention_forward: _attention}
-# What keeps the mark, and whether it transposes.
-_VIEWS: dict[object, bool] = {
-    **dict.fromkeys((Tensor.to, Tensor.type_as, Tensor.float, Tensor.contiguous), False),
-    **dict.fromkeys((Tensor.t, torch.t), True),
-    **{getattr(Tensor, name).__get__: True for name in ("T", "mT")},
-}
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    product = _matmul(mat1, mat2)
+    return (beta * input + alpha * product).to(product.dtype)  # which autocast may have lowered
 
 
 def unmarked(model: nn.Module) -> nn.Module:

@@ -10,8 +10,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import Any, NoReturn, ParamSpec, Protocol, TypeVar
+from typing import Any, NoReturn, ParamSpec, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +23,7 @@ from .._client.product import rehearsal
 from .._errors import UnsupportedError
 from .._io.terminal import escape
 from .._pickles import pickled
-from .._plan.geometry import Array, ConvGeometry, Geometry, Shape
+from .._plan.geometry import Array, ConvGeometry, Shape
 from .sites import SealedTensor
 
 SEALED = "_pcmm_sealed"
@@ -32,6 +31,34 @@ SEALED = "_pcmm_sealed"
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+Handler = Callable[..., Any]
+
+HANDLERS: dict[str, Handler] = {}
+"""What torch's operations do with a sealed weight, by name. NotImplemented refuses the call.
+
+A handler gets the operation's required arguments by position, and the others as they were given.
+"""
+
+GIVEN_THE_FUNCTION: dict[str, Handler] = {}
+"""The same, for handlers that take torch's own function before its arguments."""
+
+PRODUCTS: dict[str, Handler] = {}
+"""The same, for handlers that run layers, and so give plain tensors."""
+
+# Questions about a tensor that its shape, dtype and device answer. So do most of its properties.
+_INSPECTIONS = {
+    *("__dir__", "__hash__", "__len__", "_is_view", "dim", "element_size", "get_device"),
+    *("is_complex", "is_conj", "is_contiguous", "is_floating_point", "is_inference", "is_neg"),
+    *("is_shared", "is_signed", "ndimension", "nelement", "numel", "requires_grad_", "result_type"),
+    *("size", "storage_offset", "stride"),
+}
+_VIEWING_PROPERTIES = ("T", "mT", "data")
+
+# The keywords that Python's torch takes for these arguments of ATen's schemas. Some are numpy's.
+_KEYWORDS = {"self": ("self", "input", "x", "a", "x1"), "other": ("other", "x2")}
+
+_REMEDY = "or name the layer in exclude=, or leave it out of only=."
 
 
 def eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -79,9 +106,6 @@ def show_progress(model: nn.Module, layers: int) -> None:
     """Give each call of `model`, which has that many encrypted layers, a `Pass`."""
     model.register_forward_pre_hook(BeginPass(layers), with_kwargs=True)
     model.register_forward_hook(after_pass, always_call=True)
-
-
-_REMEDY = "or name the layer in exclude=, or leave it out of only=."
 
 
 class _InferenceOnly(torch.autograd.Function):
@@ -163,7 +187,7 @@ def convolve(
         return call(layer, weight, x, bias)
     asked = dataclasses.replace(own, padding=tuple(padding))
     lengths = asked.output_shape(tuple(x.shape))
-    zeros: list[int] = []
+    zeros: list[int] = []  # for the last axis first, as `pad` takes them
     window: list[Any] = [...]
     for stride, (own_before, own_after), (before, after), length in zip(
         own.stride, own.padding, padding, lengths[-len(padding) :], strict=True
@@ -171,10 +195,10 @@ def convolve(
         strides = max(-((before - own_before) // stride), 0)
         shift = strides * stride + before - own_before
         if own.transposed:
-            zeros[:0] = strides, max(-((after - own_after) // stride), 0)
+            zeros = [strides, max(-((after - own_after) // stride), 0), *zeros]
             window.append(slice(shift, shift + length))
         else:
-            zeros[:0] = shift, max(after - own_after, 0)
+            zeros = [shift, max(after - own_after, 0), *zeros]
             window.append(slice(strides, strides + length))
     padded = F.pad(x, zeros)
     count_surplus(own.work(padded.shape) - asked.work(x.shape))
@@ -197,48 +221,12 @@ def call_as_matrix(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor |
     return y.reshape(*x.shape[:-1], own.out_channels)
 
 
-Handler = Callable[..., Any]
-
-HANDLERS: dict[str, Handler] = {}
-"""What torch's operations do with a sealed weight, by name. NotImplemented refuses the call."""
-
-GIVEN_THE_FUNCTION: dict[str, Handler] = {}
-"""The same, for handlers that take torch's own function before its arguments."""
-
-
 def handles(*names: str, table: dict[str, Handler] = HANDLERS) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         table.update(dict.fromkeys(names, handler))
         return handler
 
     return register
-
-
-# Questions about a tensor that its shape, dtype and device answer. So do most of its properties.
-_INSPECTIONS = {
-    *("__dir__", "__hash__", "__len__", "_is_view", "dim", "element_size", "get_device"),
-    *("is_complex", "is_conj", "is_contiguous", "is_floating_point", "is_inference", "is_neg"),
-    *("is_shared", "is_signed", "ndimension", "nelement", "numel", "requires_grad_", "result_type"),
-    *("size", "storage_offset", "stride"),
-}
-_VIEWING_PROPERTIES = ("T", "mT", "data")
-
-
-class Tracer(Protocol):
-    """Takes the place of the layers while `convert` learns how a model uses its weights."""
-
-    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
-
-    def product(self, weight: "SealedWeight", batch: int, summed: int, *, apart: bool) -> Any:
-        """A product that keeps the first `batch` axes of `weight` and sums over the last `summed`.
-
-        With `apart`, each input meets only some entries of the batch, as with experts.
-        """
-
-    def convolution(self, weight: "SealedWeight", geometry: Geometry) -> Any: ...
-
-
-tracer: ContextVar[Tracer | None] = ContextVar("pcmm_tracer", default=None)
 
 
 @pickled
@@ -258,16 +246,16 @@ class SealedWeight(Tensor):
 
     @staticmethod
     def __new__(
-        cls: type["SealedWeight"],
+        cls: type[Self],
         sources: tuple[SealedTensor | Tensor, ...],
         dtype: torch.dtype,
         device: torch.device,
         requires_grad: bool = False,
         places: tuple[Tensor, ...] | None = None,
         factor: Tensor | None = None,
-    ) -> "SealedWeight":
-        shape = (sources if places is None else places)[0].shape
-        weight: SealedWeight = Tensor._make_wrapper_subclass(
+    ) -> Self:
+        shape = sources[0].shape if places is None else places[0].shape
+        weight: Self = Tensor._make_wrapper_subclass(
             cls, shape, dtype=dtype, device=device, requires_grad=requires_grad
         )
         weight.sources, weight.places, weight.factor = sources, places, factor
@@ -298,8 +286,8 @@ class SealedWeight(Tensor):
         names = ("sources", "dtype", "device", "requires_grad", "places", "factor")
         return {name: getattr(self, name) for name in names}
 
-    def _altered(self, **changes: Any) -> "SealedWeight":
-        return SealedWeight(**(self._arguments() | changes))
+    def _altered(self, **changes: Any) -> Self:
+        return type(self)(**(self._arguments() | changes))
 
     def _refuse(self, action: str) -> NoReturn:
         raise UnsupportedError(
@@ -313,16 +301,21 @@ class SealedWeight(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is F.linear and len(args) == 3:  # the call that nn.Linear makes, by a short way
-            x, weight, bias = args
+        if func is F.linear and len(args) == 3 and not torch._C._is_any_autocast_enabled():
+            x, weight, bias = args  # the call that nn.Linear makes, by a short way
             layer = weight.linear if cls not in (type(x), type(bias)) else None
             if layer is not None and (bias is None or bias.shape == layer.scale.shape):
                 return call(layer, weight, x, bias)
         if _is_inspection(func):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
-        active = tracer.get()
-        return (dispatch if active is None else active.call)(func, args, kwargs or {})
+        return cls._perform(func, args, kwargs or {})
+
+    @classmethod
+    def _perform(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if torch._C._is_any_autocast_enabled() and name_of(func) in PRODUCTS:
+            return _autocast_product(func, args, kwargs)
+        return dispatch(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -362,7 +355,8 @@ def name_of(func: Any) -> str:
     """One name for a function, its method and its ATen operator. Setting `x` is "x="."""
     name: str = getattr(func, "__name__", None) or str(func)
     if name in ("__get__", "__set__"):
-        return str(getattr(func.__self__, "__name__", "")) + "=" * (name == "__set__")
+        attribute: str = getattr(func.__self__, "__name__", "")
+        return attribute if name == "__get__" else f"{attribute}="
     return name.partition(".")[0]
 
 
@@ -371,11 +365,46 @@ def _is_inspection(func: Any) -> bool:
     return name_of(func) not in _VIEWING_PROPERTIES if name == "__get__" else name in _INSPECTIONS
 
 
+@functools.cache
+def _required_arguments(name: str) -> list[list[str]]:
+    """For each overload of the ATen operator of this name, its arguments that have no default."""
+    return [
+        [
+            each.name
+            for each in schema.arguments
+            if not (each.kwarg_only or each.has_default_value())
+        ]
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    ]
+
+
+def by_position(
+    name: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A call with its required arguments out of the keywords, where each operation has its own."""
+    if not kwargs:
+        return args, kwargs
+    longest: list[str] = []
+    for required in _required_arguments(name):
+        given: list[str] = []
+        for argument in required[len(args) :]:
+            spellings = [each for each in _KEYWORDS.get(argument, [argument]) if each in kwargs]
+            if not spellings:
+                break
+            given.append(spellings[0])
+        longest = max(longest, given, key=len)
+    rest = {keyword: value for keyword, value in kwargs.items() if keyword not in longest}
+    if rest.get("out") is None:
+        rest.pop("out", None)
+    return (*args, *(kwargs[keyword] for keyword in longest)), rest
+
+
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name, result = name_of(func), NotImplemented
-    if kwargs.get("out") is None:
-        if name in HANDLERS:
-            result = HANDLERS[name](*args, **kwargs)
+    args, kwargs = by_position(name, args, kwargs)
+    if "out" not in kwargs:
+        if handler := PRODUCTS.get(name) or HANDLERS.get(name):
+            result = handler(*args, **kwargs)
         elif name in GIVEN_THE_FUNCTION:
             result = GIVEN_THE_FUNCTION[name](func, *args, **kwargs)
     if result is NotImplemented:
@@ -387,7 +416,27 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def is_handled(name: str) -> bool:
-    return name in HANDLERS or name in GIVEN_THE_FUNCTION
+    return name in PRODUCTS or name in HANDLERS or name in GIVEN_THE_FUNCTION
+
+
+def _autocast_product(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The product in full precision, in the dtypes that torch gives with zeros for the weights."""
+
+    def widened(value: Any) -> Any:
+        is_plain = isinstance(value, Tensor) and not isinstance(value, SealedWeight)
+        is_narrow = is_plain and value.dtype in (torch.float16, torch.bfloat16)
+        return value.float() if is_narrow else value
+
+    def zeros(value: Any) -> Any:
+        return value.new_zeros(value.shape) if isinstance(value, SealedWeight) else value
+
+    with torch._C._DisableAutocast():
+        result = dispatch(func, *mapped((tuple(args), kwargs), widened))
+    args, kwargs = mapped((tuple(args), kwargs), zeros)
+    with torch.no_grad(), torch._C._DisableTorchDispatch():  # `summary` must not count this work
+        patterns = leaves(func(*args, **kwargs))
+    dtypes = (pattern.dtype for pattern in patterns if pattern is not None)
+    return mapped(result, lambda value: None if value is None else value.to(next(dtypes)))
 
 
 def leaves(value: object) -> Iterator[Any]:
@@ -398,6 +447,19 @@ def leaves(value: object) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`value`, with `change` applied to all that its lists, tuples and dicts hold."""
+    if isinstance(value, dict):
+        return {key: mapped(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(mapped(item, change) for item in value)
+    return change(value)
+
+
+def has_sealed(*values: object) -> bool:
+    return any(isinstance(leaf, SealedWeight) for leaf in leaves(values))
 
 
 def sealed_in(value: object) -> Iterator[SealedWeight]:

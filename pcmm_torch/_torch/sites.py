@@ -19,6 +19,14 @@ from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape, geometry_from_json
 from .._plan.scheme import Indices
 
+_ROOT_NAME = "model"
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_WITH_ONE_WEIGHT = (nn.Linear, nn.Bilinear, *_CONVOLUTIONS)
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+
 
 class Spot(NamedTuple):
     """Where weights lie, if each group of each layer is seen as a matrix of outputs by inputs."""
@@ -113,15 +121,6 @@ class SealedTensor:
         return math.prod(self.shape)
 
 
-_ROOT_NAME = "model"
-_CONVOLUTIONS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
-_WITH_ONE_WEIGHT = (nn.Linear, nn.Bilinear, *_CONVOLUTIONS)
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
-
-
 def joined(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
@@ -189,7 +188,7 @@ class Site:
                 geometry = dataclasses.replace(geometry, padding=none, padding_mode="zeros")
             if tuple(geometry.weight_shape) == shape:
                 return geometry
-        elif len(shape) == 2 + isinstance(module, nn.Bilinear) and all(shape):
+        elif len(shape) == (3 if isinstance(module, nn.Bilinear) else 2) and all(shape):
             *outputs, inputs = shape[::-1] if self.flipped else shape
             return LinearGeometry(inputs, math.prod(outputs) // self.usual)
         raise self._unsupported(f"has the shape {shape}, which does not fit the layer")
@@ -299,8 +298,13 @@ def bare_sites(model: nn.Module, sites: Sequence[Site], buffers: Iterable[str] =
 def with_forms(site: Site, forms: Sequence[Form]) -> Site:
     """`site` with the layers of these forms too."""
     layers = list(site.layers)
-    for index, form in enumerate(forms, bool(site.usual)):
-        label = "" if not index else "T" if index == 1 and form.order == (1, 0) else f"form{index}"
+    for index, form in enumerate(forms, start=1 if site.usual else 0):
+        if index == 0:
+            label = ""
+        elif index == 1 and form.order == (1, 0):
+            label = "T"
+        else:
+            label = f"form{index}"
         for block in range(form.count):
             suffix = joined(label, str(block) if form.count > 1 else "")
             layers.append(tuple(joined(name, suffix) for name in site.names))

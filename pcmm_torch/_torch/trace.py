@@ -14,29 +14,33 @@ import io
 import logging
 import re
 import sys
-import types
 import warnings
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import UnsupportedError
-from .._plan.geometry import ConvGeometry, Geometry
-from .cloning import (
-    captured,
-    codes_in,
-    fix_derived_weights,
-    held_tensors,
-    is_library_code,
-    replacing_tensors,
-    replicate,
+from .._plan.geometry import ConvGeometry
+from .bytecode import CallGraph, codes_in, functions_in, hooks_of, is_library_code
+from .cloning import fix_derived_weights, held_tensors, replacing_tensors, replicate
+from .contraction import Grid, by_source, contract, fewest_tiles, form_for, split_factor
+from .convolutions import block_of, by_group, convolution, differs_in_padding_at_most
+from .products import grouped_matmul, matmul
+from .sealed import (
+    SealedWeight,
+    by_position,
+    dispatch,
+    has_sealed,
+    is_handled,
+    leaves,
+    mapped,
+    name_of,
+    sealed_in,
 )
-from .contraction import Grid, by_source, fewest_tiles, form_for, split_factor
-from .convolutions import block_of, by_group, differs_in_padding_at_most
-from .sealed import SealedWeight, dispatch, is_handled, leaves, name_of, sealed_in, tracer
 from .sites import Form, SealedTensor, Site, bare_sites, is_ordinary, with_forms
 from .views import CASTS, JOINS, MOVES, SCALINGS
 
@@ -44,6 +48,10 @@ _T = TypeVar("_T")
 
 _MOST_RUNS = 48
 _PATIENCE = 100  # visits to one branch, after which its answer changes, so that loops end
+_MOST_LAYERS = 1024
+"""In one tensor. With more, the model looks rows up in a table, and the server would see which."""
+
+_NOT_FOR_INFERENCE = re.compile("forward|init|reset|load|state|repr|loss|^from_|^__")
 
 _FACTS = {
     "dtype": torch.float32,
@@ -58,6 +66,8 @@ _OPERATORS = (
     *("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "round"),
     *("getitem", "setitem", "call"),
 )
+
+_tracer: ContextVar["Tracer"] = ContextVar("pcmm_tracer")
 
 
 class Run:
@@ -74,7 +84,8 @@ class Run:
     def choose(self, branch: Hashable, answers: Sequence[_T]) -> _T:
         first, _ = self.taken.setdefault(branch, (self._wanted.get(branch, 0), len(answers)))
         self._visits[branch] += 1
-        if (turn := self._visits[branch] // _PATIENCE) > len(answers):
+        turn = self._visits[branch] // _PATIENCE
+        if turn > len(answers):
             raise RecursionError("a loop does not end")
         return answers[(first + turn) % len(answers)]
 
@@ -108,8 +119,10 @@ def explore(attempt: Callable[[Run], bool]) -> None:
             for other in range(count):
                 if not tried & {(branch, other, ended), (branch, other, True)}:
                     tried.add((branch, other, ended))
-                    # After a failure, the last branch is the likeliest cause.
-                    (queue.append if ended else queue.appendleft)(before | {branch: other})
+                    if ended:
+                        queue.append(before | {branch: other})
+                    else:  # the last branch is the likeliest cause of the failure
+                        queue.appendleft(before | {branch: other})
             before[branch] = answer
         if ended:
             passable = before | passable
@@ -130,20 +143,16 @@ class Unknown(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        active = tracer.get()
-        assert active is not None
-        return active.call(func, args, kwargs or {})
+        return _tracer.get().call(func, args, kwargs or {})
 
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("_"):
             return object.__getattribute__(self, name)
         if name in _FACTS:
             return _FACTS[name]
-        return (
-            functools.partial(_operation(name), self)
-            if callable(getattr(Tensor, name, 0))
-            else self
-        )
+        if callable(getattr(Tensor, name, None)):
+            return functools.partial(_operation(name), self)
+        return self
 
     def __setattr__(self, name: str, value: object) -> None:
         _operation("__call__")(self, value)
@@ -194,10 +203,6 @@ for _name in _OPERATORS:
     setattr(Unknown, f"__{_name}__", _operation(f"__{_name}__"))
 
 
-_MOST_LAYERS = 1024
-"""In one tensor. With more, the model looks rows up in a table, and the server would see which."""
-
-
 @dataclasses.dataclass
 class Weight:
     """What is known so far of one tensor."""
@@ -232,14 +237,6 @@ def _has_unknown(value: object) -> bool:
     return any(isinstance(leaf, Unknown) for leaf in leaves(value))
 
 
-def _mapped(value: Any, change: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _mapped(item, change) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, change) for item in value)
-    return change(value)
-
-
 def _sizes(sizes: list[Any], weight: SealedWeight) -> list[int]:
     """A reshape's sizes. One that is unknown follows from the rest, and a last one is kept."""
     free = sum(isinstance(size, Unknown) or size == -1 for size in sizes)
@@ -248,8 +245,41 @@ def _sizes(sizes: list[Any], weight: SealedWeight) -> list[int]:
     return [-1 if isinstance(size, Unknown) else size for size in sizes]
 
 
-class Uses:
-    """A `Tracer`. All of the model's weights are sealed, with no layers behind them."""
+class Probe(SealedWeight):
+    """A weight with no layers behind it. The tracer notes what is done with it."""
+
+    @classmethod
+    def _perform(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tracer = _tracer.get(None)  # there is none yet while the probe is made a parameter
+        return dispatch(func, args, kwargs) if tracer is None else tracer.call(func, args, kwargs)
+
+
+@contract.register
+def _contract(
+    weight: Probe, x: Tensor, bias: Tensor | None = None, *, batch: int = 0, summed: int = 1
+) -> Any:
+    if has_sealed(x, bias):
+        return NotImplemented
+    return _tracer.get().product(weight, batch, summed, apart=False)
+
+
+@matmul.register
+def _matmul(weight: Probe, x: Tensor, *, by_columns: bool) -> Any:
+    return contract(weight, x, batch=max(weight.dim() - 2, 0))
+
+
+@grouped_matmul.register
+def _grouped_matmul(experts: Probe, x: Tensor, ends: Tensor, dtype: Any) -> Any:
+    return _tracer.get().product(experts, 1, 1, apart=True)
+
+
+@convolution.register
+def _convolution(weight: Probe, x: Tensor, bias: Tensor | None, asked: ConvGeometry) -> Any:
+    return _tracer.get().convolution(weight, asked)
+
+
+class Tracer:
+    """Gets each operation on a `Probe` or an `Unknown`, and learns the weights' uses from them."""
 
     outcome: Outcome
 
@@ -259,15 +289,19 @@ class Uses:
     def escapes(self, value: object) -> None:
         """There is no telling what becomes of the weights in `value`."""
         for source in _sources(value):
-            self.weights[source].read |= self.weights[source].optional
+            if self.weights[source].optional:
+                self.weights[source].read = True
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         unknown, name = self.outcome.run.unknown, name_of(func)
-        args, kwargs = _mapped((tuple(args), kwargs), self._plain_if_read)
+        args, kwargs = mapped((tuple(args), kwargs), self._plain_if_read)
         if not (sources := _sources((args, kwargs))):
             return unknown if _has_unknown((args, kwargs)) else func(*args, **kwargs)
-        if name == "method" or (name in CASTS and isinstance(args[0], Unknown)):
-            self.escapes((args, kwargs) if name == "method" else ())
+        if name == "method":  # one of an unknown object's, which is no tensor
+            self.escapes((args, kwargs))
+            return unknown
+        args, kwargs = by_position(name, args, kwargs)
+        if name in CASTS and isinstance(args[0], Unknown):
             return unknown
         try:
             guessed_args, guessed_kwargs = self._guessed(name, args, kwargs)
@@ -331,12 +365,12 @@ class Uses:
             sizes = {k: v for k, v in kwargs.items() if k not in ("input", "weight", "bias")}
             if _has_unknown((args[6:7], sizes.get("groups"))):  # as many as the input has channels
                 args, sizes = args[:6], sizes | {"groups": len(weight)}
-            rest, sizes = _mapped((args[3:], sizes), lambda v: 1 if isinstance(v, Unknown) else v)
+            rest, sizes = mapped((args[3:], sizes), lambda v: 1 if isinstance(v, Unknown) else v)
             return (*args[:3], *rest), kwargs | sizes
         if name in SCALINGS:
             outcome.guessed.update(sources)
             factor = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
-            return _mapped((args, kwargs), lambda v: factor if isinstance(v, Unknown) else v)
+            return mapped((args, kwargs), lambda v: factor if isinstance(v, Unknown) else v)
         if name not in MOVES or args[0] is not weight:
             return args, kwargs
         outcome.guessed.update(sources)
@@ -353,9 +387,13 @@ class Uses:
             outcome.indexed.update(sources)
             return outcome.run.choose(sources[0], (0, torch.zeros(1, dtype=torch.int64)))
 
-        return _mapped((args, kwargs), guess)
+        return mapped((args, kwargs), guess)
 
     def product(self, weight: SealedWeight, batch: int, summed: int, *, apart: bool) -> Any:
+        """A product that keeps the first `batch` axes of `weight` and sums over the last `summed`.
+
+        With `apart`, each input meets only some entries of the batch, as with experts.
+        """
         if weight.factor is not None and split_factor(weight, batch, summed) is None:
             return NotImplemented
         for source, grid in by_source(weight, Grid.of(weight, batch, summed)):
@@ -370,8 +408,7 @@ class Uses:
                 self.outcome.multiplied.add(source)
         return self.outcome.run.unknown
 
-    def convolution(self, weight: SealedWeight, geometry: Geometry) -> Any:
-        assert isinstance(geometry, ConvGeometry)
+    def convolution(self, weight: SealedWeight, geometry: ConvGeometry) -> Any:
         if block_of(weight) is None:
             if geometry.transposed:
                 return NotImplemented
@@ -383,9 +420,6 @@ class Uses:
             forms.append(Form.in_order(source.shape, geometry))
         self.outcome.multiplied.add(source)
         return self.outcome.run.unknown
-
-
-_NOT_FOR_INFERENCE = re.compile("forward|init|reset|load|state|repr|loss|^from_|^__")
 
 
 class Findings(NamedTuple):
@@ -400,12 +434,12 @@ def trace(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) ->
     Buffers count as parameters if they are `named`.
     """
     bare = [s for s in bare_sites(model, sites, named) if not _runs_torch_code(s.module(model))]
-    code = _Code(model)
+    code = CallGraph(model)
     wanted = {site.attribute for site in (*sites, *bare)}
     wanted |= {s.paths[0].rpartition(".")[2] for s in bare if not _has_code(s.module(model))}
     owners = {site.paths[0] for site in bare}
     names = {
-        path: code.names(module.forward)
+        path: code.names([module.forward])
         for path, module in model.named_modules()
         if _has_code(module)
     }
@@ -413,7 +447,7 @@ def trace(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) ->
     if not watched:
         return Findings(list(sites), {})
 
-    hooked = set().union(*map(code.names, _hooks(model)))
+    hooked = code.names(hooks_of(model))
     followed = set().union(*(names[path] for path in watched))
     bare = [
         site
@@ -423,12 +457,11 @@ def trace(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) ->
     scratch = _Scratch(model, [*sites, *bare])
     with scratch.active():
         outcomes = {path: scratch.outcomes(path) for path in watched}
-        refusals = {
-            source.name: error
-            for path, ended in outcomes.items()
-            for source, error in (ended[0].refusals.items() if ended else ())
-            if all(source in outcome.refusals for outcome in ended) and scratch.is_needed(path)
-        }
+        refusals = {}
+        for path, ended in outcomes.items():
+            for source, error in _always_refused(ended).items():
+                if scratch.is_needed(path):
+                    refusals[source.name] = error
     multiplied = {s.name for ended in outcomes.values() for o in ended for s in o.multiplied}
     lost = [path for path, ended in outcomes.items() if not ended]
 
@@ -442,16 +475,26 @@ def trace(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) ->
         )
         return site.name in multiplied and not any(unseen)
 
-    weights = {source.name: weight for source, weight in scratch.uses.weights.items()}
+    weights = {source.name: weight for source, weight in scratch.tracer.weights.items()}
     _share_among_siblings(model, bare, weights, multiplied)
     found = []
     for site in (*sites, *filter(is_understood, bare)):
         if (weight := weights.get(site.name)) is None:
             found.append(site)
         elif not weight.read:
-            found.append(with_forms(site, weight.forms[bool(site.usual) :]))
+            found.append(with_forms(site, weight.forms[1:] if site.usual else weight.forms))
     order = {path: index for index, (path, _) in enumerate(model.named_modules())}
     return Findings(sorted(found, key=lambda site: order[site.paths[0]]), refusals)
+
+
+def _always_refused(outcomes: Sequence[Outcome]) -> dict[SealedTensor, UnsupportedError]:
+    if not outcomes:
+        return {}
+    return {
+        source: error
+        for source, error in outcomes[0].refusals.items()
+        if all(source in outcome.refusals for outcome in outcomes)
+    }
 
 
 def _has_other_readers(site: Site, model: nn.Module, followed: set[str]) -> bool:
@@ -462,7 +505,7 @@ def _has_other_readers(site: Site, model: nn.Module, followed: set[str]) -> bool
         for kind in kinds[: kinds.index(nn.Module)]
         for name, method in vars(kind).items()
         if name not in followed and not _NOT_FOR_INFERENCE.search(name)
-        for function in _functions(method)
+        for function in functions_in(method)
         if not is_library_code(function)
         for code in codes_in(function.__code__)
     )
@@ -501,56 +544,6 @@ def _runs_torch_code(module: nn.Module) -> bool:
     return not _has_code(module) and type(module).forward is not nn.Module.forward
 
 
-def _hooks(model: nn.Module) -> Iterable[Any]:
-    for module in model.modules():
-        yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-
-
-class _Code:
-    """The names that a function may read, with those of the functions and methods that it names."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._methods: defaultdict[str, list[Any]] = defaultdict(list)
-        kinds = {kind for module in model.modules() for kind in type(module).__mro__}
-        for holder in (*kinds - {nn.Module, object}, *model.modules()):
-            for name, value in vars(holder).items():
-                if name not in ("forward", "__init__") and _functions(value):
-                    self._methods[name].append(value)
-        self._known: dict[types.FunctionType, tuple[set[str], list[Any]]] = {}
-
-    def names(self, function: Any) -> set[str]:
-        names: set[str] = set()
-        stack = _functions(function)
-        seen = set(stack)
-        while stack:
-            own, callees = self._facts(stack.pop())
-            names |= own
-            stack += set(callees) - seen
-            seen.update(callees)
-        return names
-
-    def _facts(self, function: types.FunctionType) -> tuple[set[str], list[Any]]:
-        if function not in self._known:
-            codes = () if is_library_code(function) else tuple(codes_in(function.__code__))
-            own = {name for code in codes for name in code.co_names}
-            own |= {text for code in codes for text in code.co_consts if isinstance(text, str)}
-            named = (method for name in own for method in self._methods.get(name, ()))
-            outside = captured(function) if codes else [getattr(function, "__wrapped__", None)]
-            self._known[function] = own, [f for v in (*named, *outside) for f in _functions(v)]
-        return self._known[function]
-
-
-def _functions(value: Any) -> list[types.FunctionType]:
-    kind = type(value)
-    if kind in (types.MethodType, staticmethod, classmethod):
-        return _functions(value.__func__)
-    if kind is functools.partial:
-        return [f for part in (value.func, *value.args) for f in _functions(part)]
-    if kind is property:
-        return _functions(value.fget)
-    return [value] if kind is types.FunctionType else []
-
-
 class _Scratch:
     """A copy of a model that may be spoilt. Its weights have no values, and it has no hooks."""
 
@@ -569,13 +562,13 @@ class _Scratch:
                     continue
                 source = SealedTensor(site.name, tuple(values.shape), {})
                 weights[source] = Weight(values, forms, site.optional)
-                probe = SealedWeight((source,), values.dtype, torch.device("cpu"))
+                probe = Probe((source,), values.dtype, torch.device("cpu"))
                 setattr(module, site.attribute, nn.Parameter(probe, False))
-        twins = set(map(id, shared.values()))
+        borrowed = set(map(id, shared.values()))
         for tensor in held_tensors(self._model):
-            if id(tensor) in twins:  # tied to a site, and so still in the original's memory
+            if id(tensor) in borrowed:  # tied to a site, and so still in the original's memory
                 tensor.data = tensor.data.clone()
-        self.uses = Uses(weights)
+        self.tracer = Tracer(weights)
         self._forwards: dict[str, Callable[..., Any]] = {}
         self._known: dict[str, list[Outcome]] = {}
         self._coded = {path for path, module in self._model.named_modules() if _has_code(module)}
@@ -586,16 +579,18 @@ class _Scratch:
             module._forward_hooks.clear()
 
     def _called(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
-        self.uses.outcome.called.add(path)
-        if path in self._coded and any(True for _ in sealed_in((args, kwargs))):
+        self.tracer.outcome.called.add(path)
+        # A child that is handed weights, or layers that have them, is followed into.
+        handed = [list(m.parameters()) for m in leaves((args, kwargs)) if isinstance(m, nn.Module)]
+        if path in self._coded and has_sealed(args, kwargs, handed):
             return self._forwards[path](*args, **kwargs)
-        self.uses.escapes((args, kwargs))
-        return self.uses.outcome.run.unknown
+        self.tracer.escapes((args, kwargs))
+        return self.tracer.outcome.run.unknown
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Whatever the model says about its stand-ins is of no use to anyone."""
-        token, level = tracer.set(self.uses), logging.root.manager.disable
+        token, level = _tracer.set(self.tracer), logging.root.manager.disable
         logging.disable()
         quiet = warnings.catch_warnings(action="ignore")
         mute = contextlib.redirect_stdout(io.StringIO())
@@ -603,7 +598,7 @@ class _Scratch:
             with quiet, mute, torch.random.fork_rng([]), torch.no_grad():
                 yield
         finally:
-            tracer.reset(token)
+            _tracer.reset(token)
             logging.disable(level)
 
     def outcomes(self, path: str) -> list[Outcome]:
@@ -615,8 +610,8 @@ class _Scratch:
         return self._known[path]
 
     def _attempt(self, path: str, every: bool, run: Run) -> bool:
-        outcome = self.uses.outcome = Outcome(run)
-        module, weights = self._model.get_submodule(path), self.uses.weights
+        outcome = self.tracer.outcome = Outcome(run)
+        module, weights = self._model.get_submodule(path), self.tracer.weights
         counts = {source: len(weight.forms) for source, weight in weights.items()}
         before = dict(vars(module))
         try:
@@ -626,7 +621,7 @@ class _Scratch:
                 del weights[source].forms[counts[source] :]
             return False
         kept = [value for name, value in vars(module).items() if value is not before.get(name)]
-        self.uses.escapes((result, kept))
+        self.tracer.escapes((result, kept))
         self._known[path].append(outcome)
         return True
 

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .sealed import GIVEN_THE_FUNCTION, SealedWeight, handles, name_of, sealed_in, terms_of
+from .sealed import (
+    GIVEN_THE_FUNCTION,
+    SealedWeight,
+    handles,
+    has_sealed,
+    name_of,
+    sealed_in,
+    terms_of,
+)
 from .sites import SealedTensor
 
 given_the_function = functools.partial(handles, table=GIVEN_THE_FUNCTION)
@@ -75,9 +83,8 @@ def _copy(target: object, source: object, non_blocking: bool = False) -> Any:
 def _like(value: Any, *, whole: bool) -> Any:
     if not isinstance(value, SealedWeight):
         return value
-    return torch.empty((), dtype=value.dtype, device=value.device).expand(
-        value.shape if whole else ()
-    )
+    scalar = torch.empty((), dtype=value.dtype, device=value.device)
+    return scalar.expand(value.shape) if whole else scalar
 
 
 @given_the_function(*CASTS)
@@ -85,7 +92,8 @@ def _cast(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Either the weight is cast, or it is the pattern for another tensor's cast."""
     if isinstance(tensor, SealedWeight):
         kwargs.pop("memory_format", None)
-    result = func(*(_like(value, whole=False) for value in (tensor, *args)), **kwargs)
+    patterns = [_like(value, whole=False) for value in (tensor, *args)]
+    result = func(*patterns, **{name: _like(value, whole=False) for name, value in kwargs.items()})
     if not isinstance(tensor, SealedWeight) or isinstance(result, str):
         return result
     if not result.is_floating_point():
@@ -98,7 +106,7 @@ def _cast(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     *("empty_like", "full_like", "ones_like", "zeros_like"),
 )
 def _create(func: Any, pattern: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if any(True for _ in sealed_in((args, kwargs))):
+    if has_sealed(args, kwargs):
         return NotImplemented
     return func(_like(pattern, whole=True), *args, **kwargs)
 
@@ -113,8 +121,10 @@ def _move(func: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(input, SealedWeight):
         return func(input, *args, **kwargs) if name.endswith("_as") else NotImplemented
     # Positions repeat in memory, so they have no view in shapes where the values would have one.
-    func = {"view": Tensor.reshape, "_unsafe_view": Tensor.reshape}.get(name, func)
-    func = Tensor.reshape_as if name == "view_as" else func
+    if name in ("view", "_unsafe_view"):
+        func = Tensor.reshape
+    elif name == "view_as":
+        func = Tensor.reshape_as
     terms = input.terms
     parts = terms if input.factor is None else (*terms, input.factor)
     moved = [func(part, *args, **kwargs) for part in parts]
@@ -135,9 +145,8 @@ def _join(func: Any, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> An
             return NotImplemented
         own = part.sources if isinstance(part, SealedWeight) else (part,)
         terms = part.terms if isinstance(part, SealedWeight) else terms_of(tuple(part.shape))
-        if [*map(id, own)] != [
-            *map(id, sources[-len(own) :])
-        ]:  # pieces of one weight share a round
+        is_last_again = list(map(id, own)) == list(map(id, sources[-len(own) :]))
+        if not is_last_again:  # pieces of one weight share a round
             sources += own
         start = sum(source.numel() for source in sources[: -len(own)])
         positions.append(sum(terms, torch.tensor(start, device="cpu")))

@@ -55,6 +55,54 @@ def test_a_view_of_a_weight_multiplies_encrypted(use, check):
     assert {name.partition(".")[0] for name in check(Uses(use), torch.randn(4, 4))} == {"fc"}
 
 
+KEYWORDS = {
+    "matmul": lambda x, w, v: torch.matmul(input=x, other=w.T, out=None),
+    "numpy's": lambda x, w, v: torch.matmul(x1=x, x2=w.T),
+    "mm": lambda x, w, v: torch.mm(input=x, mat2=w.T) + x.mm(mat2=w.T),
+    "mv": lambda x, w, v: torch.mv(vec=x[0], input=w),
+    "dot": lambda x, w, v: torch.dot(input=x[0], tensor=w[0]) + w[1].vdot(other=x[1]),
+    "bmm": lambda x, w, v: torch.bmm(input=x[None], mat2=w.T[None]),
+    "addmm": lambda x, w, v: torch.addmm(input=x[0, 0], mat1=x, mat2=w.T, alpha=2),
+    "addmv": lambda x, w, v: torch.addmv(input=x[0, 0], mat=w, vec=x[0], beta=2),
+    "baddbmm": lambda x, w, v: x[0, 0].baddbmm(batch1=x[None], batch2=w.T[None]),
+    "inner": lambda x, w, v: torch.inner(input=x, other=w),
+    "tensordot": lambda x, w, v: torch.tensordot(a=x, b=w.T, dims=1),
+    "bilinear": lambda x, w, v: F.bilinear(input1=x[:, :2], input2=x, weight=w.view(3, 2, 4)),
+    "conv": lambda x, w, v: F.conv1d(input=x[None], weight=w[..., None], stride=2),
+    "sum": lambda x, w, v: torch.sum(input=torch.mul(input=x[0], other=w), axis=1, keepdims=True),
+    "mean": lambda x, w, v: torch.mean(input=torch.div(input=w, other=x[0].exp()), dim=1),
+    "copies": lambda x, w, v: x @ torch.clone(input=torch.detach(input=w)).T,
+    "moves": lambda x, w, v: x @ torch.transpose(input=w.view(size=(6, 4)), dim0=0, dim1=1),
+    "joins": lambda x, w, v: x @ torch.neg(input=torch.cat(tensors=[w[3:], w[:2]], dim=0)).T,
+    "patterns": lambda x, w, v: (
+        x.type_as(other=w) @ w.T + torch.ones_like(input=w)[:, 0] + x[0].expand_as(other=w)[:, 0]
+    ),
+}
+
+
+@pytest.mark.parametrize("use", KEYWORDS.values(), ids=KEYWORDS)
+def test_an_operation_takes_torchs_own_keywords(use, check):
+    assert {name.partition(".")[0] for name in check(Uses(use), torch.randn(4, 4))} == {"fc"}
+
+
+AUTOCAST = {
+    "layers": lambda: nn.Sequential(nn.Conv1d(4, 4, 1), nn.Tanh(), nn.Linear(4, 3)),
+    "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8),
+    "recurrent": lambda: nn.GRU(4, 3),
+    "cell": lambda: nn.LSTMCell(4, 3),
+    "double": lambda: Uses(lambda x, w, v: x.double() @ w.double().T),
+    **{name: lambda use=use: Uses(use) for name, use in VIEWS.items()},
+}
+
+
+@pytest.mark.parametrize("make", AUTOCAST.values(), ids=AUTOCAST)
+def test_autocast_gives_torchs_dtype(make):
+    model, x = make().eval(), torch.randn(4, 4)
+    with torch.autocast("cpu"):
+        private = pcmm.convert(model, simulate=True)
+        torch.testing.assert_close(private(x), model(x), rtol=0.05, atol=0.1)
+
+
 @pytest.mark.parametrize(
     ("use", "asked"),
     [

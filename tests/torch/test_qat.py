@@ -27,6 +27,21 @@ class ByHand(nn.Module):
         return (self.b.weight.to(x.dtype) @ hidden.T).T
 
 
+class ByKeyword(ByHand):
+    def forward(self, x):
+        hidden = torch.addmm(input=self.a.bias, mat1=x, mat2=torch.t(input=self.a.weight)).tanh()
+        return torch.mm(input=hidden, mat2=self.b.weight.T)
+
+
+class ToAMemory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(6, 2, kdim=4, vdim=3)
+
+    def forward(self, x):
+        return self.attention(x, x[..., :4], x[..., 3:])[0]
+
+
 def tied():
     model = nn.Sequential(nn.Embedding(7, 6), nn.Linear(6, 7))
     model[1].weight = model[0].weight
@@ -43,6 +58,8 @@ MODELS = {
     "normed": lambda: (nn.utils.parametrizations.weight_norm(nn.Linear(6, 3)), (2, 6)),
     "encoder": lambda: (nn.TransformerEncoderLayer(8, 2, 12, 0.0, batch_first=True), (2, 3, 8)),
     "by hand": lambda: (ByHand(), (3, 6)),
+    "by keyword": lambda: (ByKeyword(), (3, 6)),
+    "to a memory": lambda: (ToAMemory(), (3, 2, 6)),
     "tied": lambda: (tied(), None),
 }
 
