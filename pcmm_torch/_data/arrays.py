@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .._errors import FormatError, PcmmError
 from .._io.extras import require
-from .._io.limits import check_limit
+from .._io.limits import LimitError, check_limit
 
 
 @contextlib.contextmanager
@@ -70,15 +70,16 @@ Pixels = NDArray[np.floating[Any]]
 
 # Pillow knows many more, and reads some of those by starting other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*", b"RIFF")
+_MAGIC = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP", re.DOTALL)
 _SUFFIX = re.compile(r"\.(?:png|jpe?g|bmp|gif|tiff?|webp|p[bgp]m)", re.IGNORECASE)
 _LUMA = np.array([[0.299], [0.587], [0.114]])  # ITU-R BT.601, as in Pillow and OpenCV
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags
 _STRIP_PIXELS = 2**18
+_LONGEST_SIDE = 2**16  # as in JPEG. Each row costs memory, however narrow it is
 
 
 def is_image(data: bytes, suffix: str) -> bool:
-    return data.startswith(_MAGIC) or bool(_SUFFIX.fullmatch(suffix))
+    return bool(_MAGIC.match(data) or _SUFFIX.fullmatch(suffix))
 
 
 class Picture:
@@ -95,6 +96,8 @@ class Picture:
                 raise ValueError(f"it is not an image in any of {', '.join(_FORMATS)}") from None
             size = f"{name} has {image.width} × {image.height} pixels"
             check_limit("max_elements", image.width * image.height, size, "Scale it down")
+            if max(image.size) > _LONGEST_SIDE:
+                raise LimitError(f"{size}, but a side may have {_LONGEST_SIDE}. Scale it down.")
             # A camera's JPEG may carry previews as further frames.
             if (frames := getattr(image, "n_frames", 1)) > 1 and image.format != "MPO":
                 raise FormatError(f"{name} has {frames} frames. Save each as an image of its own.")
@@ -122,7 +125,8 @@ class Picture:
         step = max(_STRIP_PIXELS // columns, 1)
         boxes = ((0, top, columns, min(top + step, rows)) for top in range(0, rows, step))
         strips = (self._strip(self._image.crop(box), channels, background) for box in boxes)
-        return _resized(np.vstack([_resized(s, len(s), width) for s in strips]), height, width)
+        narrowed = [_resized(strip, len(strip), min(width, columns)) for strip in strips]
+        return _resized(np.vstack(narrowed), height, width)
 
     def _strip(self, image: Any, channels: int, background: int) -> Pixels:
         colour: Pixels

@@ -1,10 +1,14 @@
 """Finds a table's columns by name, however a person or an exporter has respelled them."""
 
+import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from .._errors import FormatError
+
+_Item = TypeVar("_Item")
 
 
 def folded(text: str) -> str:
@@ -14,18 +18,34 @@ def folded(text: str) -> str:
 
 def _as_input(name: str) -> str:
     """The name that skl2onnx gives to a column's input."""
-    return re.sub(r"^(?=[0-9])|[^\w+]", "_", unicodedata.normalize("NFC", name))
+    return re.sub(r"^(?=[0-9])|[^\w+]", "_", name)
+
+
+# The closest first. An accent of its own is no letter to skl2onnx, but an accented letter is.
+_RESPELLINGS: list[Callable[[str], str]] = [
+    str,
+    _as_input,
+    lambda name: _as_input(unicodedata.normalize("NFC", name)),
+    lambda name: _as_input(unicodedata.normalize("NFD", name)),
+]
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[Any, list[_Item]]:
+    groups: dict[Any, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def candidates(names: Sequence[str], wanted: Sequence[str]) -> list[list[int]]:
     """For each wanted name, the columns whose names are closest to it, if any are close."""
     found: list[list[int]] = [[] for _ in wanted]
-    for respell, compare in ((str, str), (_as_input, str), (str, folded), (_as_input, folded)):
-        if all(found):
+    titles = [name or f"Unnamed: {index}" for index, name in enumerate(names)]  # as in pandas
+    for compare, respell in itertools.product((str, folded), _RESPELLINGS):
+        if all(found) or not names:
             break
         columns: dict[str, list[int]] = {}
-        for index, name in enumerate(names):
-            title = name or f"Unnamed: {index}"  # as pandas calls it
+        for index, title in enumerate(titles):
             columns.setdefault(compare(respell(title)), []).append(index)
         found = [old or columns.get(compare(w), []) for old, w in zip(found, wanted, strict=True)]
     return found
@@ -67,14 +87,21 @@ def find_columns(names: Sequence[str], wanted: Sequence[str], table: str, remedy
     return [found[name][0] for name in wanted]
 
 
-def find_stated(names: Sequence[str], stated: Sequence[str], width: int, table: str) -> list[int]:
-    """The columns that a user chose, by name or by number from 1."""
-    chosen = []
-    for column, found in zip(stated, candidates(names, stated), strict=True):
-        if len(found) > 1:
-            raise FormatError(f"{table} has {len(found)} columns named {column!r}; give a number")
-        if not (found or (column.isdecimal() and 1 <= int(column) <= width)):
-            known = f"they are {listed(filter(None, names))}" if names else "they have no names"
-            raise FormatError(f"{table} has no column {column!r} among its {width}; {known}")
-        chosen.append(found[0] if found else int(column) - 1)
-    return chosen
+def as_numbered(names: list[str], inputs: Sequence[str]) -> list[str]:
+    """`names`, with those that skl2onnx numbered replaced by their `inputs`.
+
+    It makes `age_30` and `age_301` of `age<30` and `age>30`, and numbers a `variable` too. Only
+    their order tells such columns apart, so the table must keep the order of the inputs.
+    """
+    renamed, groups = list(names), grouped(range(len(names)), lambda i: _as_input(names[i]))
+    for base, columns in groups.items():
+        if len(columns) > 1 or base == "variable":
+            own = [name for name in inputs if re.fullmatch(re.escape(base) + "[0-9]*", name)]
+            own = [name for name in own if name == base or name not in groups]
+            if len(own) == len(columns):
+                for column, name in zip(columns, own, strict=True):
+                    renamed[column] = name
+    if renamed == names or len(groups) == len(names):
+        return renamed
+    order = [column for found in candidates(renamed, inputs) for column in found]
+    return renamed if order == sorted(order) else names

@@ -1,12 +1,13 @@
-"""Reads the columns of a table, telling its titles, header and totals from its rows.
+"""A table's columns of typed cells, from any file or frame, and the choice and reading of them.
 
-Only lines above the first row are ever left out. What could be either is refused.
+A column is converted only when it is asked for, and only its text is ever parsed.
 """
 
-import itertools
+import contextlib
+import datetime
+import math
 import re
-import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,286 +15,239 @@ from numpy.typing import NDArray
 
 from .._errors import FormatError
 from .._io.limits import check_limit
-from .names import best_header, candidates, find_columns, find_stated, listed
-from .text import SPACERS, Cells, CsvOptions, Record, Records, Words, is_number, to_numbers
+from .._io.plain import first_index
+from .names import candidates, listed
+from .text import is_number, parse_number
 
-# What stands for a value, even a missing or mistyped one, and so cannot be a column's name.
-_VALUE = re.compile(
-    r"[-+−(.,$€£<>~ ]*\d\S*(?: \S{1,3})?|[-+]?(?:nan|inf|infinity)|n/?a|null|none|nil|missing"
-    r"|true|false|err(?:or)?|#[A-Z/0]+[!?]|#N/A|[-–?.]+",
-    re.IGNORECASE,
-)
-_YEAR = re.compile(r"(?:19|20)\d\d(?:\.0*)?")
-_HEAD_CELLS = 2**15  # the layout is worked out from so many
+GAPS = ("", "na", "n/a", "nan", "-nan", "<na>", "#n/a", "#na", "null", "none")
+"""How files spell a missing value, in lower case. pandas reads these so too."""
 
-
-def _is_text(*cells: str) -> bool:
-    return any(cells) and not any(is_number(cell) or _VALUE.fullmatch(cell) for cell in cells)
+_WORDS = {"true": 1, "false": 0, **dict.fromkeys(GAPS, math.nan)}
+_BLOCK_CELLS = 2**13
+_EXACT_IN_FLOATS = 2**53
 
 
-def _names(header: Record) -> list[str]:
-    first, *others = header.cells[: header.width] or [""]
-    return [first.removeprefix("# "), *others]  # as numpy.savetxt writes a header
+def is_missing(cell: Any) -> bool:
+    return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
 
 
-class Layout:
-    """`rows` are the first of them. Each line above them, and each doubt, is in `notes`."""
-
-    def __init__(self, records: Records, name: str, options: CsvOptions, names: list[str]) -> None:
-        self._name, self._options, self._delimiter = name, options, records.delimiter
-        head, cells = list[Record](), 0
-        for record in (record for record in records if record.filled):
-            if head and not head[-1].width and _is_text(*record.cells):  # a blank above the header
-                head.pop()
-            head.append(record)
-            if (cells := cells + len(record.cells)) > _HEAD_CELLS and len(head) > 10:
-                break
-        hits, best = best_header(map(_names, head[:1] if options.has_header else head), names)
-        # A row may hold a column's name by chance, so one that has only some must be all text.
-        named = options.has_header or (hits and (hits == len(names) or _is_text(*head[best].cells)))
-        start = best + 1 if named else _first_row(head)
-        start = 1 if names and not named and start == len(head) else start  # all is text
-        above, self.rows, self.notes = head[:start], head[start:], list[str]()
-        if not self.rows:
-            content = f"only text, such as {head[-1]}" if head else "nothing"
-            raise FormatError(f"{name} has no rows of numbers: it holds {content}")
-        self.may_be_one_column = all(is_number(record.text.strip()) for record in self.rows)
-        self.header = above[-1] if named or (above and self._ends_in_header(above)) else None
-        if self.header is None and len(self.rows) > 1 and self._starts_with_header():
-            above.append(self.rows.pop(0))
-            self.header = above[-1]
-        self.notes += [
-            f"took {r} as {'the header' if r is self.header else 'a title'}" for r in above
-        ]
-        self.names = _names(self.header) if self.header else []
-        if self.may_be_one_column and (not self.header or self._delimiter == " "):
-            self._doubt_split()
-
-    def error(self, record: Record, problem: str) -> FormatError:
-        return FormatError(f"in {self._name}, {record} {problem}.")
-
-    def _ends_in_header(self, above: Sequence[Record]) -> bool:
-        last, first, width = above[-1], self.rows[0], max(record.width for record in self.rows)
-        adjacent = last.line + 1 == first.line
-        remedy = f"Correct it, or give --skip-lines {last.line} if the data starts below it"
-        if last.width == 1 and width > 1:
-            if adjacent and len(last.cells) == 1 and self.may_be_one_column:
-                self._refuse_split(first, f" under the header {last.text[:40]!r},")
-            return False
-        numbered = any(map(is_number, last.cells[0].split())) and not self._options.columns
-        if width == last.width == 1 and adjacent and numbered:
-            raise self.error(last, f"may be a header, or a value with a word beside it. {remedy}")
-        if last.width != width and (not adjacent or last.text.startswith("#")):
-            return False
-        for earlier in above[:-1]:
-            full = earlier.width == width and all(earlier.cells[:width])
-            if full and (width > 1 or earlier.line + 1 == last.line) and earlier.text[0] != "#":
-                raise self.error(
-                    last, f"has no numbers, but {earlier} looks like the header. {remedy}"
-                )
-        return True
-
-    def _starts_with_header(self) -> bool:
-        """A header may be numbers: years, wavelengths, or pandas' 0, 1, 2 for an array."""
-        first, columns = self.rows[0], [*zip(*(row.cells for row in self.rows), strict=False)]
-        numbered = [cells for cells in columns if re.fullmatch("[0-9]{1,9}", cells[0])]
-        counts, below = [int(c[0]) for c in numbered], [cell for c in numbered for cell in c[1:]]
-        steps = {after - before for before, after in itertools.pairwise(counts)}
-        even, from_zero = len(steps) == 1 and 0 not in steps, counts == [*range(len(counts))]
-        years = all(_YEAR.fullmatch(c[0]) for c in numbered) and not any(
-            map(_YEAR.fullmatch, below)
-        )
-        fractions = not any(cell.lstrip("-").isdecimal() for cell in below)
-        # A word above a column of numbers shows a header, though that column may not be read.
-        worded = any(_is_text(cells[0]) and all(map(is_number, cells[1:])) for cells in columns)
-        corner = not first.cells[0] and all(row.cells[0] for row in self.rows[1:])
-        labelled = corner or any(map(_is_text, first.cells))
-        remedy = f"--skip-lines {first.line} if it is a header"
-        if self._options.skip_lines is None:
-            if min(steps, default=0) > 0 and (
-                (years and labelled) or (from_zero and (corner or worded))
-            ):
-                return True
-            if (worded and self._options.columns) or (
-                even and (years or (fractions and (from_zero or len(counts) > 3)))
-            ):
-                remedies = f"Give {remedy}, or --skip-lines {first.line - 1} if it is data"
-                raise self.error(first, f"may be data, or may number the columns. {remedies}")
-        if len(counts) == sum(map(is_number, first.cells)) > 0:
-            doubtful = years or (from_zero + even + fractions > 1)
-            self.notes += [f"took {first} as data; give {remedy}"] * doubtful
-        return False
-
-    def _doubt_split(self) -> None:
-        """A lone column of 1 200,5 or 1,05 looks like two, but no program writes 05 in a cell."""
-        split = [row for row in self.rows if row.width > 1 and not self._options.delimiter]
-        for row in split:
-            if re.search(f"[{SPACERS}][0-9]{{3}},|^[^ ]*,0[0-9]", row.text):
-                self._refuse_split(row, "")
-        for row in [row for row in split if re.search("[ .]", row.text)][:1]:
-            self.notes.append(f"took {row} as {row.width} cells; give --delimiter ';' if it is one")
-
-    def _refuse_split(self, row: Record, where: str) -> None:
-        if not (self._options.delimiter or self._options.decimal):
-            remedy = f"Give --delimiter ';' for the first, or {self._delimiter!r} for the second"
-            raise self.error(row, f"may be one number{where} or {row.width}. {remedy}")
+def as_text(cell: Any) -> str:
+    """A cell as a person would type it."""
+    if is_missing(cell):
+        return ""
+    if isinstance(cell, datetime.datetime):
+        return str(cell).removesuffix(" 00:00:00")
+    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
-def _first_row(head: Sequence[Record]) -> int:
-    """Where the data begins. A row with a bad cell is data, so that it is refused and not lost."""
-    start = widest = 0
-    for index, record in enumerate(head):
-        # Lines such as "Exported,2024-05-01" are no data if a wider header follows them.
-        if _is_text(*record.cells):
-            start = index + 1 if index == start or record.width > widest else start
-        elif not record.cells[0] or is_number(record.cells[0]):
-            break
-        widest = max(widest, record.width)
-    return start
+class Table:
+    """`name` is quoted for messages. `names` is empty if there is no header.
 
-
-_SUM = "(?:grand |sub-?)?(?:total[es]?|sum|summe|gesamt|somme|suma|totaal|итого|合計|合计)"
-TOTAL = re.compile(rf"\b{_SUM}\b", re.IGNORECASE)
-_HINT = re.compile(rf"\b(?:{_SUM}|average|mean|all|overall)\b", re.IGNORECASE)
-_LABEL = re.compile(rf"(?:{_SUM}|average|mean)(?: ?[:(\[=*].*| [-–] .*)?", re.IGNORECASE)
-
-
-def find_total(
-    x: NDArray[Any], marked: list[int], labels: list[str], cells: list[str]
-) -> int | None:
-    """`marked` are the rows that mention a total. The last row has `cells`, of which `labels` are
-    unread and new. A word may be a name, as in "Total Recall", so the numbers must bear it out.
+    `columns` are those that are read by position, from 0. `lines` has a number for each row.
     """
 
-    def agree(row: int, others: NDArray[Any], divisor: int = 1) -> Any:
-        sums = np.sum(others, 0, np.float64, where=others == others) / divisor
-        return np.isclose(x[row], sums, 1e-4, 0)[np.abs(x[row]) > 0] & (len(others) > 1)
+    exact = True  # a program wrote its text, and so no cell is another's misspelling
+    usual_mark: str | None = None  # the decimal mark in 1.234, if the format shows it
 
-    if (last := len(x) - 1) and any(map(_LABEL.fullmatch, labels)):
-        return last
-    if x.dtype == object or last < 2:
-        return None
-    # A total covers the rows since the one before it, or those up to the next.
-    totals = []
-    for before, row, after in zip([-1, *marked], marked, [*marked[1:], last + 1], strict=False):
-        sides = agree(row, x[before + 1 : row]), agree(row, x[row + 1 : after])
-        totals += [row] * any(side.size and side.all() for side in sides)
-    if 2 * len(totals) >= len(marked) > 0:  # among many mentions, a few add up by chance
-        return totals[0]
-    sums, means = agree(last, x[:last]), agree(last, x[:last], last)
-    if any(map(_HINT.search, labels)) or any(map(_LABEL.fullmatch, cells)):
-        return last if 2 * (sums | means).sum() > sums.size else None
-    return last if labels and last > 2 and sums.size > 1 and sums.all() else None
+    def __init__(
+        self, name: str, names: list[str], columns: Sequence[int], lines: Sequence[int]
+    ) -> None:
+        self.name, self.names, self.columns, self.lines = name, names, columns, lines
+        self.notes: list[str] = []  # what was assumed or left out
+        self.header_note: str | None = None  # for when the columns are not found by name
+        self.mark: str | None = None  # the decimal mark of its text, once that is known
+        self.mark_reason = ""
 
+    def cells(self, column: int) -> list[Any]:
+        raise NotImplementedError
 
-class Wanted(NamedTuple):
-    """What a model asks of a table. By default that is every column, as numbers."""
+    def place(self, row: int, column: int, *, titled: bool = True) -> str:
+        title = f" ({self.names[column][:40]!r})" if self.names and titled else ""
+        unit = "row" if self.exact else "line"
+        return f"{unit} {self.lines[row]}, column {column + 1}{title} of {self.name}"
 
-    names: Sequence[str] = ()
-    insist: bool = False  # or else a file without the names is read by position, as numbers
-    text: Collection[int] = ()  # which of the columns hold text
-    words: Words = types.MappingProxyType({})
-    keep: Sequence[str] = ()  # further columns to read as text
+    def find(self, stated: Sequence[str]) -> list[int]:
+        """The columns that a user chose, by name or by number from 1."""
+        chosen, width = [], max(self.columns, default=-1) + 1
+        for column, found in zip(stated, candidates(self.names, stated), strict=True):
+            if len(found) > 1:
+                raise FormatError(
+                    f"{self.name} has {len(found)} columns named {column!r}; give a number"
+                )
+            if not (found or (column.isdecimal() and 1 <= int(column) <= width)):
+                names = listed(filter(None, self.names))
+                known = f"they are {names}" if names else "they have no names"
+                raise FormatError(
+                    f"{self.name} has no column {column!r} among its {width}; {known}"
+                )
+            chosen.append(found[0] if found else int(column) - 1)
+        return chosen
 
-
-class Table(NamedTuple):
-    """`names` and `columns`, which count from 1, cover `values` and then `texts`."""
-
-    values: NDArray[Any]
-    texts: list[list[str]]  # the columns of text, and then the kept ones
-    names: list[str] | None
-    lines: list[int]  # the line of each row
-    columns: list[int]
-    notes: list[str]  # what was left out
-
-    def place(self, row: int, column: int, name: str) -> str:
-        title = f" ({self.names[column][:40]!r})" if self.names else ""
-        return f"line {self.lines[row]}, column {self.columns[column]}{title} of {name}"
-
-
-def read_table(data: bytes, name: str, options: CsvOptions, wanted: Wanted | None = None) -> Table:
-    """`name` is the file's, quoted for messages."""
-    wanted = wanted or Wanted()
-    # A small number is a column's position, but one like 2021 may be its name.
-    expected = [
-        c for c in (*(options.columns or ()), *wanted.keep) if not re.fullmatch(r"\d{,3}", c)
-    ]
-    expected += () if options.columns else wanted.names
-    records = Records(data, name, options, expected)
-    layout = Layout(records, name, options, expected)
-    header, names, notes, start = layout.header, layout.names, layout.notes, layout.rows[0].line
-    model = header or max(layout.rows, key=lambda record: record.width)
-    width, margin = max(model.width, 1), 0
-    kept = find_stated(names, wanted.keep, width, name)
-    unnamed = not (names or wanted.text) and width - len(kept) == len(wanted.names)
-    if options.columns:
-        chosen = find_stated(names, options.columns, width, name)
-    elif wanted.names and (all(candidates(names, wanted.names)) or (wanted.insist and not unnamed)):
-        chosen = find_columns(names, wanted.names, name, "name them in order with --columns")
-    else:
-        top = [model, *layout.rows]  # a table need not start in a sheet's first column
-        margin = min(next((i for i, cell in enumerate(r.cells) if cell), width - 1) for r in top)
-        chosen = [column for column in range(margin, width) if column not in kept]
-        if names and not names[margin] and margin not in kept:
+    def by_position(self, stated: Sequence[str] | None, kept: Sequence[int] = ()) -> list[int]:
+        """The stated columns, or else all but those that are kept."""
+        if self.header_note and not (stated and all(candidates(self.names, stated))):
+            self.notes.append(self.header_note)
+        if stated:
+            return self.find(stated)
+        chosen = [column for column in self.columns if column not in kept]
+        if self.names and chosen and not self.names[chosen[0]]:
             raise FormatError(
-                f"in {name}, column {margin + 1} has no name in the header, like the index that "
-                "pandas and R add. Remove it, name it, or choose the columns with --columns."
+                f"in {self.name}, column {chosen[0] + 1} has no name in the header, like the index "
+                "that pandas and R add. Remove it, name it, or choose the columns with --columns."
             )
-        wanted = wanted._replace(text=())
-        if wanted.insist:
-            notes.append(f"found no header, and took the columns as {listed(wanted.names)}")
-    numeric = [column for i, column in enumerate(chosen) if i not in wanted.text]
-    textual = [column for i, column in enumerate(chosen) if i in wanted.text] + kept
-    unread = sorted({*range(margin, width)} - {*chosen})
+        return chosen
 
-    lines, marked, blank, padded, commas = list[int](), list[int](), list[int](), False, False
-    texts: list[list[str]] = [[] for _ in textual]
-    shared: dict[str, str] = {}  # one string for each category
-    for record in (record for record in records if record.line >= start):
-        if not record.filled:
-            blank += [record.line] * (width == 1 or len(record.cells) > 1)
-            continue
-        if len(record.cells) < width or record.width > width or any(record.cells[:margin]):
-            hint = ", or give --decimal comma if the file has one column" * layout.may_be_one_column
-            problem = f"has {record.width} cell{'s' * (record.width != 1)}, but {model} has"
-            raise layout.error(record, f"{problem} {width - margin}. Correct one of them{hint}")
-        marked += [len(lines)] * any(TOTAL.search(record.cells[column]) for column in unread)
-        lines.append((last := record).line)
-        padded |= len(record.cells) > width
-        commas |= '"' in record.text and any("," in record.cells[column] for column in numeric)
-        for cells, column in zip(texts, textual, strict=True):
-            cells.append(shared.setdefault(record.cells[column], record.cells[column]))
-    count = len(lines) * len(chosen)
-    check_limit("max_elements", count, f"{name} has {count} cells", "Split the file")
-    sides = [f"before column {margin + 1}"] * bool(margin) + [f"after column {width}"] * padded
-    if sides and not (header or options.columns):  # they could be missing values
-        notes.append(f"passed over the empty cells {' and '.join(sides)}")
-    if blank := [line for line in blank if line < last.line]:
-        notes.append(f"passed over the blank line{'s' * (len(blank) > 1)} {listed(blank)}")
+    def texts(self, column: int) -> list[str]:
+        texts = [as_text(cell) for cell in self.cells(column)]
+        return texts if self.exact else [text.strip() for text in texts]
 
-    def rows() -> Iterator[Record]:
-        return (record for record in records if record.line >= start and record.filled)
+    def numbers(self, columns: Sequence[int], *, gaps: bool) -> NDArray[Any]:
+        """int64 or float64, or Python's numbers if some are too large for those to be exact.
 
-    def remedy(index: int) -> str:
-        if not any(is_number(row.cells[numeric[index % len(numeric)]]) for row in rows()):
-            return "Correct it, or choose the columns to read with --columns."
-        heading = f", or give --skip-lines {start} if it is a heading" * (index < len(numeric))
-        return f"Correct it, or remove the row{'' if header else heading}."
+        A missing value is NaN if `gaps` are allowed.
+        """
+        rows, count = len(self.lines), len(self.lines) * len(columns)
+        check_limit("max_elements", count, f"{self.name} has {count} cells", "Split the file")
+        values = np.zeros((rows, len(columns)), np.int64)
+        step = max(_BLOCK_CELLS // max(rows, 1), 1)
+        for start in range(0, len(columns), step):
+            group = columns[start : start + step]
+            cells = [cell for column in group for cell in self.cells(column)]
+            block = self._converted(cells, columns)
+            for index, number in enumerate(block):
+                if number is None or (number != number and not gaps):
+                    raise self._misfit(index % rows, group[index // rows])
+            part = _as_array(block).reshape(len(group), rows)
+            values = values.astype(np.result_type(values, part), copy=False)
+            values[:, start : start + step] = part.T
+        return values
 
-    titles = [names[column] for column in numeric + textual] if names else None
-    table = Table(NotImplemented, texts, titles, lines, [c + 1 for c in numeric + textual], notes)
-    grid = Cells(
-        lambda: (row.cells[column] for row in rows() for column in numeric),
-        len(lines) * len(numeric),
-        lambda index: table.place(*divmod(index, len(numeric)), name),
-        remedy,
+    def _converted(self, cells: list[Any], columns: Sequence[int]) -> list[Any]:
+        """The number in each cell, or None. All the `columns` share one decimal mark."""
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        joined = "\0".join(texts)
+        mark = self.mark or (self._find_mark(columns) if re.search("[.,]", joined) else ".")
+        # On these characters, Python's syntax is that of `parse_number`, and far faster.
+        if len(texts) == len(cells) and re.fullmatch(f"[-+0-9eE{mark}\0]*", joined):
+            plain = joined.replace(mark, ".").split("\0") if mark == "," else texts
+            with contextlib.suppress(ValueError):
+                return [
+                    int(text) if text.lstrip("-+").isdecimal() else float(text) for text in plain
+                ]
+        return [_number(cell, mark) for cell in cells]
+
+    def _find_mark(self, columns: Sequence[int]) -> str:
+        """The first cell that fits only one mark shows it. Failing that, 1.234 is refused."""
+        doubt = None
+        for column in columns:
+            for row, cell in enumerate(self.cells(column)):
+                if not isinstance(cell, str) or not ("." in cell or "," in cell):
+                    continue
+                point, comma = _number(cell, "."), _number(cell, ",")
+                if (point is None) != (comma is None):
+                    self.mark, kind = (".", "point") if comma is None else (",", "comma")
+                    self.mark_reason = f"{self._quote(row, column, cell)}, with a decimal {kind}"
+                    return self.mark
+                if not doubt and point != comma and (not self.usual_mark or "," in cell):
+                    doubt = f"{self._quote(row, column, cell)}, which may mean {point} or {comma}"
+        if doubt:
+            raise FormatError(
+                f"{doubt}. Give --decimal point for the first, or --decimal comma for the second."
+            )
+        return "."
+
+    def _quote(self, row: int, column: int, cell: Any) -> str:
+        shown = repr(cell[:60]) if isinstance(cell, str) else as_text(cell)[:60]
+        return f"{self.place(row, column)} is {shown if as_text(cell).strip() else 'empty'}"
+
+    def _misfit(self, row: int, column: int) -> FormatError:
+        cells = self.cells(column)
+        quote, text = self._quote(row, column, cells[row]), as_text(cells[row]).strip()
+        if is_number(text) and self.mark_reason:
+            kind = "comma" if self.mark == "." else "point"
+            return FormatError(f"{self.mark_reason}, but {quote}, with a decimal {kind}")
+        if is_number(text):
+            return FormatError(
+                f"{quote}, not with the mark {self.mark!r}. Correct it, or --decimal."
+            )
+        remedy = "remove the row"
+        if not any(is_number(as_text(cell).strip()) for cell in cells):
+            remedy = "choose the columns to read with --columns"
+        elif row == 0 and not self.names:
+            remedy += f", or give --skip-lines {self.lines[0]} if it is a heading"
+        return FormatError(f"{quote}, where a number belongs. Correct it, or {remedy}.")
+
+    def refuse_totals(self, values: NDArray[Any], read: Sequence[int]) -> None:
+        """People add rows of totals to their tables. Programs do not."""
+
+    def array(self, columns: list[int], *, gaps: bool = False) -> "DataFile":
+        values = self.numbers(columns, gaps=gaps)
+        self.refuse_totals(values, columns)
+        return DataFile(self.name, values, self, columns)
+
+
+def _number(cell: Any, mark: str) -> int | float | None:
+    if isinstance(cell, str):
+        number = parse_number(cell.strip(), mark)
+        return _WORDS.get(cell.strip().lower()) if number is None else number
+    if isinstance(cell, int | np.integer):
+        return int(cell)
+    if is_missing(cell):
+        return math.nan
+    return float(cell) if hasattr(cell, "__float__") else None
+
+
+def _as_array(numbers: list[Any]) -> NDArray[Any]:
+    array = np.array(numbers, None if numbers else np.int64)
+    large = (
+        array.dtype == object or ((array >= _EXACT_IN_FLOATS) | (array <= -_EXACT_IN_FLOATS)).any()
     )
-    # Only commas between cells show that a point is the decimal mark, and groups no thousands.
-    guess = records.delimiter == "," and not commas
-    values = to_numbers(grid, wanted.words, options.decimal, guess=guess).reshape(len(lines), -1)
-    seen = {cell for row in layout.rows if row.line != last.line for cell in row.cells}
-    labels = [last.cells[column] for column in unread if last.cells[column] not in seen]
-    if (total := find_total(values, marked, labels, last.cells)) is not None:
-        problem = "looks like a row of totals. Remove it, or if it is a sample, relabel or move it"
-        raise layout.error(next(itertools.islice(rows(), total, None)), problem)
-    return table._replace(values=values)
+    return np.array(numbers, object) if large else array
+
+
+class DataFile(NamedTuple):
+    """An array from a file, or from these `columns` of a table. `name` is quoted for messages."""
+
+    name: str
+    values: NDArray[Any]
+    table: Table | None = None
+    columns: Sequence[int] = ()
+
+    @property
+    def notes(self) -> list[str]:
+        return self.table.notes if self.table else []
+
+    def place(self, index: tuple[int, ...]) -> str:
+        if self.table is None:
+            return f"index {list(index)} of {self.name}"
+        return self.table.place(index[0], self.columns[index[1]], titled=False)
+
+    def refuse_any(self, wrong: NDArray[np.bool_], problem: str) -> None:
+        """Raise for the first value that `wrong` marks."""
+        if wrong.any():
+            index = first_index(wrong)
+            raise FormatError(f"{self.place(index)} is {str(self.values[index])[:60]}, {problem}")
+
+
+class Frame(Table):
+    """A pandas or polars frame. Its text is never parsed, as no option could settle a doubt."""
+
+    def __init__(self, frame: Any) -> None:
+        names = [str(label) for label in frame.columns]
+        super().__init__("the frame", names, range(len(names)), range(len(frame)))
+        self._frame = frame
+
+    def cells(self, column: int) -> list[Any]:
+        frame = self._frame
+        series = frame.iloc[:, column] if hasattr(frame, "iloc") else frame.to_series(column)
+        return list(series.to_list())
+
+    def place(self, row: int, column: int, *, titled: bool = True) -> str:
+        return f"position {row} of the frame's column {self.names[column][:80]!r}"
+
+    def _converted(self, cells: list[Any], columns: Sequence[int]) -> list[Any]:
+        return [None if isinstance(cell, str) else _number(cell, ".") for cell in cells]
+
+    def _misfit(self, row: int, column: int) -> FormatError:
+        quote = self._quote(row, column, self.cells(column)[row])
+        return FormatError(f"{quote}, where a number belongs. Convert it first.")

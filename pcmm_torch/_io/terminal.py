@@ -102,11 +102,13 @@ class ProgressBar:
     It shows at once if its maker has `waited` out the delay.
     """
 
+    hidden = False  # by a command's --quiet
+
     def __init__(
         self, label: str, total: float = 1, *, unit: str | None = None, waited: bool = False
     ) -> None:
         self._bar = None
-        if is_terminal(sys.stderr):
+        if not self.hidden and is_terminal(sys.stderr):
             # Imported late: a silent run should not get tqdm's lock and monitor thread.
             from tqdm import tqdm
 

@@ -1,26 +1,15 @@
-"""Fits the arrays, images and tables in users' files to a model's inputs, as one or more calls."""
-
-from __future__ import annotations
+"""Fits the arrays and images in users' files to a model's inputs, as one or more calls."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._data.arrays import Picture
-from .._data.names import candidates, listed
-from .._data.sources import DataFile, Titles, order_by_title, titles_of
-from .._data.table import Wanted
-from .._data.text import CsvOptions
-from .._onnx.run.client_half import Metadata
-from .._onnx.run.ports import GAPS, Column, Port
-
-if TYPE_CHECKING:
-    from .._onnx.run.ports import Port
-
+from .._data.table import DataFile
+from .._onnx.run.ports import Port
 
 Shape = tuple[int | str | None, ...]
 
@@ -95,39 +84,11 @@ def _split(source: DataFile, port: Port) -> tuple[list[NDArray[Any]], int | None
     )
 
 
-def cast(source: DataFile, port: Port, gaps: Sequence[bool]) -> DataFile:
-    """The values in the input's dtype, if that changes none by more than a float's rounding.
-
-    `gaps` is empty, or says for each value of a sample whether an imputer takes NaN there.
-    """
-    values = source.values
-    dtype: np.dtype[Any] = np.dtype(port.dtype)
-    takes = f"the input {port.name[:80]!r} takes"
-    if not values.size:
-        raise ValueError(f"{source.name} has the shape {values.shape}, and so no values")
-    text = values.dtype.kind == "U" or isinstance(values.flat[0], str)
-    if text != (dtype.kind == "O"):
-        wanted = "text" if dtype.kind == "O" else dtype.name
-        found = "text" if text else "numbers"
-        raise ValueError(f"{source.name} holds {found}, but {takes} {wanted}")
-    if values.dtype.kind == "f":
-        allowed = np.resize(np.array(gaps, bool), values.shape) if any(gaps) else False
-        wrong = np.where(allowed, np.isinf(values), ~np.isfinite(values))
-        source.refuse_any(wrong, "where a finite number belongs")
-    if dtype.kind == "f":
-        most = np.array([float(np.finfo(dtype).max)], object if values.dtype == object else float)
-        huge = ((values > most) | (values < -most)).reshape(values.shape)
-        source.refuse_any(huge, f"but {takes} {dtype}, which ends at {most[0]:g}")
-    elif dtype.kind != "O" and values.dtype != dtype:
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        exact = values.astype(object)  # Python compares floats with integers of any size exactly
-        wrong = (exact < low) | (exact > high) | (exact % 1 != 0)
-        source.refuse_any(wrong, f"but {takes} whole numbers from {low} to {high}")
-    return source._replace(values=values.astype(dtype, copy=False))
-
-
 def calls_for(sources: Sequence[DataFile], ports: Sequence[Port]) -> list[Batch]:
     """The calls that run one source for each input."""
+    if not any(source.values.size for source in sources):  # one may be a decoder's empty cache
+        empty = sources[0]
+        raise ValueError(f"{empty.name} has the shape {empty.values.shape}, and so no values")
     splits = [_split(source, port) for source, port in zip(sources, ports, strict=True)]
     count = max(len(arrays) for arrays, _ in splits)
     longest = next(
@@ -154,10 +115,8 @@ def calls_for(sources: Sequence[DataFile], ports: Sequence[Port]) -> list[Batch]
 
 def in_batches(calls: list[Batch], ports: Sequence[Port]) -> list[Batch]:
     """A long batch as several, for a model that takes each sample by itself. This bounds memory."""
-    (arrays, count), free = (
-        calls[0],
-        all(p.shape and not isinstance(p.shape[0], int) for p in ports),
-    )
+    arrays, count = calls[0]
+    free = all(port.shape and not isinstance(port.shape[0], int) for port in ports)
     if len(calls) > 1 or not (count and free) or any(len(array) != count for array in arrays):
         return calls
     size = min(max(_BATCH_VALUES * count // sum(array.size for array in arrays), 16), 4096)
@@ -322,100 +281,3 @@ def _scaled(
     with np.errstate(over="ignore"):  # infinity is refused with the other values
         divided = values.astype(np.float64) / (options.divide_by or usual_divisor)
         return np.asarray((divided - mean) / std).reshape(values.shape)
-
-
-class TableModel(Protocol):
-    inputs: tuple[Port, ...]
-    columns: list[Column]
-    metadata: Metadata
-
-
-def wanted_for(
-    model: TableModel, options: CsvOptions, keep: Sequence[str], one_each: bool
-) -> Wanted:
-    """`one_each` says that there is a file for each of several inputs, which may be meant so."""
-    used = [column for column in model.columns if column.used]
-    names = [column.name for column in used]
-    named, text = bool(used) and all(names), {i for i, c in enumerate(used) if c.is_text}
-    words = {"true": 1.0, "false": 0.0} if named else {}
-    if any(column.gap is not None for column in used):
-        words |= dict.fromkeys(GAPS, math.nan)
-    # The name of a lone input, such as "x", need not be a column's.
-    insist = (
-        named and not one_each and bool(model.metadata.features or text or len(model.inputs) > 1)
-    )
-    if options.columns and len(options.columns) != len(used):
-        if insist:
-            raise ValueError(
-                f"--columns has {len(options.columns)} columns, but the model takes {len(used)}: "
-                f"{listed(names)}. Give one for each, in that order."
-            )
-        return Wanted(keep=keep)
-    return Wanted(names if named else (), insist, text, words, keep)
-
-
-def has_all_columns(source: DataFile, wanted: Wanted, options: CsvOptions) -> bool:
-    """Whether a table was read as the model's own columns."""
-    if source.table is None or not wanted.names:
-        return False
-    return bool(wanted.insist or options.columns) or all(
-        candidates(source.table.names or (), wanted.names)
-    )
-
-
-def spread(
-    source: DataFile, ports: Sequence[Port], columns: Sequence[Column], notes: list[str]
-) -> list[DataFile]:
-    """A source for each input, with categories and missing values as the model takes them."""
-    table = source.table
-    assert table is not None
-    used = sorted((column for column in columns if column.used), key=lambda column: column.is_text)
-    count, numbers = table.values.shape
-    index = {column: position for position, column in enumerate(used)}
-
-    def prepared(column: Column) -> NDArray[Any]:
-        if not column.used:
-            return np.full(count, "", object) if column.is_text else np.zeros(count, np.int64)
-        place = partial(table.place, column=index[column], name=source.name)
-        if column.is_text:
-            cells = column.as_known(table.texts[index[column] - numbers], place, notes)
-            return column.text(cells, place, notes)
-        return column.numbers(table.values[:, index[column]], place, notes)
-
-    sources = []
-    for port in ports:
-        own = [column for column in columns if column.port.name == port.name]
-        parts = [prepared(column) for column in own]
-        same = len(own) == numbers == len(columns) and np.dtype(port.dtype).kind == "f"
-        places = [table.columns[index[column]] if column.used else 0 for column in own]
-        values = table.values if same else np.stack(parts, 1)
-        sources.append(DataFile(source.name, values, table._replace(columns=places)))
-    return sources
-
-
-class ColumnOrder:
-    """For a model with no names, the first file that has a header sets the columns' order."""
-
-    def __init__(self) -> None:
-        self._titles: Titles = None
-        self._leader = ""
-
-    def apply(self, source: DataFile, notes: list[str]) -> DataFile:
-        table, titles = source.table, titles_of(source)
-        if table is None or titles is None:
-            return source
-        titles = titles[: table.values.shape[1]]
-        if self._titles is None:
-            self._titles, self._leader = titles, source.name
-        if titles == self._titles or len(titles) != len(self._titles) or len(titles) == 1:
-            return source
-        if (order := order_by_title(titles, source.name, self._titles, self._leader)) is None:
-            column = next(i for i, title in enumerate(titles) if title != self._titles[i])
-            raise ValueError(
-                f"column {table.columns[column]} of {source.name} has another name than in "
-                f"{self._leader}. Give both the same names, or choose by number with --columns."
-            )
-        notes.append(f"put the columns of {source.name} in the order that {self._leader} has")
-        places = [table.columns[column] for column in order]
-        table = table._replace(values=table.values[:, order], names=None, columns=places)
-        return DataFile(source.name, table.values, table)

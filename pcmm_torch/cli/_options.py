@@ -88,6 +88,12 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and no more")
 
 
+def add_quiet(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-q", "--quiet", action="store_true", help="print results, warnings and errors alone"
+    )
+
+
 def add_compact(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--compact",
@@ -152,8 +158,9 @@ def add_csv_options(parser: argparse.ArgumentParser) -> None:
 def csv_options(options: argparse.Namespace) -> CsvOptions:
     from .._data.text import CsvOptions
 
+    keep = getattr(options, "keep", ())  # only `infer` has it
     stated = options.skip_lines, options.columns, options.encoding, options.sheet
-    return CsvOptions(options.delimiter, _MARKS.get(options.decimal), *stated)
+    return CsvOptions(options.delimiter, _MARKS.get(options.decimal), *stated, keep)
 
 
 _PIXELS = ("divide_by", "mean", "std", "resize", "invert", "bgr", "background", "channels")

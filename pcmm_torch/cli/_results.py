@@ -96,8 +96,10 @@ def to_json(array: NDArray[Any]) -> Any:
     return np.array(values, object).reshape(array.shape).tolist()
 
 
-def print_csv(arrays: Arrays, *, vector_is_row: bool, classes: Classes | None = None) -> None:
-    sys.stdout.writelines(_csv(arrays, vector_is_row, classes or {}))
+def print_csv(
+    arrays: Arrays, *, vector_is_row: bool, classes: Classes | None = None, header: bool = True
+) -> None:
+    sys.stdout.writelines(_csv(arrays, vector_is_row, classes or {}, header))
 
 
 def is_csv(path: Path | None) -> bool:
@@ -162,7 +164,9 @@ def _put_back(old: Path, target: Path) -> None:
         old.replace(target)
 
 
-def _csv(arrays: Arrays, vector_is_row: bool, classes: Classes) -> Iterator[str]:
+def _csv(
+    arrays: Arrays, vector_is_row: bool, classes: Classes, headed: bool = True
+) -> Iterator[str]:
     """A row for each index of the first axis. Several arrays go side by side, under a header."""
     blocks = {}
     for name, array in arrays.items():
@@ -180,7 +184,7 @@ def _csv(arrays: Arrays, vector_is_row: bool, classes: Classes) -> Iterator[str]
             header += titles
         else:
             header += [name] if block.shape[1] == 1 else [f"{name}[{title}]" for title in titles]
-    return csv_lines(list(blocks.values()), header)
+    return csv_lines(list(blocks.values()), header if headed else ())
 
 
 def present(
@@ -200,12 +204,12 @@ def present(
     lone = as_csv and len(outputs) == len(classes) == 1
     if not (kept or top or lone):
         return outputs, classes
-    arrays = {name: _by_sample(name, array, count) for name, array in outputs.items()}
+    arrays = {name: by_sample(name, array, count) for name, array in outputs.items()}
     if top:
-        arrays, classes = _best(arrays, classes, top), {}
+        arrays, classes = _best(arrays, classes, metadata, top), {}
     elif lone:
         label = "class" if "label" in arrays else "label"
-        arrays = {label: _best(arrays, classes, 1)["class_1"], **arrays}
+        arrays = {label: _best(arrays, classes, metadata, 1)["class_1"], **arrays}
     copied = {
         f"input {name}" if name in arrays else name: np.array(cells, object if as_csv else str)
         for name, cells in kept.items()
@@ -215,26 +219,50 @@ def present(
     return copied | arrays, classes
 
 
-def _by_sample(name: str, array: NDArray[Any], count: int) -> NDArray[Any]:
+def by_sample(name: str, array: NDArray[Any], count: int) -> NDArray[Any]:
     if array.shape[:1] == (count,):
         return array
     if count == 1:
         return array[None]
     raise ValueError(
         f"the output {name[:80]!r} has the shape {array.shape}, and so no row for each of the "
-        f"{count} samples. Leave out --keep and --top."
+        f"{count} samples. Give a file, and leave out --keep and --top."
     )
 
 
-def _best(arrays: Arrays, classes: Classes, top: int) -> dict[str, NDArray[Any]]:
-    """A class and its score for each rank. Classes with no names are numbered from 0."""
+def _best(
+    arrays: Arrays, classes: Classes, metadata: Metadata, top: int
+) -> dict[str, NDArray[Any]]:
+    """A class and its score for each rank. Classes with no names are numbered from 0.
+
+    A model's own label comes first, as its scores need not rank its classes.
+    """
+    names = next(iter(metadata.classes.values()), ())
+    own = _own_choices(arrays, names)
+    if own is not None and not classes:
+        return {"class_1": np.array(names)[own]}
     wide = (name for name, array in arrays.items() if array.dtype.kind == "f" and array[0].size > 1)
     if (name := next(iter(classes), None) or next(wide, None)) is None:
         raise ValueError("--top ranks classes, but no output has several scores for a sample")
     scores = arrays[name].reshape(len(arrays[name]), -1)
+    order, rows = np.argsort(-scores, 1, "stable"), np.arange(len(scores))
+    if own is not None:
+        # One-vs-rest scores are divided by their sum, which turns them round if it is negative.
+        order = np.where(order[:, -1:] == own[:, None], order[:, ::-1], order)
+        order = np.take_along_axis(order, np.argsort(order != own[:, None], 1, "stable"), 1)
     labels = np.array(classes.get(name, range(scores.shape[1])))
     best = {}
-    for rank, column in enumerate(np.argsort(-scores, 1, "stable")[:, :top].T, 1):
-        best[f"class_{rank}"] = labels[column]
-        best[f"score_{rank}"] = scores[np.arange(len(scores)), column]
+    for rank, column in enumerate(order[:, :top].T, 1):
+        best[f"class_{rank}"], best[f"score_{rank}"] = labels[column], scores[rows, column]
     return best
+
+
+def _own_choices(arrays: Arrays, labels: Sequence[str | int]) -> NDArray[Any] | None:
+    """The index among `labels` of each sample's label, if the model has such an output."""
+    indexes = {label: index for index, label in enumerate(labels)}
+    for name, array in arrays.items():
+        if "label" in name.lower() and array.dtype.kind != "f" and array.size == len(array):
+            choices = [indexes.get(label) for label in array.ravel().tolist()]
+            if None not in choices:
+                return np.array(choices)
+    return None

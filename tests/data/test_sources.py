@@ -16,7 +16,7 @@ from PIL import Image, PngImagePlugin
 
 import pcmm_torch as pcmm
 from pcmm_torch._data.sources import read_data, read_numbers
-from pcmm_torch._data.table import CsvOptions
+from pcmm_torch._data.text import CsvOptions
 
 GRID = np.arange(6).reshape(2, 3)
 GREY = (GRID * 51).astype(np.uint8)

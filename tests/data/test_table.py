@@ -2,6 +2,7 @@
 
 import csv
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcmm_torch as pcmm
-from pcmm_torch._data.table import CsvOptions, Wanted, read_table
+from pcmm_torch._data.layout import read_csv
+from pcmm_torch._data.sources import read_numbers
+from pcmm_torch._data.text import CsvOptions
 
 BODY = "21.5,40,1013.25\n-3.25,85,998.5\n0.5,62,1201.75\n"
 CLEAN = "temp,humidity,pressure\n" + BODY
@@ -19,7 +22,7 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 def read(data, **options):
     data = data.encode() if isinstance(data, str) else data
-    return read_table(data, "'f.csv'", CsvOptions(**options))
+    return read_numbers(data, Path("f.csv"), CsvOptions(**options))
 
 
 SPELLINGS = {
@@ -159,7 +162,7 @@ def test_the_option_that_a_message_names_settles_it(data, options, values):
 )
 def test_a_header_of_numbers_is_no_sample(text, columns):
     table = read(text, columns=tuple(columns.split(",")))
-    assert (table.values.tolist(), table.lines) == ([[7, 8]], [2])
+    assert (table.values.tolist(), table.table.lines) == ([[7, 8]], [2])
 
 
 def test_a_word_above_a_column_of_numbers_casts_doubt_though_it_is_not_read():
@@ -170,7 +173,7 @@ def test_a_word_above_a_column_of_numbers_casts_doubt_though_it_is_not_read():
 @pytest.mark.parametrize("text", ["0\n7.5\n", "0,1\n7,8\n", "1,2,3\n.5,.6,.7\n", "1 200\n2 300\n"])
 def test_a_lesser_doubt_is_a_note_that_names_the_option(text):
     table = read(text)
-    assert table.lines == [1, 2]
+    assert table.table.lines == [1, 2]
     assert "give --" in table.notes[0]
 
 
@@ -197,13 +200,13 @@ def test_a_row_of_totals_is_refused_though_its_label_is_not_read(rows, line):
     ["x,1,2/y,3,4/z,4,6", "x,1,2/y,3,4/Total Recall,5,5", "average,1,2/good,3,4/average,5,9"],
 )
 def test_a_sample_that_only_resembles_a_total_is_read(rows):
-    assert read("site,a,b\n" + rows.replace("/", "\n"), columns=("a", "b")).lines == [2, 3, 4]
+    assert read("site,a,b\n" + rows.replace("/", "\n"), columns=("a", "b")).table.lines == [2, 3, 4]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-32-be"])
 def test_a_short_file_is_never_taken_for_another_encoding(encoding):
     table = read("Größe;€\n1\u2019200;1\xa0300\n".encode(encoding))
-    assert (table.names, table.values.tolist()) == (["Größe", "€"], [[1200, 1300]])
+    assert (table.table.names, table.values.tolist()) == (["Größe", "€"], [[1200, 1300]])
 
 
 def test_a_table_behind_thousands_of_empty_columns_is_found():
@@ -218,13 +221,13 @@ def test_an_unknown_column_lists_the_known_ones():
 
 def test_all_that_is_left_out_is_reported():
     table = read("Title\na,b\n1,2\n,\n3,4\n")
-    assert (table.names, table.lines) == (["a", "b"], [3, 5])
+    assert (table.table.names, table.table.lines) == (["a", "b"], [3, 5])
     assert table.notes == [
-        "took line 1 ('Title') as a title",
-        "took line 2 ('a,b') as the header",
-        "passed over the blank line 4",
+        "in 'f.csv', took line 1 ('Title') as a title",
+        "in 'f.csv', passed over the blank line 4",
+        "in 'f.csv', took line 2 ('a,b') as the header",
     ]
-    assert read("1,2,\n3,4,\n").notes == ["passed over the empty cells after column 2"]
+    assert read("1,2,\n3,4,\n").notes == ["in 'f.csv', passed over the empty cells after column 2"]
     assert read(BODY).notes == []
 
 
@@ -276,17 +279,18 @@ def test_any_text_gives_finite_numbers_or_a_format_error(text):
         table = read(text)
     except pcmm.FormatError:
         return
-    assert table.values.shape == (len(table.lines), len(table.columns))
+    assert table.values.shape == (len(table.table.lines), len(table.columns))
     assert np.isfinite(table.values.astype(float)).all()
 
 
 @settings(max_examples=300)
 @given(st.text('01.,;-"\n ab', max_size=20), st.sampled_from(["", "a,b\n", "b;c;a\n", "x\n"]))
 def test_any_text_gives_the_wanted_columns_or_a_format_error(text, header):
-    wanted = Wanted(["a", "b"], True, {1}, {"": np.nan}, ["a"])
     try:
-        table = read_table(f"{header}{text}\n".encode(), "'f.csv'", CsvOptions(), wanted)
+        table = read_csv(f"{header}{text}\n".encode(), "'f.csv'", CsvOptions(), ["a", "b"])
+        first, second = table.find(["a", "b"])
+        values, texts = table.numbers([first], gaps=True), table.texts(second)
     except pcmm.FormatError:
         return
-    assert table.values.shape == (len(table.lines), 1)
-    assert [len(cells) for cells in table.texts] == [len(table.lines)] * 2
+    assert values.shape == (len(table.lines), 1)
+    assert len(texts) == len(table.lines)

@@ -1,19 +1,24 @@
 """A graph's inputs and outputs, and its inputs as the columns of a table or a frame."""
 
 import dataclasses
+import datetime
+import decimal
+import functools
 import math
+import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from ..._data.names import candidates, find_columns, folded, listed
+from ..._data.names import as_numbered, candidates, find_columns, folded, grouped, listed
+from ..._data.table import GAPS, DataFile, Frame, Table, as_text, is_missing
 from ..._errors import FormatError, RangeError, UnsupportedError
 from ..._io.extras import is_tensor
-from ..._io.plain import to_numpy
+from ..._io.plain import first_index, to_numpy
 from ..._io.record import REMEDY
 from ..._pickles import pickled
 from ..graphs import attributes, named
@@ -73,6 +78,32 @@ class Port(NamedTuple):
             )
         return array
 
+    def cast(self, source: DataFile, columns: Sequence["Column"]) -> DataFile:
+        """The values in this dtype, if that changes none by more than a float's rounding."""
+        values, dtype = source.values, np.dtype(self.dtype)
+        text = values.dtype.kind == "U" or any(isinstance(v, str) for v in values.flat[:1])
+        if text != (dtype.kind == "O"):
+            found, wanted = ("text", dtype.name) if text else ("numbers", "text")
+            raise ValueError(f"{source.name} holds {found}, but the model takes {wanted}")
+        if not text and (unknown := values != values).any():
+            imputed = [column.gap != column.gap for column in columns if column.port == self]
+            unknown &= ~np.resize(np.array(imputed, bool), values.shape)
+            source.refuse_any(unknown, "where a finite number belongs")
+        if dtype.kind == "f":
+            most = np.array(
+                float(np.finfo(dtype).max), object if values.dtype == object else float, ndmin=1
+            )
+            with np.errstate(invalid="ignore"):
+                huge = ((values > most) | (values < -most)).reshape(values.shape)
+            source.refuse_any(huge, f"but the model takes {dtype}, which ends at {most[0]:g}")
+        elif not text and values.dtype != dtype:
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            exact = values.astype(object)  # Python compares floats with integers exactly
+            with np.errstate(invalid="ignore"):
+                wrong = (exact < low) | (exact > high) | (exact % 1 != 0)
+            source.refuse_any(wrong, f"but the model takes whole numbers from {low} to {high}")
+        return source._replace(values=values.astype(dtype, copy=False))
+
 
 def _detached(item: Any) -> Any:
     return item.numpy(force=True) if is_tensor(item) else item
@@ -95,14 +126,10 @@ def _numbers(value: Any, port: Port, subject: str) -> np.ndarray:
     if cast.dtype != array.dtype:
         lost = np.isinf(cast) & (abs(array) != np.inf) if dtype.kind == "f" else cast != array
         if lost.any():
-            raise RangeError(f"{subject} holds {array[lost][0]}, which {dtype} cannot hold.")
+            index = list(first_index(lost))
+            raise RangeError(f"{subject} has a value at {index} that {dtype} cannot hold.")
     return cast
 
-
-GAPS = ("", "na", "n/a", "nan", "-nan", "<na>", "#n/a", "#na", "null", "none")
-"""How files spell a missing value, in lower case. pandas reads these so too."""
-
-Place = Callable[[int], str]
 
 _TAKE_NAN = ("Imputer", "IsNaN", "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 _KEEP_VALUES = ("Identity", "Cast", "Concat", "Imputer", "Flatten", "Squeeze", "Unsqueeze")
@@ -122,12 +149,18 @@ class Column:
     gap: Any = None
     known: dict[Any, None] = dataclasses.field(default_factory=dict)
     strict: bool = False
+    none_is_gap: bool | None = False  # of a category "None". None if the model does not show it
 
     @property
     def is_text(self) -> bool:
         return self.port.dtype == object
 
-    def numbers(self, values: NDArray[Any], place: Place, notes: list[str]) -> NDArray[Any]:
+    @functools.cached_property
+    def _alike(self) -> dict[Any, dict[Any, list[str]]]:
+        """For each way to compare text, the categories by what they come to."""
+        return {key: grouped(self.known, key) for key in (_value, _bare, _loose)}
+
+    def numbers(self, values: NDArray[Any], table: Table, column: int) -> NDArray[Any]:
         """`values`, in which NaN is a missing one, as the model takes them."""
         gaps = np.flatnonzero(values != values)
         if self.known:
@@ -135,58 +168,68 @@ class Column:
             with np.errstate(over="ignore"):
                 known = np.isin(values.astype(np.float32) if narrow else values, [*self.known])
             if (rows := np.flatnonzero(~known & (values == values))).size:
-                self._unknown(f"{place(rows[0])} is {values[rows[0]]}", len(rows), notes)
+                first = f"{table.place(rows[0], column)} is {values[rows[0]]}"
+                self._unknown(first, len(rows), table)
         if not gaps.size:
             return values
+        missing = f"{table.place(gaps[0], column)} is missing"
         if self.gap is None:
             whole = np.dtype(self.port.dtype).kind != "f"
             why = "takes only whole numbers there" if whole else "has no imputer for that column"
-            raise FormatError(
-                f"{place(gaps[0])} is missing, but the model {why}. Fill it in, or remove the row."
-            )
-        notes.append(f"{place(gaps[0])} is missing{_more(len(gaps))}, which the model fills in")
+            raise FormatError(f"{missing}, but the model {why}. Fill it in, or remove the row.")
+        table.notes.append(f"{missing}{_more(len(gaps))}, which the model fills in")
         return np.where(values != values, self.gap, values)
 
-    def text(self, cells: Sequence[str | None], place: Place, notes: list[str]) -> NDArray[Any]:
-        """`cells`, in which None is a missing one, as the model takes them."""
-        values = np.array(cells, object)
-        gaps = np.flatnonzero([cell is None for cell in cells])
-        if gaps.size and self.gap is not None:
-            notes.append(f"{place(gaps[0])} is missing{_more(len(gaps))}, which the model allows")
-        values[gaps] = "" if self.gap is None else self.gap
-        if self.known and (rows := [i for i, cell in enumerate(values) if cell not in self.known]):
-            shown = "missing" if (cell := cells[rows[0]]) is None else repr(cell[:60])
-            self._unknown(f"{place(rows[0])} is {shown}", len(rows), notes)
-        return values
-
-    def as_known(self, cells: Sequence[str], place: Place, notes: list[str]) -> list[str | None]:
-        """A file's cells as the categories that they spell, with None for a missing value."""
-        meanings: dict[str, str | None] = {}
-        bare, alike = _by(_bare, self.known), _by(_loose, self.known)
+    def texts(self, table: Table, column: int) -> list[str]:
+        """The categories that a column's cells stand for, or else their text."""
+        cells, meanings = table.cells(column), dict[Any, str | None]()
         for row, cell in enumerate(cells):
-            if cell in meanings:
-                continue
-            same, near = bare.get(_bare(cell), []), alike.get(_loose(cell), [])
-            missing = cell.lower() in GAPS and bool(self.known)
-            found = cell if cell in self.known else same[0] if same else None
-            if found is None and not missing:
-                found = near[0] if len(near) == 1 else cell
-            meanings[cell] = found
-            if found is not None and (len(same) > 1 or _bare(found) != _bare(cell)):
-                notes.append(f"{place(row)} is {cell[:60]!r}, taken as the category {found[:60]!r}")
-        return [meanings[cell] for cell in cells]
+            if cell not in meanings:
+                meanings[cell] = self._meaning(cell, table, table.place(row, column))
+        found = [meanings[cell] for cell in cells]
+        if self.gap is not None and (count := found.count(None)):
+            place = table.place(found.index(None), column)
+            table.notes.append(f"{place} is missing{_more(count)}, which the model allows")
+        texts = [(self.gap or "") if text is None else text for text in found]
+        if self.known and (rows := [i for i, text in enumerate(texts) if text not in self.known]):
+            shown = "missing" if found[rows[0]] is None else repr(texts[rows[0]][:60])
+            self._unknown(f"{table.place(rows[0], column)} is {shown}", len(rows), table)
+        return texts
 
-    def _unknown(self, first: str, count: int, notes: list[str]) -> None:
+    def _meaning(self, cell: Any, table: Table, place: str) -> str | None:
+        """None is a missing value."""
+        if cell is None and self.none_is_gap is None:
+            raise FormatError(
+                f"{place} is None, and the model does not show whether its category 'None' is that "
+                "or a word. Put the text 'None' for that category, and NaN for any other gap."
+            )
+        if is_missing(cell):
+            return "None" if cell is None and self.none_is_gap else None
+        text, typed = as_text(cell), not isinstance(cell, str)
+        if not self.known or text in self.known or (table.exact and not typed):
+            return text
+        for key in (_value if typed else _bare, _loose):
+            if len(alike := self._alike[key].get(key(text), [])) == 1:
+                if key is _loose and not typed:
+                    table.notes.append(
+                        f"{place} is {text[:60]!r}, taken as the category {alike[0][:60]!r}"
+                    )
+                return alike[0]
+            if text.strip().lower() in GAPS:
+                return None
+        return text
+
+    def _unknown(self, first: str, count: int, table: Table) -> None:
         if self.strict:
             raise FormatError(
                 f"{first}, but the model takes only {listed(self.known)} there. Correct it, or "
                 "remove the row."
             )
-        notes.append(f"{first}{_more(count)}, which is not a category that the model knows")
+        table.notes.append(f"{first}{_more(count)}, which is not a category that the model knows")
 
 
 def _more(count: int) -> str:
-    return f" (the first of {count:,})" * (count > 1)
+    return f" (the first of {count:,})" if count > 1 else ""
 
 
 def _bare(text: str) -> str:
@@ -197,11 +240,14 @@ def _loose(text: str) -> str:
     return folded(text).rstrip(".")
 
 
-def _by(key: Callable[[str], str], texts: Collection[str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
-    for text in texts:
-        groups.setdefault(key(text), []).append(text)
-    return groups
+def _value(text: str) -> object:
+    """The number or the time that a category spells, as a spreadsheet stores 007 or a date."""
+    if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", text):
+        return decimal.Decimal(text)
+    try:
+        return datetime.datetime.fromisoformat(text)
+    except ValueError:
+        return text
 
 
 def width_of(port: Port) -> int | None:
@@ -249,8 +295,11 @@ def _trace(model: ModelProto, ports: Sequence[Port], columns: Sequence[Column]) 
         # An imputer of text is Where(missing, filler, column).
         inputs = node.input[2:] if node.op_type == "Where" else node.input
         if sources := [carried[name] for name in inputs if name in carried]:
+            as_given = all(source.as_given for source in sources)
+            if sum(len(source.columns) for source in sources) > _MOST_COLUMNS:  # some repeat
+                sources, as_given = [*{id(source): source for source in sources}.values()], False
             given = [column for source in sources for column in source.columns]
-            value = _Carried(given, all(source.as_given for source in sources))
+            value = _Carried(given, as_given)
             _learn(node, value)
             carried |= dict.fromkeys(node.output, _passed_on(node, value, len(sources), constants))
 
@@ -259,7 +308,7 @@ def _passed_on(
     node: NodeProto, value: _Carried, sources: int, constants: dict[str, TensorProto]
 ) -> _Carried:
     kind, columns = node.op_type, value.columns
-    if value.as_given and len(columns) <= _MOST_COLUMNS:
+    if value.as_given:
         whole = sources == len(node.input) or kind != "Concat"
         if (kind in _KEEP_VALUES and whole) or (kind in ("Reshape", "Where") and sources == 1):
             return value
@@ -296,10 +345,66 @@ def _learn(node: NodeProto, value: _Carried) -> None:
     for column in value.columns:
         column.known |= dict.fromkeys(keys := texts if column.is_text else numbers)
         column.strict |= fails
-        # scikit-learn makes a category of NaN or None, which skl2onnx writes as text.
-        marks = [key for key in keys if is_imputer or key in ("nan", "None") or key != key]
+        # scikit-learn makes categories of None and NaN, and skl2onnx writes them as text. They
+        # follow the others, which are sorted, and so a "None" in its sorted place may be a word.
+        words = [text for text in texts if text != "nan"]
+        if words[-1:] == ["None"] and words[:-1] == sorted(words[:-1]) and not is_imputer:
+            column.none_is_gap = True if max(words[:-1], default="") >= "None" else None
+        marks = ["None"] if column.none_is_gap else []
+        marks += [key for key in keys if is_imputer or key == "nan" or key != key]
         if marks and (column.gap is None or is_imputer):
             column.gap = marks[-1]
+
+
+def named_columns(
+    table: Table, columns: Sequence[Column], kept: int, remedy: str
+) -> list[int] | None:
+    """Where the table has the columns that the model uses, or None if they go by position."""
+    wanted = [column.name for column in columns if column.used]
+    if not wanted or not all(wanted):
+        return None
+    names = as_numbered(table.names, [column.name for column in columns])
+    if not all(candidates(names, wanted)) and len(table.columns) - kept == len(wanted):
+        # Among text, a file's header looks like a row.
+        sure = table.exact or not any(column.is_text for column in columns if column.used)
+        if sure and len(columns) == 1 and wanted == [columns[0].port.name]:
+            return None  # the name of a lone input, such as "x", need not be a column's
+        if sure and not names:
+            table.notes.append(
+                f"in {table.name}, found no header, and took the columns as {listed(wanted)}"
+            )
+            return None
+    return find_columns(names, wanted, table.name, remedy)
+
+
+def table_inputs(
+    table: Table, chosen: Sequence[int], ports: Sequence[Port], columns: Sequence[Column]
+) -> list[DataFile]:
+    """A matrix for each input. The table's `chosen` columns are those that the model uses."""
+    where = dict(zip((column for column in columns if column.used), chosen, strict=True))
+    numeric = {column: i for i, column in enumerate(c for c in where if not c.is_text)}
+    read = [where[column] for column in numeric]
+    values = table.numbers(read, gaps=any(column.gap is not None for column in where))
+    table.refuse_totals(values, chosen)
+    has_gaps = (values != values).any(0).tolist()
+    for column, index in numeric.items():
+        if column.known or has_gaps[index]:
+            values[:, index] = column.numbers(values[:, index], table, where[column])
+    by_input, sources = grouped(columns, lambda column: column.port.name), []
+    for port in ports:
+        own = by_input[port.name]
+        used = [i for i, column in enumerate(own) if column.used]
+        if port.dtype == object:
+            block = np.full((len(values), len(own)), "", object)
+            for index in used:
+                block[:, index] = own[index].texts(table, where[own[index]])
+        elif len(used) == len(columns):
+            block = values
+        else:
+            block = np.zeros((len(values), len(own)), values.dtype)
+            block[:, used] = values[:, [numeric[own[index]] for index in used]]
+        sources.append(DataFile(table.name, block, table, [where.get(c, 0) for c in own]))
+    return sources
 
 
 def is_frame(value: object) -> bool:
@@ -308,61 +413,16 @@ def is_frame(value: object) -> bool:
 
 def frame_inputs(frame: Any, ports: Sequence[Port], columns: Sequence[Column]) -> tuple[Any, ...]:
     """An array for each input. Columns go by name, or by position if the model has no names."""
-    labels = list(frame.columns)
-    names = [str(label) for label in labels]
-    used = [column for column in columns if column.used]
-    wanted = [column.name for column in used]
-    lone = len(ports) == len(names) == 1 and wanted == [ports[0].name]
-    if used and all(wanted) and not (lone and not all(candidates(names, wanted))):
-        found = find_columns(names, wanted, "the frame", "give arrays in place of the frame")
-    elif len(used) == len(names) == len(set(names)):
-        found = list(range(len(names)))
-    else:
-        return (frame.to_numpy(),)
-    given = {c: _values(frame[labels[i]], names[i], c) for c, i in zip(used, found, strict=True)}
+    table = Frame(frame)
+    chosen = named_columns(table, columns, 0, "give arrays in place of the frame") or table.columns
+    if len(chosen) != sum(column.used for column in columns):
+        array = frame.to_numpy()
+        mixed = array.dtype == object and ports[0].dtype != object
+        return (table.numbers(chosen, gaps=True) if mixed else array,)
     arrays = []
-    for port in ports:
-        filler = np.full(len(frame), "" if port.dtype == object else 0, port.dtype)
-        block = np.stack([given.get(c, filler) for c in columns if c.port.name == port.name], 1)
-        shape = port.shape or ()
+    for port, source in zip(ports, table_inputs(table, chosen, ports, columns), strict=True):
+        block, shape = port.cast(source, columns).values, port.shape or ()
         sample = shape[1:] if len(shape) > 1 or block.shape[1] == 1 else shape
-        fixed = [size for size in sample if isinstance(size, int)]
-        array = block.reshape(len(frame), *fixed)
+        array = block.reshape(len(frame), *(size for size in sample if isinstance(size, int)))
         arrays.append(array[0] if array.ndim > len(shape) and len(frame) == 1 else array)
     return tuple(arrays)
-
-
-def _values(series: Any, name: str, column: Column) -> NDArray[Any]:
-    def place(row: int) -> str:
-        return f"position {row} of the frame's column {name[:80]!r}"
-
-    values = np.asarray(series.to_numpy())
-    if column.is_text:
-        texts = [None if _is_missing(cell) else str(cell) for cell in series.to_list()]
-        return column.text(texts, place, [])
-    if values.dtype.kind not in "biuf":
-        values = np.array([_number(cell, row, place) for row, cell in enumerate(series.to_list())])
-    values = column.numbers(values, place, [])
-    if values.dtype.kind != "f" or np.dtype(column.port.dtype).kind == "f":
-        return values
-    with np.errstate(invalid="ignore"):
-        integers = values.astype(np.int64)
-    for row in np.flatnonzero(integers != values)[:1].tolist():
-        raise FormatError(
-            f"{place(row)} is {values[row]}, but the model takes whole numbers there."
-        )
-    return integers
-
-
-def _is_missing(cell: Any) -> bool:
-    return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
-
-
-def _number(cell: Any, row: int, place: Place) -> float:
-    if _is_missing(cell):
-        return math.nan
-    if isinstance(cell, str) or not hasattr(cell, "__float__"):
-        raise FormatError(
-            f"{place(row)} is {cell!r:.60}, where a number belongs. Convert it first."
-        )
-    return cell if isinstance(cell, int) else float(cell)

@@ -3,13 +3,17 @@
 BUNDLE is a folder, or the URL of `pcmm serve`. Each run makes a fresh key. In a table (CSV, Excel
 or Parquet) each row is a sample, and the columns are found by name if the model has names for them.
 A .npy file may hold one sample or a batch. For a model with several inputs that are no columns,
-give a file for each, in order or as NAME=FILE, or an .npz with their names.
+give a file for each, in order or as NAME=FILE, or an .npz with their names. The input `-` is
+standard input, and each line of a pipe is answered as it comes.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import json
+import stat
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +26,12 @@ from .._secrets import add_token_file, read_token
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from .._inputs import Inputs
+    from .._inputs import InputFile, Inputs, Signature
 
 SUMMARY = "run a bundle, or a server's model, on encrypted inputs"
 EXAMPLES = """
 pcmm infer churn.pcmm customers.csv --keep id -o predictions.csv
+tail -f readings.csv | pcmm infer net.pcmm - --quiet
 pcmm infer net.pcmm photographs/ --top 3
 pcmm infer net.pcmm batch.npy -o scores.npy --simulate
 pcmm infer net.pcmm one.png two.png --resize --mean 0.1307 --std 0.3081
@@ -38,7 +43,7 @@ pcmm infer https://edge.example:8000 batch.npy --token-file token.txt --digest "
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE", help="a bundle's folder, or a server's URL")
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="a file, NAME=FILE, or a folder of images"
+        "inputs", nargs="+", metavar="INPUT", help="a file, NAME=FILE, a folder of images, or -"
     )
     _options.add_results_file(parser, "OUT.npy")
     parser.add_argument(
@@ -71,6 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "`pcmm export --commit`, and with a URL, --digest",
     )
     _options.add_json(parser)
+    _options.add_quiet(parser)
 
     server = parser.add_argument_group("with a URL")
     add_token_file(server)
@@ -87,9 +93,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from .._inputs import Inputs, input_files
-    from .._results import files_for, is_csv, present, print_csv, to_json, write_results
+    from .._inputs import Inputs, Signature, input_files
+    from .._results import files_for
 
+    ProgressBar.hidden = options.quiet
     files, output = input_files(options.inputs), options.output
     sources = [*(file.path for file in files), *filter(None, [options.token_file, options.ca_file])]
     if output:
@@ -106,16 +113,69 @@ def run(options: argparse.Namespace) -> None:
     paths = files_for(output, len(model.outputs)) if output else []
     for path in paths[1:]:
         check_output(path, sources)
-    inputs = Inputs(files, model._graph, options)
-    # A vector from a model with no batch axis is one sample, and so one row.
-    outputs, one_row = _run_calls(model, inputs), inputs.samples == [None]
+    signature = Signature(model.inputs, model._graph.columns, model._graph.metadata)
+    if len(files) == 1 and _is_pipe(files[0].path) and not (output or options.json):
+        if signature.takes_rows():
+            _answer_lines(model, files[0], signature, options)
+            return
+        _note(
+            options, ["waiting for the end of the input, as a line may not be a sample by itself"]
+        )
+    inputs = Inputs(files, signature, options)
+    _report(_run_calls(model, inputs), inputs, signature, paths, options)
+    _note(options, inputs.notes)
+
+
+def _note(options: argparse.Namespace, notes: list[str]) -> None:
+    if not options.quiet:
+        print_notes(notes)
+
+
+def _is_pipe(path: Path) -> bool:
+    """Whether more may be written to it later. A file behind `-` is all there."""
+    from ..._data.sources import STDIN
+
+    if path == STDIN:
+        return not sys.stdin.buffer.seekable()
+    return not stat.S_ISREG(path.stat().st_mode)
+
+
+def _answer_lines(
+    model: Any, file: InputFile, signature: Signature, options: argparse.Namespace
+) -> None:
+    from .._inputs import arriving
+    from .._results import by_sample, present, print_csv
+
+    done, said = 0, collections.deque[str](maxlen=100)  # each part repeats the notes on the layout
+    for inputs in arriving(file, signature, options):
+        outputs, count = _run_calls(model, inputs, done), inputs.count
+        outputs = {name: by_sample(name, array, count) for name, array in outputs.items()}
+        kept = dict(zip(options.keep, inputs.kept(), strict=True))
+        arrays, classes = present(outputs, count, signature.metadata, kept, options.top, True)
+        print_csv(arrays, vector_is_row=False, classes=classes, header=not done)
+        sys.stdout.flush()
+        _note(options, [note for note in inputs.notes if note not in said])
+        said += inputs.notes
+        done += count
+
+
+def _report(
+    outputs: dict[str, NDArray[Any]],
+    inputs: Inputs,
+    signature: Signature,
+    paths: list[Path],
+    options: argparse.Namespace,
+) -> None:
+    from .._results import is_csv, present, print_csv, to_json, write_results
+
+    output, count = options.output, inputs.count
     kept = dict(zip(options.keep, inputs.kept(), strict=True))
     if options.top and inputs.several_files:
         kept = {"file": inputs.paths(), **kept}
-    count = sum(samples or 1 for samples in inputs.samples)
     as_csv = is_csv(output) and bool(output or not options.json)
-    arrays, classes = present(outputs, count, model._graph.metadata, kept, options.top, as_csv)
-    one_row &= arrays is outputs
+    arrays, classes = present(outputs, count, signature.metadata, kept, options.top, as_csv)
+    # A vector from a model with no batch axis is one sample, and so one row.
+    one_row = inputs.samples == [None] and arrays is outputs
 
     facts: dict[str, Any] = {"samples": count, "simulated": options.simulate, "notes": inputs.notes}
     described = [
@@ -133,14 +193,16 @@ def run(options: argparse.Namespace) -> None:
             ("Wrote", f"{path}: {name[:80]}, {format_shape(array.shape)}")
             for (name, array), path in zip(arrays.items(), homes, strict=True)
         ]
-        print(json.dumps(facts | {"outputs": written}) if options.json else format_lines(lines))
+        if options.json:
+            print(json.dumps(facts | {"outputs": written}))
+        elif not options.quiet:
+            print(format_lines(lines))
     elif options.json:
         pairs = zip(described, arrays.values(), strict=True)
         listed = [{**entry, "values": to_json(array)} for entry, array in pairs]
         print(json.dumps(facts | {"outputs": listed}))
     else:
         print_csv(arrays, vector_is_row=one_row, classes=classes)
-    print_notes(inputs.notes)
 
 
 def _load(options: argparse.Namespace) -> Any:
@@ -172,10 +234,11 @@ def _load(options: argparse.Namespace) -> Any:
     return Client(options.bundle, simulate=options.simulate, **shared)
 
 
-def _run_calls(model: Any, inputs: Inputs) -> dict[str, NDArray[Any]]:
+def _run_calls(model: Any, inputs: Inputs, done: int = 0) -> dict[str, NDArray[Any]]:
+    """`done` counts the samples before these."""
     from .._feeds import join_outputs, refuse_unfilled
 
-    results, count, done = [], len(inputs.samples), 0
+    results, count = [], len(inputs.samples)
     with ProgressBar("Running", count, unit="calls") as bar:
         for call in inputs:
             result = model(*call.inputs)
