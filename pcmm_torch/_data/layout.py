@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .._errors import FormatError
 from .names import best_header, listed
-from .table import Table
+from .table import DecimalMark, Table
 from .text import (
     SPACERS,
     CsvOptions,
@@ -64,6 +64,8 @@ class Layout:
         delimiter: str | None = None,
     ) -> None:
         self.name, self.options, self.delimiter = name, options, delimiter
+        # Only commas between cells show that a point is the decimal mark, and groups no thousands.
+        self.decimal = DecimalMark(options.decimal, point_is_usual=delimiter == ",")
         head, cells = list[Record](), 0
         for record in (record for record in records if record.filled):
             if head and not head[-1].width and _is_text(*record.cells):  # a blank above the header
@@ -216,15 +218,13 @@ def _find_total(
 
 
 class Rows(Table):
-    """The records from a layout's first row on."""
+    """The records from a layout's first row on. `assumed` are the notes on reading them."""
 
     exact = False
 
-    def __init__(self, layout: Layout, records: Iterable[Record]) -> None:
+    def __init__(self, layout: Layout, records: Iterable[Record], assumed: list[str]) -> None:
         super().__init__(layout.name, layout.names, layout.columns, lines := list[int]())
-        self.mark, self._is_sheet = layout.options.decimal, layout.delimiter is None
-        # Only commas between cells show that a point is the decimal mark, and groups no thousands.
-        self.usual_mark = "." if layout.delimiter == "," else None
+        self.decimal, self._is_sheet = layout.decimal, layout.delimiter is None
         self._blocks: list[list[Any]] = []  # each has a part of every column
         margin, width, start = layout.columns.start, layout.columns.stop, layout.rows[0].line
         block, blank, padded = list[list[Any]](), list[int](), False
@@ -261,7 +261,7 @@ class Rows(Table):
                 notes.append(f"passed over the empty cells after column {width}")
         if blank := [line for line in blank if line < lines[-1]]:
             notes.append(f"passed over the blank line{'s' if blank[1:] else ''} {listed(blank)}")
-        self.notes = [f"in {self.name}, {note}" for note in notes]
+        self.notes = assumed + [f"in {self.name}, {note}" for note in notes]
         if layout.header:
             self.header_note = f"in {self.name}, took {layout.header} as the header"
 
@@ -305,9 +305,7 @@ def read_csv(data: bytes, name: str, options: CsvOptions, names: Sequence[str]) 
     lines = split_lines(decode(data, name, options.encoding, notes), name)
     dialect = Dialect(lines, options, names)
     layout = Layout(dialect.records(lines, name), name, options, names, dialect.delimiter)
-    table = Rows(layout, dialect.records(lines, name))
-    table.notes += notes
-    return table
+    return Rows(layout, dialect.records(lines, name), notes)
 
 
 _Prepared = TypeVar("_Prepared")
@@ -322,17 +320,7 @@ def read_lines(
 ) -> Iterator[_Prepared]:
     """Prepare the rows in each chunk of whole lines, as it comes. The first row sets the layout."""
     lines, notes, done = list[str](), list[str](), 0
-    layout, waiting, previous = None, None, None
-
-    def prepared(records: list[Record]) -> _Prepared:
-        nonlocal previous
-        table = Rows(layout, records)
-        table.notes += notes
-        if previous:
-            table.mark, table.mark_reason = previous.mark, previous.mark_reason
-        previous = table
-        return prepare(table)
-
+    layout, waiting = None, None
     for chunk in chunks:
         lines += split_lines(decode(chunk, name, options.encoding, notes), name)
         try:
@@ -344,13 +332,13 @@ def read_lines(
         except UnfinishedError as error:
             waiting = error
             if len(lines) > _MOST_WAITING_LINES:
-                raise
+                break
             continue
         if rows := [r for r in records if r.filled and r.line >= layout.rows[0].line]:
             try:
-                whole = prepared(records)
+                whole = prepare(Rows(layout, records, notes))
             except FormatError:  # the rows before a bad one are answered, however they arrived
-                yield from (prepared([row]) for row in rows)
+                yield from (prepare(Rows(layout, [row], notes)) for row in rows)
                 raise
             yield whole
         lines, notes, done = [], [], done + len(lines)

@@ -28,6 +28,7 @@ _RESPELLINGS: list[Callable[[str], str]] = [
     lambda name: _as_input(unicodedata.normalize("NFC", name)),
     lambda name: _as_input(unicodedata.normalize("NFD", name)),
 ]
+_COMPARISONS: list[Callable[[str], str]] = [str, folded]
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[Any, list[_Item]]:
@@ -41,7 +42,7 @@ def candidates(names: Sequence[str], wanted: Sequence[str]) -> list[list[int]]:
     """For each wanted name, the columns whose names are closest to it, if any are close."""
     found: list[list[int]] = [[] for _ in wanted]
     titles = [name or f"Unnamed: {index}" for index, name in enumerate(names)]  # as in pandas
-    for compare, respell in itertools.product((str, folded), _RESPELLINGS):
+    for compare, respell in itertools.product(_COMPARISONS, _RESPELLINGS):
         if all(found) or not names:
             break
         columns: dict[str, list[int]] = {}

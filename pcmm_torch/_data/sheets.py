@@ -14,7 +14,7 @@ from .._io.limits import check_limit
 from .arrays import reading
 from .layout import UNSAVED, Layout, Rows
 from .names import listed
-from .table import Table
+from .table import DecimalMark, Table
 from .text import CsvOptions, Record
 
 _USUAL_PACKING = 100  # few real files unpack to more times their size
@@ -69,10 +69,8 @@ def read_workbook(
     _check_unpacked(name, packed, len(rows) * width, f"cells, in {width} columns,", _CELL_BYTES)
     columns = range(1, width + 1)
     records = [Record(line, [cells.get(column, "") for column in columns]) for line, cells in rows]
-    table = Rows(Layout(records, name, options, names), records)
-    if hidden := [line for line in hidden if line >= table.lines[0]]:
-        table.notes.append(f"in {name}, also read the hidden or filtered rows {listed(hidden)}")
-    return table
+    notes = [f"in {name}, also read the hidden or filtered rows {listed(hidden)}"] if hidden else []
+    return Rows(Layout(records, name, options, names), records, notes)
 
 
 def _rows(sheet: Any, stale: bool, hidden: list[int]) -> Iterator[tuple[int, dict[int, Any]]]:
@@ -130,7 +128,7 @@ class Parquet(Table):
         if not facts.num_rows:
             raise FormatError(f"{name} has no rows")
         super().__init__(name, names, columns, range(1, facts.num_rows + 1))
-        self.mark, self._packed = options.decimal, len(data)
+        self.decimal, self._packed = DecimalMark(options.decimal), len(data)
         self._unpacked: dict[int, int] = {}  # the bytes of each column that was read
 
     def _count(self, column: int, size: int) -> None:

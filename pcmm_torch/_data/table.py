@@ -4,6 +4,7 @@ A column is converted only when it is asked for, and only its text is ever parse
 """
 
 import contextlib
+import dataclasses
 import datetime
 import math
 import re
@@ -40,6 +41,15 @@ def as_text(cell: Any) -> str:
     return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
+@dataclasses.dataclass
+class DecimalMark:
+    """That of a table's text, once it is stated or a cell has shown it. A pipe has one in all."""
+
+    mark: str | None
+    point_is_usual: bool = False  # so 1.234 needs no other cell to show it
+    shown_by: str = ""
+
+
 class Table:
     """`name` is quoted for messages. `names` is empty if there is no header.
 
@@ -47,7 +57,6 @@ class Table:
     """
 
     exact = True  # a program wrote its text, and so no cell is another's misspelling
-    usual_mark: str | None = None  # the decimal mark in 1.234, if the format shows it
 
     def __init__(
         self, name: str, names: list[str], columns: Sequence[int], lines: Sequence[int]
@@ -55,8 +64,7 @@ class Table:
         self.name, self.names, self.columns, self.lines = name, names, columns, lines
         self.notes: list[str] = []  # what was assumed or left out
         self.header_note: str | None = None  # for when the columns are not found by name
-        self.mark: str | None = None  # the decimal mark of its text, once that is known
-        self.mark_reason = ""
+        self.decimal = DecimalMark(None)
 
     def cells(self, column: int) -> list[Any]:
         raise NotImplementedError
@@ -126,7 +134,7 @@ class Table:
         """The number in each cell, or None. All the `columns` share one decimal mark."""
         texts = [cell for cell in cells if isinstance(cell, str)]
         joined = "\0".join(texts)
-        mark = self.mark or (self._find_mark(columns) if re.search("[.,]", joined) else ".")
+        mark = self.decimal.mark or (self._find_mark(columns) if re.search("[.,]", joined) else ".")
         # On these characters, Python's syntax is that of `parse_number`, and far faster.
         if len(texts) == len(cells) and re.fullmatch(f"[-+0-9eE{mark}\0]*", joined):
             plain = joined.replace(mark, ".").split("\0") if mark == "," else texts
@@ -145,10 +153,16 @@ class Table:
                     continue
                 point, comma = _number(cell, "."), _number(cell, ",")
                 if (point is None) != (comma is None):
-                    self.mark, kind = (".", "point") if comma is None else (",", "comma")
-                    self.mark_reason = f"{self._quote(row, column, cell)}, with a decimal {kind}"
-                    return self.mark
-                if not doubt and point != comma and (not self.usual_mark or "," in cell):
+                    self.decimal.mark, kind = (".", "point") if comma is None else (",", "comma")
+                    self.decimal.shown_by = (
+                        f"{self._quote(row, column, cell)}, with a decimal {kind}"
+                    )
+                    return self.decimal.mark
+                if (
+                    not doubt
+                    and point != comma
+                    and (not self.decimal.point_is_usual or "," in cell)
+                ):
                     doubt = f"{self._quote(row, column, cell)}, which may mean {point} or {comma}"
         if doubt:
             raise FormatError(
@@ -163,12 +177,12 @@ class Table:
     def _misfit(self, row: int, column: int) -> FormatError:
         cells = self.cells(column)
         quote, text = self._quote(row, column, cells[row]), as_text(cells[row]).strip()
-        if is_number(text) and self.mark_reason:
-            kind = "comma" if self.mark == "." else "point"
-            return FormatError(f"{self.mark_reason}, but {quote}, with a decimal {kind}")
+        if is_number(text) and self.decimal.shown_by:
+            kind = "comma" if self.decimal.mark == "." else "point"
+            return FormatError(f"{self.decimal.shown_by}, but {quote}, with a decimal {kind}")
         if is_number(text):
             return FormatError(
-                f"{quote}, not with the mark {self.mark!r}. Correct it, or --decimal."
+                f"{quote}, not with the mark {self.decimal.mark!r}. Correct it, or --decimal."
             )
         remedy = "remove the row"
         if not any(is_number(as_text(cell).strip()) for cell in cells):

@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto
@@ -248,11 +248,10 @@ def arriving(file: InputFile, model: Signature, options: argparse.Namespace) -> 
         return Inputs([file], model, options, {file: content})
 
     csv, names = csv_options(options), model.names()
-    with (
-        contextlib.nullcontext(sys.stdin.buffer)
-        if file.path == STDIN
-        else file.path.open("rb") as pipe
-    ):
+    with contextlib.ExitStack() as opened:
+        pipe: Any = (
+            sys.stdin.buffer if file.path == STDIN else opened.enter_context(file.path.open("rb"))
+        )
         start = pipe.read1(_CHUNK_BYTES)
         if not start or b"\0" in start or is_image(start, file.path.suffix):
             data = read_rest(pipe, "max_file_bytes", file.name, start)

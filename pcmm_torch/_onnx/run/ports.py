@@ -80,7 +80,8 @@ class Port(NamedTuple):
 
     def cast(self, source: DataFile, columns: Sequence["Column"]) -> DataFile:
         """The values in this dtype, if that changes none by more than a float's rounding."""
-        values, dtype = source.values, np.dtype(self.dtype)
+        values = source.values
+        dtype: np.dtype[Any] = np.dtype(self.dtype)
         text = values.dtype.kind == "U" or any(isinstance(v, str) for v in values.flat[:1])
         if text != (dtype.kind == "O"):
             found, wanted = ("text", dtype.name) if text else ("numbers", "text")
