@@ -1,25 +1,24 @@
-"""What compact ciphertexts cost and save, on one thread.
+"""What checked, compact ciphertexts cost beside ordinary ones: one thread, 8-bit weights, CPU time.
 
-set-up    In ordinary columns, with and without `verify`.
-auto      The worst that "auto" does beside compact=False: a run that ends just as it switches.
-release   The speed and bytes of each workload over the first release's. It needs --release.
-models    The same for MiniLM, ResNet-18 and a sixth of DistilGPT-2. It takes about 15 minutes.
+first     A layer's first call, each in a fresh process.
+early     Calls 3 to 30, which come before any set-up, and a call after one.
+auto      The worst that "auto" does, over all the lengths of a run until after its set-up.
+export    `convert` and `export` of ResNet-18 with random weights, with the hashes and without.
+memory    What four loaded MNIST models add after 600 rows each.
 """
 
-import json
-import os
-import subprocess
-import sys
+import multiprocessing
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pcmm_torch._client.links import Link
-from pcmm_torch._client.product import Layer
-from pcmm_torch._elgamal import compact as commitment
-from pcmm_torch._elgamal import points
+import pcmm_torch as pcmm
+from pcmm_torch._client.product import Compactness, Layer
+from pcmm_torch._elgamal.compact import CURVE, image_hashes
 from pcmm_torch._io.limits import set_threads
 from pcmm_torch._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape
 from pcmm_torch._plan.kernel import Kernel
@@ -27,112 +26,164 @@ from pcmm_torch.cli.bench.elgamal import MeteredLink
 from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, WORKLOADS
 
 from .harness import Row, parser, report
+from .memory import Rise
 
-ROOT = Path(__file__).parents[1]
+REPEATS = 3
+
+
+def _convolution(channels: int, side: int) -> tuple[Geometry, Shape]:
+    geometry = ConvGeometry(channels, channels, (3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1))
+    return geometry, (1, channels, side, side)
+
+
 LAYERS: dict[str, tuple[Geometry, Shape]] = {
-    "10 × 30": (LinearGeometry(30, 10), (30,)),
-    "128 × 128": (LinearGeometry(128, 128), (128,)),
-    "128 × 784": (LinearGeometry(784, 128), (784,)),
-    "10000 × 384": (LinearGeometry(384, 10000), (384,)),
-    "3 × 3, 64 channels": (ConvGeometry(64, 64, (3, 3), (1, 1), ((0, 0),) * 2, (1, 1)), (64, 3, 3)),
+    **{name: (LinearGeometry(n, m), (count, n)) for name, (m, n, count) in WORKLOADS.items()},
+    "10 × 30": (LinearGeometry(30, 10), (1, 30)),
+    **{f"3 × 3 on 32 × {side} × {side}": _convolution(32, side) for side in (2, 4, 7, 8, 16)},
 }
 
 
-def seconds_of(call: Callable[[], object]) -> float:
-    start = time.process_time()
-    call()
-    return time.process_time() - start
+class Call(NamedTuple):
+    seconds: float
+    bytes: int
 
 
-class Case:
-    """A layer of 8-bit weights, and one column for it."""
+class Run:
+    """A client and a server of one layer, from bytes to bytes. The server has its plan ready."""
 
-    def __init__(self, geometry: Geometry, sample: Shape) -> None:
+    def __init__(
+        self, name: str, compact: Compactness, hashes: dict[str, str] | None = None
+    ) -> None:
+        geometry, shape = LAYERS[name]
         random = np.random.default_rng(0)
         self.kernel = Kernel(geometry, random.integers(-127, 128, geometry.weight_shape))
         self.kernel.matrix.compiled()
-        commitments = commitment.commit(self.kernel)
-        self.layer = Layer("layer", geometry, self.kernel.gain, commitments=commitments)
-        self.x = random.integers(-LARGEST_INPUT, LARGEST_INPUT + 1, (1, *sample))
+        self.layer = Layer(name, geometry, self.kernel.gain)
+        self.x = random.integers(-LARGEST_INPUT, LARGEST_INPUT + 1, shape)
+        self.link = MeteredLink(compact=compact)
+        self.link.kernels[name] = self.kernel
+        if self.link.compact is not None and hashes:
+            self.link.compact.published = {name: hashes[CURVE]}
 
-    def link(self, compact: bool | str, verify: bool = False) -> Link:
-        """As in a new process, which has built no table of logarithms and hashed no point."""
-        points.generator_steps.cache_clear()
-        commitment._bases.cache_clear()
-        link = MeteredLink(compact=compact)
-        link.kernels["layer"] = self.kernel
-        if verify:
-            link.compact.verify = True
-        return link
-
-    def call(self, link: Link) -> float:
-        product = self.layer, self.x, LARGEST_INPUT
-        return seconds_of(lambda: link.product_for(self.layer, self.x.shape)(*product))
-
-    def set_up(self, link: Link) -> float:
-        return seconds_of(lambda: link.product_for(self.layer, self.x.shape))
+    def call(self) -> Call:
+        before, start = self.link.bytes.total(), time.process_time()
+        self.link.product_for(self.layer, self.x.shape)(self.layer, self.x, LARGEST_INPUT)
+        return Call(time.process_time() - start, self.link.bytes.total() - before)
 
 
-def set_ups() -> Iterator[Row]:
-    for name, (geometry, sample) in LAYERS.items():
-        case, repeats = Case(geometry, sample), 1 if geometry.weight_shape[0] > 1000 else 3
-        ordinary = case.link(False)
-        column = min(case.call(ordinary) for _ in range(3 * repeats))
-        plain, verified = (
-            min(case.set_up(case.link(True, verify)) for _ in range(repeats))
-            for verify in (False, True)
+def on_one_thread(function: Callable[..., Any], *arguments: object) -> Any:
+    set_threads(1)
+    return function(*arguments)
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(on_one_thread, (function, *arguments))
+
+
+def first_call(name: str, compact: Compactness, hashes: dict[str, str]) -> Call:
+    return Run(name, compact, hashes).call()
+
+
+def first_calls() -> Iterator[Row]:
+    for name in LAYERS:
+        hashes = image_hashes(Run(name, False).kernel)
+        checked, ordinary = (
+            min(in_fresh_process(first_call, name, compact, hashes) for _ in range(REPEATS))
+            for compact in ("auto", False)
         )
         yield {
             "layer": name,
-            "column_seconds": column,
-            "set_up_seconds": plain,
-            "in_columns": plain / column,
-            "with_verify": verified / plain,
+            "ordinary_seconds": ordinary.seconds,
+            "time_ratio": checked.seconds / ordinary.seconds,
+            "bytes_ratio": checked.bytes / ordinary.bytes,
         }
 
 
+def early_calls() -> Iterator[Row]:
+    for name in ("layer", "search"):
+        runs = [Run(name, compact) for compact in ("auto", False, True)]
+        calls = np.array([[run.call() for run in runs] for _ in range(30)])
+        checked, ordinary, set_up = calls[2:].sum(axis=0)
+        yield {
+            "layer": name,
+            "ordinary_seconds": ordinary[0] / 28,
+            "time_ratio": checked[0] / ordinary[0],
+            "bytes_ratio": checked[1] / ordinary[1],
+            "time_ratio_once_set_up": set_up[0] / ordinary[0],
+        }
+
+
+def seconds_of_calls(name: str, compact: Compactness, count: int | None) -> list[float]:
+    """That many calls, or else all up to the second after the set-up."""
+    run = Run(name, compact)
+    if count is not None:
+        return [run.call().seconds for _ in range(count)]
+    seconds = []
+    while not run.link.compact.keys:
+        seconds.append(run.call().seconds)
+    return seconds + [run.call().seconds for _ in range(2)]
+
+
 def worst_auto() -> Iterator[Row]:
-    for name, (geometry, sample) in LAYERS.items():
-        if geometry.weight_shape[0] <= 1000:
-            case, times = Case(geometry, sample), []
-            link = case.link("auto")
-            while not link.compact.keys:
-                times.append(case.call(link))
-            times += [case.call(link) for _ in range(3)]  # in which H's table is built
-            link = case.link(False)
-            never = np.cumsum([case.call(link) for _ in times])
-            worst = float((np.cumsum(times) / never)[-4:].max())
-            yield {"layer": name, "switches_at_column": len(times) - 3, "worst_ratio": worst}
+    for name in LAYERS:
+        if name == "search":  # its set-up comes after hundreds of calls, and as `layer`'s does
+            continue
+        auto = in_fresh_process(seconds_of_calls, name, "auto", None)
+        ordinary = in_fresh_process(seconds_of_calls, name, False, len(auto))
+        ratios = np.cumsum(auto) / np.cumsum(ordinary)
+        yield {
+            "layer": name,
+            "set_up_at_call": len(auto) - 2,
+            "worst_ratio": float(ratios.max()),
+            "worst_at_call": int(ratios.argmax()) + 1,
+        }
 
 
-def beside(release: Path, name: str, *arguments: object) -> Row:
-    def run(folder: Path) -> dict[str, float]:
-        command = [sys.executable, "-P", ROOT / "benchmarks/one_pass.py", *map(str, arguments)]
-        variables = os.environ | {"PYTHONPATH": str(folder.resolve())}
-        return json.loads(subprocess.check_output(command, env=variables))
+def exports() -> Iterator[Row]:
+    import timm
 
-    then, now = run(release), run(ROOT)
-    row = {"name": name, "release_seconds": then["seconds"], **now}
-    row["speed"] = then["seconds"] / now["seconds"]
-    return row | ({"share": now["bytes"] / then["bytes"]} if "bytes" in now else {})
+    model, seconds = timm.create_model("resnet18").eval(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        for commit in (False, True):
+            start = time.process_time()
+            private = pcmm.convert(model, weight_bits=8)
+            pcmm.export(private, Path(folder, "net.pcmm"), commit=commit, overwrite=True)
+            seconds[commit] = time.process_time() - start
+    yield {"without_seconds": seconds[False], "ratio_with_hashes": seconds[True] / seconds[False]}
+
+
+def added_memory() -> Row:
+    import torch
+
+    from models.networks import trained, untrained
+
+    x = torch.rand(50, 1, 28, 28)
+    with tempfile.TemporaryDirectory() as folder:
+        pcmm.export(pcmm.convert(trained("mlp")), bundle := Path(folder, "mlp.pcmm"))
+        pcmm.load(bundle, model=untrained("mlp"), simulate=True)(x)
+        rise = Rise()
+        models = [pcmm.load(bundle, model=untrained("mlp")) for _ in range(4)]
+    for model in models:
+        for _ in range(600 // len(x)):
+            model(x)
+    return {"models": len(models), "peak_bytes": rise.peak_bytes()}
 
 
 def main() -> None:
-    arguments = parser(__doc__)
-    arguments.add_argument("parts", nargs="*", default=["set-up", "auto"], help="of those above")
-    arguments.add_argument("--release", type=Path, help="a checkout of 0.1.0, built in place")
-    options = arguments.parse_args()
-    if {"release", "models"} & set(options.parts) and not options.release:
-        arguments.error("those parts need --release")
-    set_threads(1)
     parts = {
-        "set-up": set_ups,
+        "first": first_calls,
+        "early": early_calls,
         "auto": worst_auto,
-        "release": lambda: (beside(options.release, n, *shape) for n, shape in WORKLOADS.items()),
-        "models": lambda: (
-            beside(options.release, name, name) for name in ("minilm", "resnet18", "distilgpt2")
-        ),
+        "export": exports,
+        "memory": lambda: [in_fresh_process(added_memory)],
     }
+    arguments = parser(__doc__)
+    arguments.add_argument("parts", nargs="*", default=["first", "early"], help="of those above")
+    options = arguments.parse_args()
+    if unknown := set(options.parts) - parts.keys():
+        arguments.error(f"there is no part {min(unknown)!r}")
+    set_threads(1)
     report(options, {part: list(parts[part]()) for part in options.parts})
 
 

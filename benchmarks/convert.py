@@ -28,8 +28,8 @@ NATIVE_CALLS = (
     (_native, "mask"),
     (_native, "unmask"),
     (_native, "LogTable"),
-    (_native.LayerKey, "request"),
-    (_native.LayerKey, "learn"),
+    (_native.LayerKey, "mask_limbs"),
+    (_native.LayerKey, "join_limbs"),
     (_native.Program, "run"),
 )
 

@@ -20,7 +20,9 @@ from numpy.typing import NDArray
 import pcmm_torch as pcmm
 from pcmm_torch import _native
 from pcmm_torch._client.links import Link
-from pcmm_torch._client.product import Layer
+from pcmm_torch._client.product import Layer, Product
+from pcmm_torch._elgamal.compact import secret_steps, shared_generators
+from pcmm_torch._elgamal.points import current_backend, job
 from pcmm_torch._plan.geometry import LinearGeometry
 from pcmm_torch._plan.kernel import Kernel
 
@@ -51,29 +53,28 @@ def decrypting(key: pcmm.SecretKey, plain: torch.Tensor) -> Call:
 
 
 @functools.cache
-def identity() -> tuple[Link, Layer]:
-    link, layer = Link(compact=True), Layer("identity", LinearGeometry(1, 1), 1)
+def identity(set_up: bool) -> tuple[Layer, Product]:
+    link, layer = Link(compact=set_up or "auto"), Layer("identity", LinearGeometry(1, 1), 1)
     link.kernels[layer.name] = Kernel(layer.geometry, [[1]])
-    link.product_for(layer, (1, 1))
-    return link, layer
+    return layer, link.product_for(layer, (1, 1))
 
 
-def compact(plain: torch.Tensor) -> Call:
+def compact(plain: torch.Tensor, *, set_up: bool) -> Call:
     """Masking, a product that only copies, and unmasking."""
-    link, layer = identity()
-    return functools.partial(link.product_for(layer, (1, 1)), layer, plain[:, None].numpy(), BOUND)
+    layer, product = identity(set_up)
+    return functools.partial(product, layer, plain[:, None].numpy(), BOUND)
 
 
 def failing(place: int) -> Call:
     """Unmasking a reply in which one point is lost. The model itself would stop at the first."""
-    link, layer = identity()
-    base, key = link.compact._base, link.compact.keys[layer.name]
-    reply, nonces = base.mask(key, values(BOUND)[:, None].numpy(), BOUND)
-    reply._cipher[place] = 0
+    steps, g = secret_steps(current_backend()), shared_generators(1).for_samples(0)
+    reply, nonces = _native.mask(job(), steps.base, g, values(BOUND)[:, None, None].numpy(), BOUND)
+    reply[place] = 0
+    logs, sources = steps.table_for(VALUES, BOUND), np.zeros((1, 1), np.int64)
 
     def call() -> None:
         with contextlib.suppress(_native.NoLogarithmError):
-            base.unmask(key, nonces, reply, np.zeros((1, 1), np.int64), BOUND)
+            _native.unmask(job(), steps.base, logs, g, nonces, reply, sources, BOUND)
 
     return call
 
@@ -94,7 +95,10 @@ def trials(key: pcmm.SecretKey) -> dict[str, Callable[[bool], Call]]:
         "decrypt: the key 1, or random keys": lambda second: decrypting(
             key_of(1 + second * secrets.randbits(255)), values(BOUND)
         ),
-        "compact: zeros, or random values": lambda second: compact(values(BOUND * second)),
+        "compact: zeros, or random values": lambda second: compact(
+            values(BOUND * second), set_up=False
+        ),
+        "compact, set up: the same": lambda second: compact(values(BOUND * second), set_up=True),
         "compact: a failure at the first value, or the last": lambda second: failing(-second),
         "control: encrypt 64 values, or 65": lambda second: encrypting(
             key, values(BOUND, VALUES + second)

@@ -34,13 +34,10 @@ class BadPointError(ValueError): ...
 class NoLogarithmError(ValueError): ...
 
 class WipedError(RuntimeError):
-    """A key, or what derives from it, was used after `wipe`; or nonces were used twice."""
+    """Nonces were used twice."""
 
 def encode(points: _Points) -> _Bytes: ...
 def decode(job: Job, data: _Bytes) -> _Points: ...
-def map_to_curve(job: Job, u: _Bytes) -> _Points:
-    """RFC 9380's point for each pair of public, big-endian field elements in (count, 2, 32)."""
-
 def sift(job: Job, candidates: bytes) -> _Points:
     """The point with an even y for each 32 bytes that are the big-endian x of one, in order."""
 
@@ -89,13 +86,17 @@ class CompactKey:
 
     def __init__(self) -> None: ...
     def table(self, backend: str) -> BaseTable:
-        """A new table of H, which only `LogTable`, `mask` and `unmask` accept."""
+        """A new table of H, which only `LogTable` and the calls below accept."""
 
-    def wipe(self) -> None:
-        """Wipe the key, its tables, and each `LogTable` made from one of them.
+@final
+class FixedPoints:
+    """Public points of shape (count, 8), which masks are multiples of. It keeps the job's backend.
 
-        A call that is running on another thread keeps what it needs until it ends.
-        """
+    `tables` take about 2.5 kB a point, and make each multiple several times cheaper.
+    """
+
+    def __init__(self, job: Job, points: _Points, tables: bool) -> None: ...
+    def __len__(self) -> int: ...
 
 @final
 class LayerKey:
@@ -106,48 +107,44 @@ class LayerKey:
     """
 
     def __init__(self, channels: int) -> None: ...
-    def request(self, job: Job, generator: BaseTable, limb_bits: int) -> tuple[bytes, _Points]:
-        """A fresh public key of 33 bytes, and r encrypted for it, as (limbs, channels, 2, 8).
+    def mask_limbs(self, job: Job, table: BaseTable, g: FixedPoints, limb_bits: int) -> _Points:
+        """The limbs of r, masked as samples, of shape (limbs, channels, 8).
 
         There are `256 // limb_bits + 1` limbs, the lowest first, each within
         ±`2**(limb_bits - 1)`. `limb_bits` is 2 to 31. A second request replaces the first.
         """
 
-    def learn(
-        self, job: Job, generator: BaseTable, logs: LogTable, reply: _Points, bound: int
+    def join_limbs(
+        self,
+        job: Job,
+        table: BaseTable,
+        logs: LogTable,
+        image: FixedPoints,
+        reply: _Points,
+        bound: int,
     ) -> None:
-        """Find d from the weights times the request, of shape (limbs, outputs, taps, 2, 8).
+        """Find d from the weights times the limbs, of shape (limbs, outputs, taps, 8).
 
-        A request takes one reply, and its secret key is then wiped. If any value is not within
-        ±`bound`, the whole key is wiped and `NoLogarithmError` is raised.
+        A request takes one reply. It raises `NoLogarithmError` as `unmask` does.
         """
-
-    def matches(self, job: Job, bases: _Points, commitments: _Points) -> bool:
-        """Whether d is the product of r with the weights that were committed to.
-
-        `bases` is (outputs, 8), and `commitments[c, t]` is the sum of `W[o, c, t] * bases[o]`.
-        Any points of the curve may be given, infinity too.
-        """
-
-    def wipe(self) -> None:
-        """Wipe the key and all its nonces, in the way of `CompactKey.wipe`."""
 
 @final
 class Nonces:
     """The s of one call of `mask`, for each sample and position. `unmask` uses them up."""
 
-    def wipe(self) -> None: ...
-
 def mask(
-    job: Job, table: BaseTable, layer_key: LayerKey, values: _Integers, bound: int
+    job: Job, table: BaseTable, masks: FixedPoints | LayerKey, values: _Integers, bound: int
 ) -> tuple[_Points, Nonces]:
-    """The point (x + r[c] s[p]) H for each x of (samples, channels, positions), under fresh s."""
+    """The point x H + s[p] g[c] for each x of (samples, channels, positions), under fresh s.
+
+    `masks` is g, or else a key, for which g[c] is r[c] H.
+    """
 
 def unmask(
     job: Job,
     table: BaseTable,
     logs: LogTable,
-    layer_key: LayerKey,
+    image: FixedPoints | LayerKey,
     nonces: Nonces,
     reply: _Points,
     sources: _Integers,
@@ -155,9 +152,9 @@ def unmask(
 ) -> _Integers:
     """The integers in a reply of shape (samples, outputs, places, 8), each within ±`bound`.
 
-    Tap t of place p reads the position `sources[p, t]`, or padding where that is -1. So the mask
-    of output o is the sum of `d[o, t] * s[sources[p, t]]`. All the work is done before
-    `NoLogarithmError` is raised, and the caller must then wipe both keys.
+    `image` is D = W g, by outputs and then by taps, or else a key, for which D is d H. Tap t of
+    place p reads the position `sources[p, t]`, or padding where that is -1. So the mask of output o
+    is the sum of `s[sources[p, t]] * D[o, t]`. All the work is done before `NoLogarithmError`.
     """
 
 def cussen_lengths(values: _Integers) -> list[int]:

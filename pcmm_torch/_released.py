@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from . import _plan
+from ._errors import UnsupportedError
 from ._pickles import find
 
 
@@ -54,7 +55,18 @@ def _first_link(
 
 
 def _second_link(link: Any, compact: Any, fit: Any, _scheme: Any, **state: Any) -> None:
-    _link(link, **state, **(compact or {"compact": False}))
+    options = compact or {"compact": False, "verify": False}
+    if options["verify"] and not isinstance(state["transport"], _Unused | find("Evaluator")):
+        state["transport"] = _unverifiable
+    _link(link, **state, compact=options["compact"])
+
+
+def _unverifiable(name: str, request: Any) -> Any:
+    """Stands for a server that commitments held to its weights. The pickle has no hashes."""
+    raise UnsupportedError(
+        "this model was pickled by release 0.2.0 with verify=True, and the pickle lacks what "
+        "results are now checked against. Load its bundle again."
+    )
 
 
 def _compact_options(eager: bool, verify: bool) -> dict[str, Any]:

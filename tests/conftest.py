@@ -1,6 +1,7 @@
 """Fixtures for all tests: seeds, the backends, and the public test data."""
 
 import os
+import secrets
 import signal
 from pathlib import Path
 
@@ -57,6 +58,21 @@ def state_folder(tmp_path_factory):
     """Where a server keeps its clients' usage by default, in place of the user's own folder."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_of_shared_fixtures(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PCMM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(cache_of_shared_fixtures):
+    """No test touches the user's own cache, or finds what another test left."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PCMM_CACHE", str(Path(os.environ["PCMM_CACHE"], secrets.token_hex(8))))
         yield
 
 

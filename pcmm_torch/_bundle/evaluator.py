@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from typing import TypeVar
+import weakref
+from typing import TypeVar, cast
 
 import numpy as np
 
-from .._elgamal.compact import CompactTensor
+from .._elgamal.compact import CompactTensor, image_of, is_image_request
 from .._io.files import StrPath
 from .._io.terminal import Progress
 from .._pickles import pickled
@@ -15,28 +16,34 @@ from .._plan.kernel import Kernel
 from .._tensor.products import apply_kernel
 from .._tensor.tensor import EncryptedTensor, require_encrypted
 from .folder import read_kernels, read_manifest
+from .upgrade import upgraded
 
 _KEPT_BLOCKS = 64
 _Request = TypeVar("_Request", EncryptedTensor, CompactTensor)
+_images: weakref.WeakKeyDictionary[Kernel, CompactTensor] = weakref.WeakKeyDictionary()
 
 
 @pickled
 class Evaluator:
     """A bundle's server half, as a function from a layer's name and a ciphertext to a ciphertext.
 
-    It reads `manifest.json` and `server.safetensors` only. It keeps nothing between calls, so any
+    It reads `manifest.json` and `server.safetensors` only. It keeps nothing of any client, so any
     number of threads and clients may share one.
     """
 
     def __init__(self, path: StrPath) -> None:
-        self._manifest = read_manifest(path)
-        self._kernels = read_kernels(path, self._manifest)
+        stored = read_manifest(path)
+        self._kernels = read_kernels(path, stored)
+        self._manifest = upgraded(path, stored, self._kernels)
         self._blocks: dict[tuple[str, range], Kernel] = {}
 
     def __call__(self, name: str, enc: _Request, *, progress: Progress | None = None) -> _Request:
         """The layer's integer weights applied to `enc`. The client adds the scales and the bias."""
         self._check(name, enc)
-        return _applied(self._kernels[name].for_request(enc.shape), enc, progress)
+        kernel = self._kernels[name]
+        if is_image_request(kernel.geometry, enc):
+            return cast(_Request, _image(kernel))
+        return _applied(kernel.for_request(enc.shape), enc, progress)
 
     def _check(self, name: str, enc: EncryptedTensor | CompactTensor) -> None:
         layer = self._manifest.layer(name)
@@ -66,6 +73,13 @@ class Evaluator:
 
     def __repr__(self) -> str:
         return f"Evaluator(layers={len(self._kernels)}, digest={self._manifest.digest!r})"
+
+
+def _image(kernel: Kernel) -> CompactTensor:
+    """Every client asks for the same one, so it is worked out once."""
+    if kernel not in _images:
+        _images[kernel] = image_of(kernel)
+    return _images[kernel]
 
 
 def _applied(kernel: Kernel, enc: _Request, progress: Progress | None = None) -> _Request:

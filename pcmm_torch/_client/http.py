@@ -44,7 +44,7 @@ from .._bundle.protocol import (
     cost,
     is_loopback,
 )
-from .._errors import FormatError, ModelChangedError, PcmmError, ServerError
+from .._errors import FormatError, ModelChangedError, PcmmError, ServerError, UnsupportedError
 from .._io.container import peek
 from .._io.extras import require
 from .._io.files import StrPath
@@ -485,8 +485,6 @@ class Remote:
     that has none.
     """
 
-    takes_compact = True
-
     def __init__(
         self,
         url: str,
@@ -504,6 +502,11 @@ class Remote:
         self.url = self._transport.url
         with self.checking("manifest"):
             self.manifest = Manifest.parse(self._get_json(protocol.MANIFEST))
+            if self.manifest.images is None:
+                raise UnsupportedError(
+                    f"the server at {self.url} runs an earlier release of pcmm-torch. Ask its "
+                    "owner to upgrade it, which needs no change to its bundles."
+                )
             check_digest(self.manifest, address.digest)
             check_digest(self.manifest, digest)
         self._transport.digest = self.manifest.digest

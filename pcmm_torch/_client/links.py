@@ -1,40 +1,73 @@
 """The key holder's way to the weights: it chooses each call's product, and makes the requests."""
 
 import copy
+import functools
+import mmap
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from .._elgamal.compact import CompactTensor, image_of, is_image_request
 from .._elgamal.keys import SecretKey
-from .._errors import DecryptionError, KeyMismatchError, UnsupportedError
-from .._io.limits import check_bound, power_of_two
+from .._errors import DecryptionError, FormatError, UnsupportedError
+from .._io.limits import check_bound, check_shape, power_of_two
 from .._io.plain import INT64_MAX, Integers
-from .._io.terminal import escape
 from .._pickles import find, name_of, pickled
-from .._plan.geometry import Array, Shape
+from .._plan.geometry import Shape
 from .._plan.kernel import Kernel
 from .._tensor.keys import BasePublicKey, BaseSecretKey
 from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
 from .forward import current_pass
-from .masking import Compact, cheapest_set_up, saving
+from .masking import Compact
 from .product import BadReply, Compactness, Fit, Layer, Product, Resize, Transport
+from .quota import Quota
 
 
-class _ForeignReply(BadReply, KeyMismatchError):
-    pass
+class _Stopped(BadReply, DecryptionError):
+    """One error for every fault, so that nothing that follows can depend on which it was."""
 
 
-def is_required(compact: Compactness, verify: bool) -> bool:
-    """Whether the options, which are checked here, insist on compact ciphertexts."""
-    if not isinstance(compact, bool) and compact != "auto":
-        raise ValueError(f'compact must be "auto", True or False, not {compact!r}.')
-    if not isinstance(verify, bool):
-        raise TypeError(f"verify must be True or False, not {verify!r}.")
-    if verify and not compact:
-        raise ValueError("verify=True checks compact ciphertexts. Leave out compact=False.")
-    return verify or compact is True
+class Fuse:
+    """Stops a model for good after a reply that fails, and all its copies and forks with it.
+
+    A server can craft a reply that fails only if a guess about a secret is right, and any reaction
+    would answer it. So a pass that is under way goes on to its end, and only then raises.
+    """
+
+    def __init__(self, blown: bool = False) -> None:
+        self._flag = mmap.mmap(-1, 1)  # memory that a fork shares
+        self._flag[0] = blown
+        self.holders: weakref.WeakSet[Compact] = weakref.WeakSet()
+
+    @property
+    def blown(self) -> bool:
+        return self._flag[0] != 0
+
+    def blow(self) -> None:
+        self._flag[0] = 1
+
+    def check(self) -> None:
+        if not self.blown:
+            return
+        for holder in list(self.holders):
+            holder.discard_keys()
+        raise _Stopped(
+            "a reply was not the product that was asked for: it was altered, or made with other "
+            "weights. This model and its copies have stopped for good. Check that the server has "
+            "this same bundle, and load it again only if you still trust the server, which learns "
+            "a little from each try."
+        ) from None
+
+    def guard(self) -> None:
+        """Check now, unless the running pass began in time. That one checks at its end."""
+        running = current_pass.get()
+        if running is None or self.check not in running.afterwards:
+            self.check()
+            if running is not None:
+                running.afterwards.insert(0, self.check)
 
 
 @pickled
@@ -45,7 +78,10 @@ class InProcess:
         self._kernels = kernels
 
     def __call__(self, name: str, request: Any) -> Any:
-        return request._through(self._kernels[name].for_request(request._shape), current_pass.get())
+        kernel = self._kernels[name]
+        if is_image_request(kernel.geometry, request):
+            return image_of(kernel)
+        return request._through(kernel.for_request(request._shape), current_pass.get())
 
 
 @pickled
@@ -62,9 +98,10 @@ class Link:
         transport: Transport | None = None,
         fit: Fit | None = None,
         simulate: bool = False,
-        compact: Compactness = False,
-        verify: bool = False,
+        compact: Compactness = "auto",
     ) -> None:
+        if not isinstance(compact, bool) and compact != "auto":
+            raise ValueError(f'compact must be "auto", True or False, not {compact!r}.')
         if isinstance(key, BasePublicKey):
             raise TypeError(
                 "key= is a public key, but the model decrypts after each layer. Pass the secret "
@@ -78,17 +115,23 @@ class Link:
             )
         self.key = SecretKey.generate() if key is None else key
         self.kernels: dict[str, Kernel] = {}
-        self.residuals: dict[str, Array] = {}  # see rounding.py
         self.transport = InProcess(self.kernels) if transport is None else transport
         self.fit, self.simulate = fit, simulate
+        self.quota: Quota | None = None
         self._scheme = self.key.public_key._scheme
-        eager, on_curve = is_required(compact, verify), isinstance(self.key, SecretKey)
-        if eager and not on_curve:
+        on_curve = isinstance(self.key, SecretKey)
+        if compact is True and not on_curve:
             raise UnsupportedError(
                 f"compact ciphertexts are EC-ElGamal's, but the key is {self._scheme.name}'s. "
-                "Leave out key=, or compact=True and verify=True."
+                "Leave out key= or compact=True."
             )
-        self.compact = Compact(eager, verify) if compact and on_curve else None
+        self.compact = Compact(eager=compact is True) if compact and on_curve else None
+        self._wire(Fuse())
+
+    def _wire(self, fuse: Fuse) -> None:
+        self.fuse = fuse
+        if self.compact is not None:
+            fuse.holders.add(self.compact)
 
     @property
     def max_bound(self) -> int:
@@ -100,14 +143,19 @@ class Link:
             running.path.append((layer.name, shape))
         if self.simulate:
             return self.simulated
-        if (compact := self.compact) is None:
-            return self.encrypted
-        if not (compact.eager or compact.failed or layer.name in compact.keys):
-            compact.saved[layer.name] += saving(layer.geometry, shape)
-            set_up = cheapest_set_up(layer.geometry, layer.gain)
-            if set_up is None or compact.saved[layer.name] < set_up.cost:
-                return self.encrypted
-        return compact.product_for(self, layer)
+        self.fuse.guard()
+        if self.quota is not None:
+            self.quota.admit(layer.name, shape[0])
+        product = (
+            self._ordinary if self.compact is None else self.compact.product_for(self, layer, shape)
+        )
+        return functools.partial(self._guarded, product)
+
+    def _guarded(self, product: Product, layer: Layer, integers: Integers, bound: int) -> Integers:
+        """After a reply that failed, each request is still made, and each result is zero."""
+        result = product(layer, integers, bound)
+        self.fuse.guard()
+        return np.zeros_like(result) if self.fuse.blown else result
 
     def in_requests(
         self,
@@ -115,10 +163,12 @@ class Link:
         shape: Shape,
         most: int,
         ask: Callable[[slice], None],
-        product: Product | None = None,
+        product: object = None,
     ) -> None:
         """Call `ask` on the samples of a batch, `most` at a time or as many as the server takes."""
-        done, key_bits, compact = 0, self._scheme.key_bits, hasattr(product, "is_compact")
+        done, key_bits, compact = 0, self._scheme.key_bits, self.compact is not None
+        if self.compact is not None and not self.simulate:
+            most = min(most, self.compact.most_samples(layer, shape))
         while count := min(shape[0] - done, most):
             if self.fit is not None:
                 count = self.fit(layer.name, (count, *shape[1:]), key_bits, compact)
@@ -133,53 +183,59 @@ class Link:
         check_bound(kernel.gain * bound, self.max_bound, "this layer")
         return kernel.simulate(integers, bound)
 
-    def encrypted(self, layer: Layer, integers: Integers, bound: int) -> Integers:
-        public = self.key.public_key
+    def _ordinary(self, layer: Layer, integers: Integers, bound: int) -> Integers:
+        """Anyone with the public key can make a reply that decrypts, so nothing is checked."""
+        public, shape = self.key.public_key, layer.geometry.output_shape(integers.shape)
+        check_shape(shape, "the product")
         cipher = self._scheme.encrypt(integers.ravel(), bound)
         request = EncryptedTensor(public, cipher, integers.shape, UNIT, bound, "int64", fresh=True)
-        reply = self.ask(layer, request)
-        try:
-            values = self.key._decrypt(reply._cipher, min(reply.bound, layer.gain * bound))
-        except DecryptionError:  # a server can make this depend on a value, and then ask again
-            if self.compact is None:
-                raise
-            self.compact.discard()
-        if self.compact is not None and self.compact.failed:
-            self.compact.require_alive()
-        return values.astype(np.int64, copy=False).reshape(reply._shape)
+        if (reply := self.ask(layer, request)) is not None:
+            try:
+                values = self.key._decrypt(reply._cipher, min(reply.bound, layer.gain * bound))
+            except DecryptionError:
+                self.stop()
+            else:
+                return values.astype(np.int64, copy=False).reshape(shape)
+        return np.zeros(shape, np.int64)
 
-    def ask(self, layer: Layer, request: EncryptedTensor) -> EncryptedTensor:
-        """The reply. One that cannot be the layer's is refused before any decrypting."""
-        reply = self.transport(layer.name, request)
-        shape = layer.geometry.for_request(request._shape).output_shape(request._shape)
-        allowed = min(power_of_two(layer.gain * request.bound), self.max_bound)
-        error = BadReply
-        if not isinstance(reply, EncryptedTensor):
-            fault = f"is a {type(reply).__name__}, not an EncryptedTensor"
-        elif reply.public_key is not request.public_key and reply.public_key != request.public_key:
-            error, fault = _ForeignReply, "is under another key than the request"
-        elif reply._shape != shape:
-            fault = f"has shape {reply._shape}, not {shape}"
-        elif reply.bound > allowed:
-            fault = f"has the bound {reply.bound}, over {allowed}"
-        elif reply._dtype != "int64":
-            fault = "holds scaled values, not integers"
-        else:
+    def ask(self, layer: Layer, request: Any) -> Any:
+        """The reply. One that cannot be the layer's stops the model, and None takes its place."""
+        try:
+            reply = self.transport(layer.name, request)
+        except FormatError:
+            reply = None
+        if self._fits(layer, request, reply):
             return reply
-        raise error(
-            f"the evaluator's reply for layer '{escape(layer.name)}' {fault}. Check that the "
-            "evaluator holds the server half of this same model."
+        self.stop()
+        return None
+
+    def _fits(self, layer: Layer, request: Any, reply: Any) -> bool:
+        shape = layer.geometry.for_request(request._shape).output_shape(request._shape)
+        if isinstance(request, CompactTensor):
+            return isinstance(reply, CompactTensor) and reply._shape == shape
+        return (
+            isinstance(reply, EncryptedTensor)
+            and reply.public_key == request.public_key
+            and (reply._shape, reply._dtype) == (shape, "int64")
+            and reply.bound <= min(power_of_two(layer.gain * request.bound), self.max_bound)
         )
+
+    def stop(self) -> None:
+        """A reply has failed."""
+        self.fuse.blow()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), compact=copy.copy(self.compact))
+        twin._wire(self.fuse)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets the kind of key and not the key: results are the same under any."""
-        return vars(self) | {"key": name_of(type(self.key)), "_scheme": None}
+        kept = {"key": name_of(type(self.key)), "fuse": self.fuse.blown}
+        return vars(self) | kept | {"_scheme": None, "quota": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, key=find(state["key"]).generate())
         self._scheme = self.key.public_key._scheme
+        self._wire(Fuse(state["fuse"]))

@@ -1,47 +1,54 @@
-"""The compact product: when a layer is set up, how, and the end of a model after a bad reply.
+"""The compact product: a layer's image, its samples, and its set-up once that pays.
 
-Costs are in additions of ordinary ciphertexts. Their ratios are much the same on every backend.
+Costs are in additions of points. Their ratios are much the same on every backend.
 """
 
 import functools
+import hashlib
 import math
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .. import _native
 from .._bundle.manifest import COMPILING_COLUMNS
-from .._elgamal import compact
-from .._elgamal.compact import CompactTensor, SecretBase
-from .._elgamal.keys import PublicKey
-from .._elgamal.points import (
-    MAX_BOUND,
-    check_search,
-    current_backend,
-    generator_steps,
-    job,
-    search_cost,
+from .._elgamal import points
+from .._elgamal.compact import (
+    CURVE,
+    POINT_BYTES,
+    CompactTensor,
+    Points,
+    PublicPoints,
+    image_bytes,
+    image_request,
+    secret_steps,
+    shared_generators,
 )
-from .._errors import DecryptionError, FormatError, RangeError
+from .._elgamal.points import MAX_BOUND, check_search, current_backend, job, search_cost
+from .._errors import RangeError
 from .._io.limits import check_shape
 from .._io.plain import Integers
 from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import Geometry, Shape
 from .._plan.patches import patch_places
-from .._tensor.scales import UNIT
-from .._tensor.tensor import EncryptedTensor
+from .cache import Cache
 from .forward import current_pass
-from .product import BadReply, Layer, Product, Transport
+from .product import Layer, Product
+from .quota import Quota
 
-_INPUT = 140  # to encrypt a value, and to decode it
-_OUTPUT = 380  # to re-randomise a result, and to decode and decrypt it
-_REQUEST = 10_000
+_PUBLIC_MASK = 110  # a multiple of a point of g or of the image, by its comb table
+_SECRET_MASK = 50  # a multiple of H
+_VALUE = 70  # to decode a point, and to put a value in it or to confirm the one found
+_REQUEST = 20_000
 _WIDEST_LIMB = 16
+_MOST_MASKS = 2**21  # multiples of an image that one request may need, at 64 bytes each
+
+_ONE_TAP = np.zeros((1, 1), np.int64)
 
 
 class SetUp(NamedTuple):
@@ -52,27 +59,39 @@ class SetUp(NamedTuple):
     limbs: int
 
 
+def _image_size(geometry: Geometry) -> int:
+    return geometry.channel_shape[0] * geometry.taps
+
+
+def _image_multiples(geometry: Geometry, shape: Shape) -> int:
+    """Before set-up, each position of each sample multiplies the whole image by its own secret."""
+    return shape[0] * math.prod(shape[2:]) * _image_size(geometry)
+
+
 @functools.lru_cache(maxsize=1024)
 def cheapest_set_up(geometry: Geometry, gain: int) -> SetUp | None:
     """Wider limbs are fewer, and their logarithms dearer. None if none could be decrypted."""
-    shape, weights = geometry.set_up_shape(1), math.prod(geometry.weight_shape)
-    outputs = math.prod(geometry.for_request(shape).output_shape(shape))
-    column = weights + math.prod(shape) * _INPUT + outputs * _OUTPUT
-    fixed = _REQUEST + COMPILING_COLUMNS * weights * (geometry.taps > 1)
+    inputs, outputs = math.prod(geometry.set_up_shape(1)), _image_size(geometry)
+    weights = math.prod(geometry.weight_shape)
+    sample = weights + (inputs + outputs) * (_PUBLIC_MASK + _VALUE)
+    fixed = _REQUEST
+    if geometry.taps > 1:
+        fixed += 2 * COMPILING_COLUMNS * weights
     options = []
     for bits in range(2, _WIDEST_LIMB + 1):
         limbs, bound = 256 // bits + 1, gain << (bits - 1)
         if bound <= MAX_BOUND:
-            cost = fixed + limbs * column + search_cost(limbs * outputs, bound) // 2
+            cost = fixed + limbs * sample + search_cost(limbs * outputs, bound)
             options.append(SetUp(cost, bits, limbs))
     return min(options, default=None)
 
 
 @functools.lru_cache(maxsize=1024)
 def saving(geometry: Geometry, shape: Shape) -> int:
-    """What compact ciphertexts save on an input of `shape`."""
-    outputs = math.prod(geometry.output_shape(shape))
-    return (geometry.work(shape) + math.prod(shape) * _INPUT) // 2 + outputs * _OUTPUT * 3 // 4
+    """What being set up saves on a batch of `shape`."""
+    inputs, outputs = math.prod(shape), math.prod(geometry.output_shape(shape))
+    before = (inputs + _image_multiples(geometry, shape)) * _PUBLIC_MASK
+    return max(before - (inputs + outputs) * _SECRET_MASK, 0)
 
 
 def calls_to_repay(set_up_seconds: float, seconds_saved: float) -> int | None:
@@ -80,24 +99,28 @@ def calls_to_repay(set_up_seconds: float, seconds_saved: float) -> int | None:
     return max(math.ceil(set_up_seconds / seconds_saved), 1) if seconds_saved > 0 else None
 
 
-_Result = TypeVar("_Result")
-_ONE_TAP = np.zeros((1, 1), np.int64)
-
-
-class _Discarded(BadReply, DecryptionError):
-    """One error for every fault, so that nothing that follows can depend on which it was."""
-
-
 class Asker(Protocol):
     """The link, as far as it is needed here."""
 
-    transport: Transport
+    quota: Quota | None
 
-    def ask(self, layer: Layer, request: EncryptedTensor) -> EncryptedTensor: ...
+    def ask(self, layer: Layer, request: Any) -> Any: ...
+
+    def stop(self) -> None: ...
 
     def in_requests(
         self, layer: Layer, shape: Shape, most: int, ask: Callable[[slice], None]
     ) -> None: ...
+
+
+class _Public(NamedTuple):
+    """What masks a layer's samples, and takes the masks off its replies, until it is set up."""
+
+    generators: PublicPoints
+    image: PublicPoints
+
+
+_Masks = _Public | _native.LayerKey
 
 
 def _check_limits(reply: Shape, bound: int) -> None:
@@ -106,113 +129,174 @@ def _check_limits(reply: Shape, bound: int) -> None:
     check_search(math.prod(reply), bound)
 
 
+def _reply_points(link: Asker, layer: Layer, request: CompactTensor) -> Points:
+    """As (samples, the rest, 8). Infinite points stand in for a reply that is refused."""
+    if (reply := link.ask(layer, request)) is not None:
+        cipher: Points = reply._cipher
+    else:
+        shape = layer.geometry.for_request(request.shape).output_shape(request.shape)
+        cipher = np.zeros((math.prod(shape), 8), np.uint64)
+    return cipher.reshape(request.shape[0], -1, 8)
+
+
 @pickled
 class Compact:
-    """One model's secrets for compact ciphertexts. Threads may share it, and a copy has none.
+    """One model's side of compact ciphertexts. Threads may share it, and a copy has no secret.
 
-    If `eager`, a layer is set up at its first use, and otherwise once that would have paid.
+    Attributes:
+        eager: Whether a layer is set up at its first use, and not only once that would have paid.
+        published: The hash of each layer's image. One that has none is held to its first image.
+        cache: Where published images are kept.
     """
 
-    def __init__(self, eager: bool, verify: bool = False) -> None:
-        self.eager, self.verify = eager, verify
-        self.keys: dict[str, _native.LayerKey] = {}
-        self._base = SecretBase()
-        self.saved: Counter[str] = Counter()  # by each layer so far, had it been compact
+    def __init__(self, eager: bool, published: Mapping[str, str] | None = None) -> None:
+        self.eager = eager
+        self.published = published or {}
+        self.cache: Cache | None = None
+        self._first_seen: dict[str, str] = {}
+        self._masks: dict[str, _Masks] = {}
+        self._saved: Counter[str] = Counter()  # by each layer so far, had it been set up
         self._locks: dict[tuple[int, str], threading.Lock] = {}
-        self.failed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compact, (self.eager, self.verify)
+        return Compact, (self.eager, self.published)
 
-    def product_for(self, link: Asker, layer: Layer) -> Product:
-        """The compact product, once the layer has been set up, which is done now if need be."""
-        self.require_alive()
-        if layer.name not in self.keys:
-            self._prepare(link, layer)
-        product = functools.partial(self._product, link)
-        vars(product)["is_compact"] = True  # a server takes more such samples at once
-        return product
+    def __copy__(self) -> "Compact":
+        twin = Compact(self.eager, self.published)
+        twin.cache, twin._first_seen = self.cache, self._first_seen
+        return twin
 
-    def _prepare(self, link: Asker, layer: Layer) -> None:
-        plan = cheapest_set_up(layer.geometry, layer.gain)
-        if plan is None:
-            raise RangeError(
-                f"the weights of layer '{escape(layer.name)}' are too large for compact "
-                "ciphertexts. Give it fewer weight_bits, or leave out compact=True."
-            )
-        shape = layer.geometry.set_up_shape(plan.limbs)
-        reply = layer.geometry.for_request(shape).output_shape(shape)
-        _check_limits(reply, layer.gain << (plan.limb_bits - 1))
-        # By process, since a fork may have copied a lock that some other thread held.
-        with self._locks.setdefault((os.getpid(), layer.name), threading.Lock()):
-            if layer.name not in self.keys:
-                self.keys[layer.name] = self._guarded(self._set_up, link, layer, plan.limb_bits)
+    @property
+    def keys(self) -> dict[str, _native.LayerKey]:
+        """Those of the layers that are set up."""
+        masks = self._masks.copy()
+        return {name: key for name, key in masks.items() if isinstance(key, _native.LayerKey)}
 
-    def _set_up(self, link: Asker, layer: Layer, limb_bits: int) -> _native.LayerKey:
-        """Learn the weights times a secret vector, by an ordinary product under a one-time key."""
-        if (running := current_pass.get()) is not None:
-            running.begin(layer.name, 0, 0, " (set-up)")
-        geometry, steps = layer.geometry, generator_steps(current_backend())
-        outputs, limb_bound = geometry.channel_shape[0], 1 << (limb_bits - 1)
-        key = _native.LayerKey(math.prod(geometry.set_up_shape(1)))
-        point, limbs = key.request(job(), steps.base, limb_bits)
-        public, bound = PublicKey._from_key_bytes(point), layer.gain * limb_bound
-        logs = steps.table_for(len(limbs) * outputs * geometry.taps, bound)
-        replies = np.empty((len(limbs), outputs, geometry.taps, 2, 8), np.uint64)
+    def discard_keys(self) -> None:
+        """Each wipes itself as soon as no call is using it."""
+        self._masks.clear()
 
-        def ask(part: slice) -> None:
-            cipher, shape = limbs[part].reshape(-1, 2, 8), geometry.set_up_shape(len(limbs[part]))
-            request = EncryptedTensor(public, cipher, shape, UNIT, limb_bound, "int64", fresh=True)
-            replies[part] = link.ask(layer, request)._cipher.reshape(replies[part].shape)
+    def product_for(self, link: Asker, layer: Layer, shape: Shape) -> Product:
+        """The product for a batch of `shape`, after whatever requests must come before it."""
+        masks = self._masks.get(layer.name)
+        if not isinstance(masks, _native.LayerKey):
+            # By process, since a fork may have copied a lock that some other thread held.
+            with self._locks.setdefault((os.getpid(), layer.name), threading.Lock()):
+                masks = self._prepared(link, layer, shape)
+        return functools.partial(_product, link, masks)
 
-        link.in_requests(layer, geometry.set_up_shape(len(limbs)), len(limbs), ask)
-        key.learn(job(), steps.base, logs, replies, bound)
-        if self.verify and not (
-            layer.commitments is not None and compact.matches(key, outputs, layer.commitments)
-        ):
-            key.wipe()
-            raise BadReply
-        return key
+    def most_samples(self, layer: Layer, shape: Shape) -> int:
+        """How many of a batch one request may have, so that its masks fit in memory."""
+        if isinstance(self._masks.get(layer.name), _native.LayerKey):
+            return shape[0]
+        if shape == layer.geometry.set_up_shape(shape[0]):
+            shape = shape[:1]
+        return max(_MOST_MASKS * shape[0] // _image_multiples(layer.geometry, shape), 1)
 
-    def _product(self, link: Asker, layer: Layer, integers: Integers, bound: int) -> Integers:
-        shape = layer.geometry.output_shape(integers.shape)
-        _check_limits(shape, layer.gain * bound)
-        return self._guarded(self._exchange, link, layer, integers, bound, shape)
+    def _prepared(self, link: Asker, layer: Layer, shape: Shape) -> _Masks:
+        masks = self._masks.get(layer.name)
+        if isinstance(masks, _native.LayerKey):
+            return masks
+        set_up = self._due_set_up(link, layer, shape)
+        if masks is None:
+            image = PublicPoints(self._image(link, layer))
+            masks = self._masks[layer.name] = _Public(shared_generators(shape[1]), image)
+        if set_up is not None and (key := _set_up(link, layer, masks, set_up)) is not None:
+            masks = self._masks[layer.name] = key
+        return masks
 
-    def _exchange(
-        self, link: Asker, layer: Layer, integers: Integers, bound: int, shape: Shape
-    ) -> Integers:
-        geometry, key, sources = layer.geometry, self.keys[layer.name], _ONE_TAP
-        if tables := geometry.sources(integers.shape):
-            sources = patch_places(tables, integers.shape[2:], np.arange(math.prod(shape[2:])))
-        request, nonces = self._base.mask(key, integers, bound)
-        reply = link.transport(layer.name, request)
-        if not isinstance(reply, CompactTensor) or reply.shape != shape:
-            raise BadReply
-        return self._base.unmask(key, nonces, reply, sources, layer.gain * bound)
+    def _due_set_up(self, link: Asker, layer: Layer, shape: Shape) -> SetUp | None:
+        """The server sees a set-up, so whether one is due depends on public counts alone."""
+        geometry = layer.geometry
+        set_up = cheapest_set_up(geometry, layer.gain)
+        self._saved[layer.name] += saving(geometry, shape)
+        if set_up is None:
+            if self.eager:
+                raise RangeError(
+                    f"the weights of layer '{escape(layer.name)}' are too large to be set up. "
+                    "Give it fewer weight_bits, or leave out compact=True."
+                )
+            return None
+        if not self.eager and self._saved[layer.name] < set_up.cost:
+            return None
+        if link.quota is None:
+            return set_up
+        # A large convolution cannot do without, as one sample's masks would not fit in memory.
+        needed = len(shape) > 2 and _image_multiples(geometry, (1, *shape[1:])) > _MOST_MASKS
+        allowed = link.quota.allows_set_up(layer.name, set_up.limbs, self.eager or needed)
+        return set_up if allowed else None
 
-    def _guarded(self, step: Callable[..., _Result], *arguments: Any) -> _Result:
-        """After a reply that fails, any reaction but stopping would tell the server something."""
-        self.require_alive()
-        try:
-            results = [step(*arguments)]
-        except (FormatError, _native.NoLogarithmError, _native.WipedError):
-            self.discard()
-        if self.failed:
-            results = []  # another thread may have failed, and a new key must not outlive that
-        self.require_alive()  # outside the handler, so that the error has no cause
-        return results[0]
+    def _image(self, link: Asker, layer: Layer) -> Points:
+        """Nothing is decrypted with an image until it has matched its hash."""
+        size, kind = _image_size(layer.geometry), f"image-{CURVE}"
+        check_shape((size,), "a layer's image, flat,")
+        published = self.published.get(layer.name, "")
+        cache = self.cache if published else None
+        if cache is not None and (data := cache.get(kind, published, size * POINT_BYTES)):
+            return points.decode(np.frombuffer(data, np.uint8).reshape(size, POINT_BYTES))
+        if (reply := link.ask(layer, image_request(layer.geometry))) is not None:
+            data = image_bytes(reply)
+            found = hashlib.sha256(data).hexdigest()
+            if found == (published or self._first_seen.setdefault(layer.name, found)):
+                if cache is not None:
+                    cache.put(kind, published, data)
+                image: Points = reply._cipher
+                return image
+            link.stop()
+        return np.zeros((size, 8), np.uint64)
 
-    def discard(self) -> None:
-        self.failed = True
-        self._base.wipe()
-        for key in list(self.keys.values()):
-            key.wipe()
 
-    def require_alive(self) -> None:
-        if self.failed:
-            raise _Discarded(
-                "a reply from the evaluator was not the product that was asked for: it was "
-                "altered, or made with other weights. This model has discarded its keys. Load it "
-                "again only if you still trust the server, which learns a little from each try."
-            )
+def _set_up(link: Asker, layer: Layer, public: _Public, plan: SetUp) -> _native.LayerKey | None:
+    """Learn the weights times a secret vector, whose limbs go as checked samples."""
+    geometry, steps = layer.geometry, secret_steps(current_backend())
+    outputs, bound = len(public.image), layer.gain << (plan.limb_bits - 1)
+    _check_limits((plan.limbs, outputs), bound)
+    if (running := current_pass.get()) is not None:
+        running.begin(layer.name, 0, 0, " (set-up)")
+    key = _native.LayerKey(len(public.generators))
+    # The tables of a layer that is about to be set up would not be used again.
+    limbs = key.mask_limbs(job(), steps.base, public.generators.for_samples(0), plan.limb_bits)
+    replies = np.empty((plan.limbs, outputs, 8), np.uint64)
+
+    def ask(part: slice) -> None:
+        request = CompactTensor(limbs[part], geometry.set_up_shape(len(limbs[part])))
+        replies[part] = _reply_points(link, layer, request)
+
+    link.in_requests(layer, geometry.set_up_shape(plan.limbs), plan.limbs, ask)
+    logs, image = steps.table_for(plan.limbs * outputs, bound), public.image.for_samples(0)
+    by_tap = replies.reshape(plan.limbs, -1, geometry.taps, 8)
+    try:
+        key.join_limbs(job(), steps.base, logs, image, by_tap, bound)
+    except _native.NoLogarithmError:
+        link.stop()
+        return None
+    return key
+
+
+def _product(link: Asker, masks: _Masks, layer: Layer, integers: Integers, bound: int) -> Integers:
+    geometry, steps = layer.geometry, secret_steps(current_backend())
+    shape, sources = geometry.output_shape(integers.shape), _ONE_TAP
+    _check_limits(shape, layer.gain * bound)
+    if tables := geometry.sources(integers.shape):
+        sources = patch_places(tables, integers.shape[2:], np.arange(math.prod(shape[2:])))
+    values = np.ascontiguousarray(integers).reshape(*integers.shape[:2], -1)
+    generators: _native.FixedPoints | _native.LayerKey
+    image: _native.FixedPoints | _native.LayerKey
+    if isinstance(masks, _Public):
+        check_shape((_image_multiples(geometry, values.shape),), "one request's masks, flat,")
+        secrets = values.shape[0] * values.shape[2]
+        generators, image = masks.generators.for_samples(secrets), masks.image.for_samples(secrets)
+    else:
+        generators = image = masks
+    cipher, nonces = _native.mask(job(), steps.base, generators, values, bound)
+    reply = _reply_points(link, layer, CompactTensor(cipher, integers.shape))
+    logs = steps.table_for(math.prod(shape), layer.gain * bound)
+    by_place = reply.reshape(*shape[:2], -1, 8)
+    try:
+        found = _native.unmask(
+            job(), steps.base, logs, image, nonces, by_place, sources, layer.gain * bound
+        )
+    except _native.NoLogarithmError:
+        link.stop()
+        return np.zeros(shape, np.int64)
+    return found.reshape(shape)

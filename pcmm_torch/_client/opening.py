@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, TypeVar
 
 from .._bundle.folder import read_half, read_kernels, read_manifest
 from .._bundle.manifest import Manifest, check_digest
+from .._bundle.upgrade import upgraded
+from .._elgamal.compact import CURVE
 from .._errors import UnsupportedError
 from .._io.files import StrPath
+from .._io.terminal import escape
 from .._tensor.keys import BaseSecretKey
-from .links import Link, is_required
-from .product import Compactness, Transport
+from .cache import Cache, Caching, open_cache
+from .links import Link
+from .product import Compactness, Transport, Verify
 
 if TYPE_CHECKING:
     from .http import Remote
@@ -23,19 +27,6 @@ Build = Callable[[Manifest, bytes, Link], _Model]
 
 def is_url(source: object) -> bool:
     return isinstance(source, str) and source.lower().startswith(("http://", "https://"))
-
-
-def offered(remote: "Remote", compact: Compactness, verify: bool) -> Compactness:
-    """`compact`, as far as a server takes compact ciphertexts."""
-    required = is_required(compact, verify)
-    if remote.takes_compact:
-        return compact
-    if required:
-        raise UnsupportedError(
-            f"the server at {remote.url} does not take compact ciphertexts, which compact=True "
-            "and verify=True need. Upgrade it, or leave those options out."
-        )
-    return False
 
 
 def open_bundle(
@@ -50,7 +41,9 @@ def open_bundle(
     ca_file: StrPath | None,
     timeout: float,
     compact: Compactness,
-    verify: bool,
+    verify: Verify,
+    cache: Caching = True,
+    insecure: bool = False,
 ) -> _Model:
     """The options are `load`'s. `builder` may refuse the bundle before either half is read."""
     if not isinstance(source, str | os.PathLike):
@@ -60,22 +53,39 @@ def open_bundle(
             "simulate=True needs the weights at hand, so it takes neither a URL nor evaluator=. "
             "Load a folder that has both halves."
         )
+    if not isinstance(verify, bool) and verify != "auto":
+        raise ValueError(f'verify must be "auto", True or False, not {verify!r}.')
+    link = Link(key=key, transport=evaluator, simulate=simulate, compact=compact)
+    if verify is True and compact is False:
+        raise ValueError("verify=True checks compact ciphertexts. Leave out compact=False.")
+    if verify is True and link.compact is None:
+        raise UnsupportedError(
+            "verify=True checks compact ciphertexts, which are EC-ElGamal's. Leave out key=."
+        )
+    kept = open_cache(cache)
     if is_url(source):
         if evaluator is not None:
             raise ValueError("a URL is an evaluator already. Leave out evaluator=.")
-        if verify and digest is None:
+        from .http import Remote
+
+        remote = Remote(
+            str(source),
+            token=token,
+            digest=digest,
+            ca_file=ca_file,
+            timeout=timeout,
+            insecure=insecure,
+        )
+        if verify is True and not remote.pinned:
             warnings.warn(
                 "verify=True with no digest holds the server only to the bundle that it chose to "
                 "offer. Get the digest from the model's owner, and give it as digest= (--digest).",
                 stacklevel=3,
             )
-        from .http import Remote
-
-        remote = Remote(str(source), token=token, digest=digest, ca_file=ca_file, timeout=timeout)
-        build, compact = builder(remote.manifest), offered(remote, compact, verify)
-        link = Link(key=key, transport=remote, fit=remote.fit, compact=compact, verify=verify)
-        remote.manifest.check_scheme(link.key.public_key._scheme.name)
-        client_half = remote.client_half()
+        build = builder(remote.manifest)
+        link.transport, link.fit, link.quota = remote, remote.fit, remote.quota
+        hold_to(link, remote.manifest, verify, kept)
+        client_half = _client_half(remote, kept)
         with remote.checking("client half"):
             return build(remote.manifest, client_half, link)
     if token is not None or ca_file is not None:
@@ -88,12 +98,43 @@ def open_bundle(
             f"evaluator= takes a function (name, enc) -> enc, not a {type(evaluator).__name__}."
         )
     manifest = read_manifest(source)
-    check_digest(manifest, digest)
     build = builder(manifest)
-    if evaluator is not None and not is_required(compact, verify):
-        compact = False  # a function of the user's may know only EncryptedTensor
-    link = Link(key=key, transport=evaluator, simulate=simulate, compact=compact, verify=verify)
-    manifest.check_scheme(link.key.public_key._scheme.name)
+    checked = link.compact is not None and (verify is True or not simulate)
+    if digest is not None and not manifest.has_digest(digest):
+        manifest = upgraded(source, manifest)
+        check_digest(manifest, digest)
     if evaluator is None:
         link.kernels.update(read_kernels(source, manifest, plans=not simulate))
+    if checked:
+        manifest = upgraded(source, manifest, link.kernels)
+    hold_to(link, manifest, verify if checked else False, None if evaluator is None else kept)
     return build(manifest, read_half(source, manifest.client), link)
+
+
+def hold_to(link: Link, manifest: Manifest, verify: Verify, cache: Cache | None) -> None:
+    """Have the link check every result against the manifest, unless its options rule that out."""
+    manifest.check_scheme(link.key.public_key._scheme.name)
+    if link.compact is None:
+        return
+    hashes = manifest.image_hashes(CURVE)
+    if verify is not False and (unchecked := manifest.layers.keys() - hashes.keys()):
+        if manifest.images is None:
+            cause = "the bundle is of an earlier release, and has no hashes"
+            remedy = "write it anew with `pcmm export OLD.pcmm -o NEW.pcmm`"
+        else:
+            cause = f"the bundle has no hash for layer '{escape(min(unchecked), limit=200)}'"
+            remedy = "export it without commit=False (--no-commit)"
+        raise UnsupportedError(
+            f"{cause} to check the results against. Ask its owner to {remedy}, or pass "
+            "verify=False (--no-verify) to trust whatever weights the server first uses."
+        )
+    link.compact.published, link.compact.cache = hashes, cache
+
+
+def _client_half(remote: "Remote", cache: Cache | None) -> bytes:
+    half = remote.manifest.client
+    if cache is None:
+        return remote.client_half()
+    if (data := cache.get("client", half.sha256, half.size)) is None:
+        cache.put("client", half.sha256, data := remote.client_half())
+    return data

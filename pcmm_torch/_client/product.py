@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._errors import FormatError, ServerError
@@ -18,7 +18,6 @@ class Layer:
     name: str
     geometry: Geometry
     gain: int
-    commitments: Array | None = field(default=None, repr=False, kw_only=True)
 
 
 Product = Callable[[Layer, Integers, int], Integers]
@@ -28,6 +27,7 @@ The server sees `bound`, so it must be a public fact, and never read off the dat
 """
 
 Compactness = bool | Literal["auto"]
+Verify = bool | Literal["auto"]
 
 Transport = Callable[[str, Any], Any]
 """Below an encrypted product: from a layer's name and a request to the unchecked reply."""

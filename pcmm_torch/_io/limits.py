@@ -23,6 +23,7 @@ Name = Literal[
     "max_file_bytes",
     "max_header_bytes",
     "max_giant_steps",
+    "max_cache_bytes",
 ]
 
 _DEFAULTS: dict[Name, int] = {
@@ -33,6 +34,7 @@ _DEFAULTS: dict[Name, int] = {
     "max_file_bytes": 2**34,
     "max_header_bytes": 2**24,
     "max_giant_steps": 2**32,
+    "max_cache_bytes": 2**31,
 }
 _MOST_DIMENSIONS = 30  # numpy broadcasts up to 32 axes, and the stored points take two
 _READ_BYTES = 2**20

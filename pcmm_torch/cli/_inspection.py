@@ -138,11 +138,13 @@ def _saved_plan(plan: Matrix, size: int) -> Description:
 def describe_bundle(folder: Path) -> Description:
     """Each half that is in the folder is checked. Without the server's, there are no baselines."""
     from .._bundle.folder import read_half, read_kernels, read_manifest
+    from .._bundle.upgrade import upgraded
 
     manifest = read_manifest(folder)
     baselines: dict[str, dict[str, int]] = {}
     if has_server := (folder / manifest.server.name).exists():
         kernels = read_kernels(folder, manifest)
+        manifest = upgraded(folder, manifest, kernels)
         with ProgressBar("Counting", len(kernels), unit="layers") as bar:
             for name, kernel in kernels.items():
                 baselines[name] = _baselines(kernel.matrix)
@@ -151,6 +153,7 @@ def describe_bundle(folder: Path) -> Description:
     client = read_half(folder, manifest.client) if has_client else None
 
     whole = bundle_report(folder, manifest)
+    checked = manifest.images is not None and all(manifest.images.values())
     report = whole.to_dict()
     unknown = {f"{method}_additions": None for method in _BASELINES}
     layers = [
@@ -161,6 +164,7 @@ def describe_bundle(folder: Path) -> Description:
     facts = {
         "kind": "bundle",
         "digest": manifest.digest,
+        "checked": checked,
         "source": manifest.source,
         "schemes": manifest.schemes,
         "server_bytes": manifest.server.size,
@@ -174,6 +178,7 @@ def describe_bundle(folder: Path) -> Description:
     lines = [
         ("Kind", f"bundle from {manifest.source}, {counted(len(layers), 'encrypted layer')}"),
         ("Digest", manifest.digest),
+        ("Results", "are checked" if checked else "cannot be checked: the layers have no hashes"),
         ("Server half", format_bytes(manifest.server.size) + ", not here" * (not has_server)),
         ("Client half", format_bytes(manifest.client.size) + ", not here" * (not has_client)),
     ]

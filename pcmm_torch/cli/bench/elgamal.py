@@ -16,14 +16,14 @@ from ..._tensor.products import Plan
 from ..._tensor.tensor import EncryptedTensor
 from .workloads import LARGEST_INPUT, Matrix, Trip
 
-Post = Callable[[str, bytes, Shape, int], bytes]
-"""From a layer's name, and a request's bytes, shape and key's bits, to the reply's bytes."""
+Post = Callable[[str, bytes], bytes]
+"""From a layer's name and a request's bytes to the reply's bytes."""
 
 
 class MeteredLink(Link):
     """Requests go to `post`, or else to the weights at hand. It is for one thread.
 
-    Set-up counts under its own name, in `seconds` and in `bytes`, and under no other.
+    A layer's image and its set-up count as "set_up", in `seconds` and in `bytes`, and as no other.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class MeteredLink(Link):
             self._lap("receive")
             reply = InProcess(self.kernels)(name, received).to_bytes()
         else:
-            reply = self._post(name, sent, request._shape, request._scheme.key_bits)
+            reply = self._post(name, sent)
         self._lap("multiply")
         if self._setting_up:
             self.bytes.update(set_up=len(sent) + len(reply))

@@ -32,14 +32,14 @@ pcmm demo
 pcmm demo --model mlp --bits 4 --count 200
 pcmm demo --data ~/mnist --count 10000 --json
 pcmm demo --serve --host 0.0.0.0 --token-file token
-pcmm demo --server http://raspberrypi.local:8000 --token-file token
+pcmm demo --server http://raspberrypi.local:8000 --token-file token --insecure
 """
 
 _DEFAULT_COUNT = 100
 _DEFAULT_MODEL: dict[str, Any] = {"model": "cnn", "bits": 8, "method": "auto"}
 
 _LISTENING = ("host", "port", "allow_no_token", "tls_cert", "tls_key")
-_CONNECTING = ("digest", "ca_file", "timeout")
+_CONNECTING = ("digest", "ca_file", "timeout", "insecure")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,6 +76,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     client = parser.add_argument_group("with --server")
     client.add_argument("--digest", metavar="HEX", help="the digest that the server must have")
     client.add_argument("--ca-file", type=Path, metavar="FILE", help="the certificates to trust")
+    client.add_argument(
+        "--insecure",
+        action="store_true",
+        help="beyond this machine, allow plain http with a token, or without a digest",
+    )
     client.add_argument(
         "--timeout",
         type=_options.positive_number,
@@ -136,7 +141,7 @@ def _serve(options: argparse.Namespace) -> None:
 def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[str, Any]]:
     """The same for a server's network."""
     from ..._client.http import Remote
-    from ..._client.opening import offered
+    from ..._client.opening import hold_to
     from ..bench.elgamal import MeteredLink
     from ..mnist.networks import Private, architecture_of
 
@@ -152,7 +157,9 @@ def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[
             f"the server at {remote.url} has another model than the demo's. Start it with "
             "`pcmm demo --serve`, or use `pcmm infer`."
         )
-    link = MeteredLink(remote.post, remote.fit, compact=offered(remote, options.compact, False))
+    link = MeteredLink(remote.post, remote.fit, compact=options.compact)
+    link.quota = remote.quota
+    hold_to(link, remote.manifest, "auto", cache=None)
     facts = {
         "model": name,
         "bits": max(layer.weight_bits for layer in layers),
@@ -220,11 +227,12 @@ def _describe(results: dict[str, Any]) -> str:
         "Bytes per image": f"{up} up, {down} down, in {counted('rounds')}",
         "Backend": f"{results['backend']}, {counted('threads')}",
     }
-    if results["compact_layers"]:
-        lines["Set-up, once"] = (
+    if results["set_up_bytes"]:
+        lines["Checked"] = "every result"
+        lines["Once"] = (
             f"{format_seconds(results['set_up_seconds'])} and "
-            f"{format_bytes(results['set_up_bytes'])}, to make {results['compact_layers']} of "
-            f"{results['rounds']} layers compact"
+            f"{format_bytes(results['set_up_bytes'])}, to fetch the layers' images and set up "
+            f"{results['compact_layers']} of {results['rounds']}"
         )
     if "server" in results:
         lines["Server"] = f"{results['server']}; its time includes the network's"
