@@ -38,4 +38,4 @@ class AccuracyWarning(UserWarning):
 
 
 class PrivacyWarning(UserWarning):
-    """What was asked for shows another party more than it may seem to."""
+    """Never given: what would show a server the input is refused. Programs may still filter it."""

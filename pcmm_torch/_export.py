@@ -12,6 +12,7 @@ import numpy as np
 from ._bundle.folder import check_destination, read_half
 from ._bundle.manifest import Manifest
 from ._bundle.torch_half import TorchHalf
+from ._client.forward import hides_path
 from ._client.layers import ClientLayer
 from ._client.links import Link
 from ._io.container import DTYPE_NAMES
@@ -48,6 +49,7 @@ def export(
     method: str = "auto",
     overwrite: bool = False,
     commit: bool = True,
+    reveal_path: bool = False,
     features: Iterable[str] | None = None,
     classes: Iterable[str | int] | None = None,
     pixels: Mapping[str, Any] | None = None,
@@ -65,6 +67,8 @@ def export(
             `only` or `exclude` is given a name and a node.
         overwrite: Replace a bundle that is at `path`. Nothing else is ever replaced.
         commit: Put a hash for each layer in the manifest, against which clients check results.
+        reveal_path: Write an ONNX model whose requests depend on the values of its input. Each
+            client must then give `reveal_path=True` too. A PyTorch model is judged when it runs.
         features, classes: For ONNX, the names of the columns that the model takes and of the
             classes that it scores, in its order. Tables and frames are then matched by name.
         pixels: For ONNX, how `pcmm infer` is to prepare an image: its options for pixels, as in
@@ -73,13 +77,14 @@ def export(
     options = Options(weight_bits, activation_bits, balance, method)
     if not isinstance(commit, bool):
         raise TypeError(f"commit must be True or False, not {commit!r}.")
+    hides = hides_path(reveal_path)
     check_destination(path, overwrite)
     stated = {"features": features, "classes": classes, "pixels": pixels}
     if is_onnx(model):
         from ._onnx.export.draft import draft_graph
 
         draft = draft_graph(cast("ModelProto | StrPath", model), only, exclude, **stated)
-        return export_draft(draft, options, path, overwrite=overwrite, commit=commit)
+        return export_draft(draft, options, path, overwrite=overwrite, commit=commit, hides=hides)
     torch = loaded_torch()
     if torch is None or not isinstance(model, torch.nn.Module):
         raise not_a_model("export takes a converted model or an ONNX file's path", model)
@@ -92,7 +97,10 @@ def export(
     if given := [name for name, value in stated.items() if value is not None]:
         raise ValueError(f"{given[0]}= is for an ONNX file or ModelProto. Leave it out.")
     from ._torch.client_half import exportable, rounded_module
+    from ._torch.onnx_module import OnnxModule
 
+    if hides and isinstance(model, OnnxModule):
+        model.graph.check_path()
     return _exported(rounded_module(exportable(model)), None, path, overwrite, commit)
 
 
@@ -103,12 +111,18 @@ def export_draft(
     *,
     overwrite: bool,
     commit: bool,
+    hides: bool,
     run: "Callable[[Graph], object] | None" = None,
 ) -> Report:
-    """The rest of `export` for ONNX. The report has the errors of `run`, a call on samples."""
+    """The rest of `export` for ONNX. The report has the errors of `run`, a call on samples.
+
+    If it `hides` the path, a graph whose requests depend on the input's values is refused.
+    """
     from ._onnx.export.draft import rounded_graph
 
     graph = draft.bind(round_layers(draft, options, Link(simulate=True)))
+    if hides:
+        graph.check_path()
     trial = None if run is None else Trial.of(graph.layers, lambda: run(graph))
     return _exported(rounded_graph(graph), trial, path, overwrite, commit)
 

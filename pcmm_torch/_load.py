@@ -6,12 +6,15 @@ from typing import Any
 from torch import nn
 
 from ._bundle.manifest import Manifest
+from ._client.forward import hides_path
 from ._client.links import Link
 from ._client.opening import Build, open_bundle
 from ._client.product import Compactness, Transport
 from ._io.files import StrPath
 from ._tensor.keys import BaseSecretKey
 from ._torch.client_half import restore_module
+from ._torch.onnx_module import OnnxModule
+from ._torch.routing import wrap_forwards
 
 
 def load(
@@ -27,6 +30,7 @@ def load(
     timeout: float = 60,
     compact: Compactness = "auto",
     verify: bool = False,
+    reveal_path: bool = False,
 ) -> Any:
     """The key holder's module for a bundle, in eval mode: plain tensors in and out.
 
@@ -44,8 +48,11 @@ def load(
         compact: As in `convert`. With "auto", a function given as `evaluator` never gets them.
         verify: Accept only the exact results of the weights that the bundle commits to. It implies
             `compact=True`, and needs `export(commit=True)`. With a URL, give `digest` too.
+        reveal_path: Run a model whose requests depend on the values of its input, as with experts
+            or early exits, although the server sees them. By default it is refused.
     """
-    return open_bundle(
+    hides = hides_path(reveal_path, simulate=simulate)
+    module = open_bundle(
         source,
         functools.partial(_builder, model),
         key=key,
@@ -58,6 +65,11 @@ def load(
         compact=compact,
         verify=verify,
     )
+    if not isinstance(module, OnnxModule):
+        wrap_forwards(module, holds=hides)
+    elif hides:
+        module.graph.check_path()
+    return module
 
 
 def _builder(model: nn.Module | None, manifest: Manifest) -> Build[nn.Module]:
@@ -75,6 +87,5 @@ def _builder(model: nn.Module | None, manifest: Manifest) -> Build[nn.Module]:
 
 def _onnx_module(manifest: Manifest, client_half: bytes, link: Link) -> nn.Module:
     from ._onnx.run.client import Graph
-    from ._torch.onnx_module import OnnxModule
 
     return OnnxModule(Graph.of(manifest, client_half, link))

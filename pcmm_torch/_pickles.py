@@ -55,7 +55,6 @@ _HOMES = {
     "LayerFacts": "_bundle.manifest:LayerFacts",
     "Link": "_client.links:Link",
     "Manifest": "_bundle.manifest:Manifest",
-    "Paths": "_client.forward:Paths",
     # Models from ONNX
     "Client": "_onnx.run.client:Client",
     "Graph": "_onnx.run.client:Graph",
@@ -64,6 +63,7 @@ _HOMES = {
     # Models from PyTorch
     "BeginPass": "_torch.sealed:BeginPass",
     "Form": "_torch.sites:Form",
+    "LoadedForward": "_torch.routing:LoadedForward",
     "Mark": "_torch.qat:Mark",
     "Rounding": "_model.draft:Rounding",
     "SealedTensor": "_torch.sites:SealedTensor",

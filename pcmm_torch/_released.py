@@ -159,7 +159,7 @@ _SECOND_RELEASE: dict[str, dict[str, Any]] = {
     "_client.layer": {"ClientLayer": _becoming("Layer", _second_layer)},
     "_client.compact": {"Compact": _compact_options},
     "_client.link": {"Link": _becoming("Link", _second_link), "InProcess": _Unused},
-    "_client.passes": _same("Paths"),
+    "_client.passes": {"Paths": _Unused},
     "_client.rounding": _same("Rounding"),
     "_convert": {},
     "_convert.forms": {"Form": "Form", "Source": "SealedTensor"},

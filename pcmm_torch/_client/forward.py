@@ -1,25 +1,19 @@
-"""One forward pass of a model: its progress bar, and the path through its layers that it takes."""
+"""One forward pass of a model: its progress bar, and the schedule that its requests keep to."""
 
 import contextlib
 import math
 import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._errors import PrivacyWarning, UnsupportedError
+from .._errors import UnsupportedError
 from .._io import terminal
 from .._io.terminal import escape
-from .._pickles import pickled
 from .._plan.geometry import Shape
-from .product import rehearsal
 
-_Path = list[tuple[str, Shape]]
-_DEEPEST = 6
-_REMEMBERED = 64
 _MOST_NAMED = 8
 
 
@@ -41,6 +35,13 @@ class Leak(NamedTuple):
             "exclude= (--exclude), or accept what the server sees with reveal_path=True "
             "(--reveal-path)."
         )
+
+
+def hides_path(reveal_path: bool, *, simulate: bool = False) -> bool:
+    """Whether requests must follow from the inputs' shapes. A simulation has no server."""
+    if not isinstance(reveal_path, bool):
+        raise TypeError(f"reveal_path must be True or False, not {reveal_path!r}.")
+    return not (reveal_path or simulate)
 
 
 class LayerCall(NamedTuple):
@@ -83,71 +84,14 @@ class Schedule:
             layer(np.zeros(shape))
 
 
-@pickled
-class Paths:
-    """Notices when one model's requests depend on the values of its input, which the server sees.
-
-    Inputs of one kind must lead to the same layers, and those of one size to the same requests.
-    """
-
-    def __init__(self) -> None:
-        self._layers: dict[object, set[str]] = {}
-        self._requests: dict[object, _Path] = {}
-        self._warned = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Paths, ()
-
-    def compare(self, kind: object, sizes: object, path: _Path) -> None:
-        if self._warned:
-            return
-        if len(self._requests) > _REMEMBERED:
-            self._layers, self._requests = {}, {}
-        names, known = {name for name, _ in path}, self._requests.setdefault((kind, sizes), path)
-        differing = names ^ self._layers.setdefault(kind, names)
-        if differing or known != path:
-            self._warned = True
-            differing = differing or {name for name, _ in set(known) ^ set(path)} or names
-            warnings.warn(
-                "the layers that this model asks for depend on the values of its input, as with "
-                f"experts or early exits: the use of '{escape(min(differing), limit=200)}' differs "
-                "from an earlier call's. The server sees that path. To hide it, run every branch "
-                "on every input, or leave the branches unencrypted with exclude=.",
-                PrivacyWarning,
-                stacklevel=1,
-            )
-
-
-def _outline(value: Any, kind: list[object], sizes: list[object], depth: int = 0) -> None:
-    """Note what is public of an input: its nesting and its switches, and its arrays' sizes."""
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        shape = (None,) if getattr(value, "is_nested", False) else tuple(value.shape)
-        is_switch = shape in ((), (1,)) and "bool" in str(value.dtype)
-        kind.append(bool(value) if is_switch else (len(shape), 0 in shape))
-        sizes.append(shape)
-    elif value is None or isinstance(value, bool | str):
-        kind.append(value)
-    elif depth < _DEEPEST:
-        if not isinstance(value, list | tuple):  # such as a cache of keys and values
-            kind += [type(value)] * hasattr(value, "__dict__")
-            fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-            value = [part for field in fields.items() for part in field]
-        sizes.append(len(value))
-        for item in value:
-            _outline(item, kind, sizes, depth + 1)
-
-
 class Pass:
     """Each layer has an equal share of the bar, which is made only if the pass proves slow."""
 
-    def __init__(self, layers: int, paths: Paths | None, inputs: object) -> None:
-        self.path: _Path = []
+    def __init__(self, layers: int, *, is_hooked: bool) -> None:
+        """One that `is_hooked` outlives a Ctrl-C, since torch then calls no hook to end it."""
         self.schedule: Schedule | None = None
         self.afterwards: list[Callable[[], None]] = []  # what must wait for the last request
-        self._layers, self._paths = layers, paths
-        self._kind: list[object] = []
-        self._sizes: list[object] = []
-        _outline(inputs, self._kind, self._sizes)
+        self._layers, self.is_hooked = layers, is_hooked
         self._bar: terminal.ProgressBar | None = None
         self._due = time.monotonic() + terminal.DELAY_SECONDS
         self._seen: set[str] = set()
@@ -162,7 +106,9 @@ class Pass:
             completed = True
         finally:
             try:
-                if completed or schedule.was_left:
+                # After a bad reply the results are zeros, on which the model's code may fail.
+                is_stopped = any(call.layer.link.fuse.blown for call in schedule.calls[:1])
+                if completed or schedule.was_left or is_stopped:
                     schedule.complete()
             finally:
                 self.schedule = None
@@ -187,11 +133,9 @@ class Pass:
             self._bar.note(self._note)
             self._bar(min(position, self._layers), self._layers)
 
-    def end(self, completed: bool) -> None:
+    def end(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        if completed and self._paths is not None and rehearsal.get() is None:
-            self._paths.compare(tuple(self._kind), tuple(self._sizes), self.path)
         for step in self.afterwards:
             step()
 
@@ -199,28 +143,32 @@ class Pass:
 current_pass: ContextVar[Pass | None] = ContextVar("pcmm_pass", default=None)
 
 
-def begin_pass(layers: int, paths: Paths | None = None, inputs: object = None) -> Pass:
-    end_pass(completed=False)
-    current_pass.set(running := Pass(layers, paths, inputs))
+def begin_pass(layers: int, *, is_hooked: bool) -> Pass:
+    end_pass()
+    current_pass.set(running := Pass(layers, is_hooked=is_hooked))
     return running
 
 
-def end_pass(*, completed: bool) -> None:
+def end_pass() -> None:
     if (running := current_pass.get()) is not None:
         current_pass.set(None)
-        running.end(completed)
+        running.end()
 
 
 @contextlib.contextmanager
-def forward_pass(layers: int, paths: Paths | None = None, inputs: object = None) -> Iterator[Pass]:
-    """The running pass, or else one of that many layers, for the length of the block."""
-    running, completed = current_pass.get(), False
+def forward_pass(layers: int, *, of_model: bool = False) -> Iterator[Pass]:
+    """The running pass, or else one of that many layers, for the length of the block.
+
+    A whole model joins no pass that a hook began, as nothing may be left to end that one.
+    """
+    running = current_pass.get()
+    if running is not None and of_model and running.is_hooked:
+        running = None
     try:
-        yield running or begin_pass(layers, paths, inputs)
-        completed = True
-    except KeyboardInterrupt:  # torch calls no hook for this one
+        yield running or begin_pass(layers, is_hooked=False)
+    except KeyboardInterrupt:
         running = None
         raise
     finally:
         if running is None:
-            end_pass(completed=completed)
+            end_pass()

@@ -224,9 +224,11 @@ class ClientLayer(Layer):
     ) -> Array:
         """The samples of `x` go few enough at a time to keep memory in bounds."""
         try:
-            y = np.empty(self.geometry.output_shape(x.shape), dtype)
+            shape = self.geometry.output_shape(x.shape)
         except ValueError as error:
             raise ValueError(f"layer '{escape(self.name)}': {error}") from None
+        self.geometry.check_growth(x.shape, self.name)
+        y = np.empty(shape, dtype)
         if not y.size:
             return y
         dims, served, limbs = self.geometry.sample_dims, self.served, self.input_limbs.count
@@ -251,11 +253,12 @@ class ClientLayer(Layer):
                 progress.begin(self.name, (done + part.start) / total, (done + part.stop) / total)
                 replies.append(product(served, columns[part], self.request_bound))
 
-            self.link.in_requests(served, columns.shape, most, ask, product)
+            self.link.in_requests(served, columns.shape, most, ask)
             parts = replies[0] if len(replies) == 1 else np.concatenate(replies)
             return parts if whole else join_products(parts, self.input_limbs, self.weight_limbs)
 
         with forward_pass(1) as progress, np.errstate(all="ignore"):
+            progress.admit(self, x.shape)
             run = self._unrounded if exact else self._rounded
             product = given or self.link.product_for(served, (total, *samples.shape[1:]))
             for first in range(0, len(samples), step := max(most // limbs, 1)):

@@ -139,8 +139,6 @@ class Link:
 
     def product_for(self, layer: Layer, shape: Shape) -> Product:
         """The product for a whole call on a batch of `shape`."""
-        if (running := current_pass.get()) is not None:
-            running.path.append((layer.name, shape))
         if self.simulate:
             return self.simulated
         self.fuse.guard()
@@ -163,7 +161,6 @@ class Link:
         shape: Shape,
         most: int,
         ask: Callable[[slice], None],
-        product: object = None,
     ) -> None:
         """Call `ask` on the samples of a batch, `most` at a time or as many as the server takes."""
         done, key_bits, compact = 0, self._scheme.key_bits, self.compact is not None

@@ -29,6 +29,7 @@ from .graphs import all_nodes, all_tensors, named, subgraphs
 
 Opsets = Mapping[str, int]
 
+MOST_AXES = 64  # as in numpy
 OLDEST_OPSET = 7
 _OLDEST_IR = 7
 _LARGEST_MODEL = 2**31 - 1  # protobuf's limit

@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import FormatError
+from .._io.limits import check_limit
 from .._io.plain import check_integer
+from .._io.terminal import escape
 from .._pickles import pickled
 from .scheme import Indices
 
@@ -19,6 +21,20 @@ Array = NDArray[Any]
 
 _LARGEST = 2**31 - 1
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+_USUAL_GROWTH = 64  # of the places in a sample, by padding or by a transposed convolution's stride
+_WEIGHT_OF_GROWTH = 8  # such a place is held several times over
+
+
+def check_spread(values: int, usual: int, layer: str) -> None:
+    """Refuse a layer whose few settings make far more `values` of one sample than is `usual`."""
+    if (excess := values - _USUAL_GROWTH * usual) > 0:
+        check_limit(
+            "max_elements",
+            excess * _WEIGHT_OF_GROWTH,
+            f"layer '{escape(layer, limit=200)}' would spread one sample over {values} values, and "
+            f"each counts as {_WEIGHT_OF_GROWTH}",
+            "Check its padding, stride and output size",
+        )
 
 
 class Geometry(abc.ABC):
@@ -77,6 +93,9 @@ class Geometry(abc.ABC):
     def footprint(self, shape: Sequence[int]) -> int:
         """The ciphertexts that an input of `shape` causes to be made, the output included."""
         return math.prod(self.output_shape(shape))
+
+    def check_growth(self, shape: Sequence[int], layer: str) -> None:  # noqa: B027
+        """Refuse an input of `shape` if the layer's settings would blow it up."""
 
     def by_output(self, weight: Array) -> Array:
         """The weight as a matrix with a row for each output feature."""
@@ -269,6 +288,12 @@ class ConvGeometry(Geometry):
         if self.transposed:
             return outputs + self.columns(shape) * self.out_channels * math.prod(self.kernel_size)
         return outputs + math.prod(shape[: -self.dims]) * math.prod(self.padded_sizes(shape))
+
+    def check_growth(self, shape: Sequence[int], layer: str) -> None:
+        sample = shape[-self.sample_dims :]
+        made = self.out_channels * self.taps if self.transposed else self.out_channels
+        usual = (self.in_channels + made) * math.prod(sample[1:])
+        check_spread(self.footprint(sample), usual, layer)
 
     def by_output(self, weight: Array) -> Array:
         if self.transposed:

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
-from .._client.forward import Paths, begin_pass, end_pass
+from .._client.forward import begin_pass, end_pass
 from .._client.layers import ClientLayer
 from .._client.product import rehearsal
 from .._errors import UnsupportedError
@@ -89,17 +89,17 @@ def check_still_sealed(module: nn.Module, inputs: object) -> None:
 @pickled
 class BeginPass:
     def __init__(self, layers: int) -> None:
-        self._layers, self._paths = layers, Paths()
+        self._layers = layers
 
     @eager
     def __call__(self, module: nn.Module, *inputs: object) -> None:
-        begin_pass(self._layers, self._paths, inputs)
+        begin_pass(self._layers, is_hooked=True)
 
 
 @pickled
 @eager
 def after_pass(module: nn.Module, inputs: object, result: object) -> None:
-    end_pass(completed=result is not None)
+    end_pass()
 
 
 def show_progress(model: nn.Module, layers: int) -> None:

@@ -81,13 +81,17 @@ def seal(
 
 
 def finish(model: nn.Module) -> None:
-    """The changes that a model needs as a whole, once its weights are sealed."""
+    """The changes that a converted model needs as a whole, once its weights are sealed."""
+    _settle(model)
+    show_progress(model, len(client_layers(model)))
+
+
+def _settle(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(PRIORS, None)
         # An encoder looks at its first layer alone before it packs the batch for the fused path.
         if isinstance(module, nn.TransformerEncoder) and client_layers(module):
             module.use_nested_tensor = False
-    show_progress(model, len(client_layers(model)))
 
 
 @torch.inference_mode(False)
@@ -131,7 +135,7 @@ def install(
                     )
             dtype = (dtypes or {}).get(site.name, site.weight(model).dtype)
             seal(model, site, own, like=torch.empty(0, dtype=dtype, device="cpu"))
-    finish(model)
+    _settle(model)
     return model
 
 

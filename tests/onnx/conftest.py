@@ -21,10 +21,10 @@ def check(bundle, key):
     Returns the report.
     """
 
-    def run(model, *inputs, expected=None, tolerance=2e-3, **options):
+    def run(model, *inputs, expected=None, tolerance=2e-3, reveal_path=False, **options):
         options = {"weight_bits": 12, "activation_bits": 12, "overwrite": True} | options
-        report = pcmm.export(model, bundle, **options)
-        got = arrays(pcmm.load(bundle, key=key)(*inputs))
+        report = pcmm.export(model, bundle, reveal_path=reveal_path, **options)
+        got = arrays(pcmm.load(bundle, key=key, reveal_path=reveal_path)(*inputs))
         assert_close(got, arrays(pcmm.load(bundle, simulate=True)(*inputs)), 0)
         assert_close(got, expected or reference(session(model), *inputs), tolerance)
         return report

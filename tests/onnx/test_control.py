@@ -42,20 +42,20 @@ def decoder():
 
 def test_both_branches_are_encrypted_and_only_the_one_taken_is_asked_for(check, bundle):
     for flag in (True, False):
-        report = check(decoder(), X, np.array([flag]))
+        report = check(decoder(), X, np.array([flag]), reveal_path=True)
     layers = read_manifest(bundle).layers
     assert list(layers) == ["outer", "fc", "own", "fc_1", "tied"]
     assert layers["fc"].plan == layers["tied"].plan
     assert (report.plain, report.exposed) == ([], {})
     assert not any(client_holds(bundle, weights) for weights in (W, V, W * 3, V * 3))
     onnx.checker.check_model(bundle / "client.onnx")
-    assert pcmm.summary(pcmm.load(bundle), X, [True]).unused == ["fc_1", "tied"]
+    assert pcmm.summary(pcmm.load(bundle, reveal_path=True), X, [True]).unused == ["fc_1", "tied"]
 
 
 def test_only_a_call_in_a_subgraph_shuts_out_the_first_clients(check, bundle):
     report = check(decoder(), X, np.array([True]), only="outer")
     assert report.plain == ["fc", "own", "fc_1", "tied"]
-    report = check(decoder(), X, np.array([True]), exclude="tied")
+    report = check(decoder(), X, np.array([True]), exclude="tied", reveal_path=True)
     assert (report.plain, report.exposed) == (["tied"], {"fc": "w"})
 
 

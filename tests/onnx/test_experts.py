@@ -38,19 +38,23 @@ def test_each_stored_matrix_is_a_layer(simulated, steps, stack, operands):
     assert (len(report.layers), report.plain) == (stack.size // 16, [])
 
 
-def test_an_expert_gets_only_its_own_rows_and_the_path_is_warned_of(check, bundle):
-    report = check(picking("w = Gather(stack, ids)"), X, np.array([2, 0, 2, 2, 2]))
+def test_an_expert_gets_only_its_own_rows_where_the_path_may_be_revealed(check, bundle):
+    model = picking("w = Gather(stack, ids)")
+    with pytest.raises(pcmm.UnsupportedError, match=r"'e\.0', 'e\.1', 'e\.2'.*reveal_path"):
+        pcmm.export(model, bundle)
+    report = check(model, X, np.array([2, 0, 2, 2, 2]), reveal_path=True)
     assert not report.exposed
     assert not client_holds(bundle, EXPERTS)
-    private = pcmm.load(bundle)
+    private = pcmm.load(bundle, reveal_path=True)
     report = pcmm.summary(private, X, [2, 0, 2, 2, 2])
     shapes = {layer.name: layer.input_shape for layer in report.layers}
     assert (shapes, report.totals.encrypted_share) == ({"e.0": (4, 4), "e.2": (16, 4)}, 1)
-    private(X, [2, 0, 2, 2, 2])
-    with pytest.warns(pcmm.PrivacyWarning):
-        private(X, [1, 0, 2, 2, 2])
     with pytest.raises(ValueError, match="cannot run on this input"):
         private(X, [3, 0, 2, 2, 2])
+
+
+def test_a_matrix_that_is_repeated_for_the_batch_shows_no_path(check):
+    check(picking(f"{BATCH}  w = Expand(stack, s)", stack=EXPERTS[0]), X, np.zeros(5, int))
 
 
 @pytest.mark.parametrize(

@@ -68,13 +68,6 @@ def test_other_ways_to_describe_much_with_little_are_refused(bundle, way):
         pcmm.export(model, bundle)
 
 
-def test_lists_of_sizes_that_double_are_not_followed(bundle):
-    steps = f"h = MatMul(x, w)  d0 = Shape(h)  {DOUBLING}  y = Cast<to = 1>(d30)"
-    assert pcmm.export(
-        parse(f"(float[1, 1] x) => (float[K] y) {{ {steps} }}", w=normal(1, 1)), bundle
-    )
-
-
 def test_layers_are_counted_before_any_is_rounded(bundle, small_limits):
     """Rounding would stop at the first layer's nan."""
     body = "{ h = MatMul(x, w)  y = MatMul(h, many) }"

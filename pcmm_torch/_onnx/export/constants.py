@@ -1,8 +1,6 @@
 """The values of a graph that no input changes, which onnxruntime works out when they are needed.
 
-A few bytes can describe a constant of any size, so each node is sized before it is run.
-
-A traced model asks for such a size at run time: attention cuts its packed projections by it.
+A few bytes can describe a constant of any size or cost, so each node is sized before it is run.
 """
 
 import math
@@ -16,19 +14,24 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape
 from onnxruntime import OrtValue
 
 from ..._errors import FormatError, PcmmError, UnsupportedError
+from ..._io.limits import check_limit
 from ..graphs import (
+    MULTIPLYING,
     all_nodes,
     attributes,
     constant_names,
     in_order,
     named,
     needed,
+    operator_of,
     pruned,
     reads,
     writes,
 )
-from ..runtime import make_model, open_session, parse_type, reason, to_array, untyped
-from .reading import SHAPE_ENTRIES, FlatModel, check_growth, infer_types
+from ..growth import check_growth, within_limits
+from ..run.stages import FORMULAS
+from ..runtime import MOST_AXES, make_model, open_session, parse_type, reason, to_array, untyped
+from .reading import SHAPE_ENTRIES, FlatModel, infer_types
 
 Array = NDArray[Any]
 
@@ -43,8 +46,18 @@ _NO_LARGER = {
     *("SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert"),
     *("Split", "SplitToSequence", "Unique"),
 }
+_WINDOWED = ("Col2Im", "LRN", "RoiAlign", "TfIdfVectorizer")  # as pooling is
 _STEPS = 16  # the copies of its stored values that a constant may make on its way
 _SHAPE_TYPES = ("tensor(int64)", "tensor(int32)", "tensor(float)", "tensor(double)")
+
+# What computing constants may take. Beyond that, each product counts towards `max_elements`.
+_PRODUCTS_A_VALUE = 8192  # for each that is stored, as in a product of two matrices of that side
+_RUNS_A_NODE = 4  # since a constant is worked out anew for each use
+_PRODUCTS_A_RUN = 2**17  # what it costs to open a session
+
+_CUTTING = ("Reshape", "Slice", "Split", "SplitToSequence")
+_PICKING = ("Gather", "Slice")
+_UNKNOWN = -1
 
 
 class Constants:
@@ -54,6 +67,8 @@ class Constants:
         self._nodes = list(filter(self.makes, nodes))
         self._stored = sum(math.prod(tensor.dims) for tensor in source.initializers.values())
         self._grown: dict[str, int] = {}  # by constant, its values beyond the stored ones behind it
+        self._spare_runs = _RUNS_A_NODE * len(nodes)
+        self._spare_products = _PRODUCTS_A_VALUE * self._stored
         self.producers = {name: node for node in nodes for name in writes(node)}
 
     def __contains__(self, name: str) -> bool:
@@ -91,6 +106,18 @@ class Constants:
         others = sum(self._grown.values()) - self._grown.get(subject, 0)
         check_growth(others + size - _STEPS * self._stored, subject)
 
+    def _spend(self, products: int, subject: str) -> None:
+        """Count one run of a node, which multiplies or compares that often."""
+        self._spare_runs -= 1
+        self._spare_products -= products
+        runs, products = max(-self._spare_runs, 0), max(-self._spare_products, 0)
+        check_limit(
+            "max_elements",
+            runs * _PRODUCTS_A_RUN + products,
+            f"computing {subject} would take far more work than a model of this size needs",
+            "Export the model with its constants folded",
+        )
+
     def _value(
         self, name: str, extra: Sequence[NodeProto], arrays: Mapping[str, Array]
     ) -> OrtValue:
@@ -105,8 +132,10 @@ class Constants:
         values: dict[str, OrtValue] = {}
         for node in in_order([*own, *extra], tensors, lambda node: (reads(node), writes(node))):
             try:
-                sizes |= (new := self._sized(node, tensors, values, sizes))
+                new, products = self._sized(node, tensors, values, sizes)
+                sizes |= new
                 self._check(made := made + _largest_total(node, new), subject)
+                self._spend(products, subject)
                 values |= self._run(node, tensors, values)
             except (PcmmError, MemoryError):
                 raise
@@ -134,39 +163,49 @@ class Constants:
         tensors: Mapping[str, TensorProto],
         values: Mapping[str, OrtValue],
         sizes: Mapping[str, int],
-    ) -> dict[str, int]:
-        """An upper limit of the values in each output."""
+    ) -> tuple[dict[str, int], int]:
+        """Upper limits of the values in each output, and of the products that they take."""
         total = sum(sizes[name] for name in reads(node))
         if node.op_type in _NO_LARGER:
-            return dict.fromkeys(writes(node), total)
+            return dict.fromkeys(writes(node), total), 0
         if node.op_type in ("NonZero", "SequenceLength"):
-            return dict.fromkeys(writes(node), max(total, 1) * SHAPE_ENTRIES)
+            return dict.fromkeys(writes(node), max(total, 1) * SHAPE_ENTRIES), 0
         large = {n for n in reads(node) if n in tensors and sizes[n] > SHAPE_ENTRIES}
         bare = {
             n: TensorProto(name=n, data_type=tensors[n].data_type, dims=tensors[n].dims)
             for n in large
         }
         model = self._model(node, {**tensors, **bare}, values)
-        found = {}
-        for output in shape_inference.infer_shapes(model, strict_mode=True).graph.output:
+        shapes = {}
+        for output in within_limits(_inferred, model).graph.output:
             tensor = output.type.tensor_type
             known = tensor.HasField("shape") and all(
                 d.HasField("dim_value") for d in tensor.shape.dim
             )
-            if not known or tensor.elem_type == TensorProto.STRING:
+            if (
+                not known
+                or len(tensor.shape.dim) > MOST_AXES
+                or tensor.elem_type == TensorProto.STRING
+            ):
                 raise UnsupportedError(
                     f"weights come from the {named(node.op_type)} node {named(node.name)}, whose "
                     "size cannot be known before it is run. Export the model with its constants "
                     "folded, or name the layer in exclude=."
                 )
-            found[output.name] = math.prod(abs(size.dim_value) for size in tensor.shape.dim)
-        return found
+            shapes[output.name] = [abs(size.dim_value) for size in tensor.shape.dim]
+        found = {name: math.prod(shape) for name, shape in shapes.items()}
+        for name in reads(node):
+            if name in tensors:
+                shapes[name] = list(tensors[name].dims)
+            elif values[name].is_tensor():
+                shapes[name] = values[name].shape()
+        return found, _products(node, shapes)
 
     def _run(
         self, node: NodeProto, tensors: Mapping[str, TensorProto], values: Mapping[str, OrtValue]
     ) -> dict[str, OrtValue]:
         feeds = {name: values[name] for name in reads(node) if name not in tensors}
-        session = open_session(self._model(node, tensors, values))
+        session = within_limits(open_session, self._model(node, tensors, values))
         return dict(zip(writes(node), session.run_with_ort_values(None, feeds), strict=True))
 
     def sources(self, name: str) -> list[TensorProto]:
@@ -180,6 +219,22 @@ class Constants:
                 pending += [new for new in dict.fromkeys(inputs) if new not in seen]
                 seen.update(inputs)
         return [tensor for tensor in found if math.prod(tensor.dims) > 1] or found
+
+
+def _inferred(model: ModelProto) -> ModelProto:
+    return shape_inference.infer_shapes(model, strict_mode=True)
+
+
+def _products(node: NodeProto, shapes: Mapping[str, Sequence[int]]) -> int:
+    """An upper limit, for a node whose work may be more than that of reading and writing."""
+    operator = operator_of(node)
+    if operator not in MULTIPLYING and "Pool" not in operator and operator not in _WINDOWED:
+        return 0
+    inputs, output = [shapes.get(name, []) for name in node.input], shapes[writes(node)[0]]
+    if formula := FORMULAS.get(operator):
+        count = formula(attributes(node), inputs, output)
+        return math.prod(map(math.prod, inputs)) if count is None else count
+    return sum(map(math.prod, inputs)) * math.prod(output)
 
 
 def _largest_total(node: NodeProto, sizes: Mapping[str, int]) -> int:
@@ -204,13 +259,12 @@ def _as_array(value: OrtValue, name: str) -> Array:
         raise FormatError(f"the constant {named(name)} cannot be read: {reason(error)}") from None
 
 
-_CUTTING = ("Reshape", "Slice", "Split", "SplitToSequence")
-_PICKING = ("Gather", "Slice")
-_UNKNOWN = -1
-
-
 def fold_sizes(source: FlatModel) -> None:
-    """Other sizes stay, so that results rest on shape inference only where they must."""
+    """Make constants of the fixed sizes by which stored weights are cut.
+
+    A traced model asks for such a size at run time, as attention does to cut its packed
+    projections. Other sizes stay, so that results rest on shape inference only where they must.
+    """
     for node in all_nodes(source.nodes):
         casts = node.op_type == "CastLike" and len(node.input) == 2
         if casts and (kind := source.element_type(node.input[1])):

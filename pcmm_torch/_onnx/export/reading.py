@@ -47,6 +47,7 @@ from ..graphs import (
     subgraphs,
     writes,
 )
+from ..growth import check_growth, within_limits
 from ..run.client_half import is_client_half
 from ..runtime import (
     OLDEST_OPSET,
@@ -59,22 +60,15 @@ from ..runtime import (
     to_array,
 )
 
-_WEIGHT = 8  # such a value is held several times over before it is rounded and planned
-
-
-def check_growth(count: int, subject: str) -> None:
-    """Refuse `count` values beyond those that the model's own size accounts for."""
-    check_limit(
-        "max_elements",
-        count * _WEIGHT,
-        f"{subject} would make {count} values that the model does not store, and each counts as "
-        f"{_WEIGHT}",
-        "Export the model with its weights stored",
-    )
-
+SHAPE_ENTRIES = 64
+"""Tensors up to this size may hold a shape, which inference needs to see."""
 
 _MOST_LINKS = 40  # as Linux has it
 _WIDEST_ELEMENT = 16
+_DEEPEST = 100  # functions within functions
+_SPARSEST = 1000  # the places to each stored value, in the sparsest weights that are meant
+
+_Key = tuple[str, str, str]
 
 
 def load_external(model: ModelProto, path: Path | None) -> None:
@@ -146,19 +140,22 @@ def _is_shared_blob(file: Path, linked: list[Path]) -> bool:
     return marked and any(folder.parent.parent == store.parent for folder in linked)
 
 
-_Key = tuple[str, str, str]
-_DEEPEST = 100
-
-
 def inlined(model: ModelProto) -> ModelProto:
     if not model.functions:
         return model
     known = {opset.domain for opset in model.opset_import}
     theirs = {o.domain: o for function in model.functions for o in function.opset_import}
     model.opset_import.extend(opset for domain, opset in theirs.items() if domain not in known)
+    versions = {(o.domain, o.version) for o in model.opset_import}
+    converts = any(
+        (opset.domain, opset.version) not in versions
+        for function in model.functions
+        for opset in function.opset_import
+    )
     try:
         _Defaults(model).fill(model.graph.node, 0)
-        return inliner.inline_local_functions(model, convert_version=True)
+        # Converting a function infers its shapes, which no walk over the graph alone can bound.
+        return within_limits(inliner.inline_local_functions, model, True, is_doubtful=converts)
     except LimitError:
         raise
     except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
@@ -207,9 +204,6 @@ class _Defaults:
                 if node.attribute[index].ref_attr_name not in ("", *given):
                     del node.attribute[index]
         return copy.overload, function.ByteSize() + self.fill(copy.node, depth + 1)
-
-
-_SPARSEST = 1000  # the places to each stored value, in the sparsest weights that are meant
 
 
 class Scopes:
@@ -317,12 +311,6 @@ def _unused(name: str, suffix: str, taken: set[str]) -> str:
     return name
 
 
-SHAPE_ENTRIES = 64
-"""Tensors up to this size may hold a shape, which inference needs to see."""
-
-_MOST_TRACED = 1024
-
-
 @dataclasses.dataclass
 class FlatModel:
     """A graph with no dead nodes and no functions.
@@ -408,7 +396,9 @@ def _at_usable_opset(model: ModelProto) -> ModelProto:
         opset.version = target
         return model
     try:
-        return version_converter.convert_version(model, target)
+        return within_limits(version_converter.convert_version, model, target)
+    except LimitError:
+        raise
     except (RuntimeError, ValueError, version_converter.ConvertError) as error:
         raise UnsupportedError(
             f"the model has opset {version}, and cannot be brought to {target} for onnxruntime "
@@ -436,12 +426,13 @@ def infer_types(source: FlatModel) -> dict[str, TypeProto]:
     declared = [onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors]
     model = make_model(source.opsets, source.nodes, [*source.inputs, *declared], [], small.values())
     for graph in [graph for node in all_nodes(model.graph.node) for graph in subgraphs(node)]:
-        read = {
-            name for node in graph.node for name in node.input
-        }  # it sees no outer tensor's data
+        # Inference in a subgraph sees the data of no outer tensor.
+        read = {name for node in graph.node for name in node.input}
         graph.initializer.extend(small[name] for name in read & small.keys())
     try:
-        inferred = shape_inference.infer_shapes(model, data_prop=_has_short_shapes(source)).graph
+        inferred = within_limits(_with_shapes, model, any_list=True).graph
+    except LimitError:
+        raise
     except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         raise FormatError(f"the ONNX graph is not valid: {reason(error)}") from None
     inner = (graph for node in all_nodes(inferred.node) for graph in subgraphs(node))
@@ -449,14 +440,5 @@ def infer_types(source: FlatModel) -> dict[str, TypeProto]:
     return {v.name: v.type for v in (*nested, *inferred.value_info, *source.inputs, *declared)}
 
 
-def _has_short_shapes(source: FlatModel) -> bool:
-    """Whether inference can afford to follow the lists of sizes, which each `Concat` may double."""
-    joined = dict.fromkeys(source.initializers, 1)  # the most lists that went into each value
-    for node in all_nodes(source.nodes):
-        if node.op_type in ("Constant", "Shape", "Size"):
-            joined |= dict.fromkeys(node.output, 1)
-        elif all(name in joined for name in node.input if name):
-            counts = [joined.get(name, 1) for name in node.input]
-            count = sum(counts) if node.op_type == "Concat" else max(counts, default=1)
-            joined |= dict.fromkeys(node.output, count)
-    return max(joined.values(), default=0) <= _MOST_TRACED
+def _with_shapes(model: ModelProto) -> ModelProto:
+    return shape_inference.infer_shapes(model, data_prop=True)

@@ -1,9 +1,9 @@
 """The places where a client half's graph stops for encrypted layers, and how each is run.
 
-onnxruntime cannot stop inside an `If`, a `Loop` or a `Scan`, so those that have calls run here.
-
 A call reads one float64 value of the graph and defines another. It does only what depends on the
 shape of that value. Biases, casts and all else are nodes of the graph.
+
+onnxruntime cannot stop inside an `If`, a `Loop` or a `Scan`, so those that have calls run here.
 """
 
 import abc
@@ -20,7 +20,7 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
 from ..._client.layers import ClientLayer
 from ..._errors import FormatError
 from ..._io.record import REMEDY, Record
-from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry
+from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry, check_spread
 from ..graphs import attributes, named
 
 Step = Callable[[Array], Array]
@@ -44,10 +44,6 @@ class Call(abc.ABC):
         own = [layers[name] for name in self.layers]
         products = [layer.exact if self.exact else layer for layer in own]
         return functools.partial(self._run, own[0].geometry, products)
-
-    def skips_inputs(self, geometry: Geometry) -> bool:
-        """Whether a stride may pass over inputs at both ends, which version 1 got wrong."""
-        return False
 
     @abc.abstractmethod
     def _run(self, geometry: Any, products: Sequence[Step], x: Array) -> Array: ...
@@ -129,7 +125,10 @@ def same_padding(total: int, auto_pad: str) -> tuple[int, int]:
     It is negative where a stride goes past the kernel. onnxruntime then skips fewer inputs at the
     start than an even split would, and this follows it.
     """
-    before = int((total + (auto_pad != "SAME_UPPER") + (total < 0)) / 2)
+    doubled = total if auto_pad == "SAME_UPPER" else total + 1
+    if total < 0:
+        doubled += 1
+    before = int(doubled / 2)  # towards zero
     return before, total - before
 
 
@@ -147,15 +146,8 @@ class ConvCall(Call):
     def _fits(self, geometry: Geometry) -> bool:
         if not isinstance(geometry, ConvGeometry) or len(self.layers) != 1:
             return False
-        return len(self.output_shape) in (0, geometry.dims) and all(
-            n > 0 for n in self.output_shape
-        )
-
-    def skips_inputs(self, geometry: Any) -> bool:
-        gaps = (
-            stride - span for stride, span in zip(geometry.stride, spans(geometry), strict=True)
-        )
-        return self.auto_pad.startswith("SAME") and not self.output_shape and max(gaps) > 1
+        is_positive = all(size > 0 for size in self.output_shape)
+        return is_positive and len(self.output_shape) in (0, geometry.dims)
 
     def _run(self, geometry: ConvGeometry, products: Sequence[Step], x: Array) -> Array:
         if x.ndim != geometry.dims + 2:
@@ -163,7 +155,11 @@ class ConvCall(Call):
                 f"layer {named(self.layers[0])}: the input has shape {tuple(x.shape)}, but it "
                 f"takes a batch axis, {geometry.in_channels} channels and {geometry.dims} more axes"
             )
+        places = math.prod(x.shape[2:])
         if self.output_shape:
+            channels = geometry.out_channels
+            usual = channels * geometry.taps * places
+            check_spread(channels * math.prod(self.output_shape), usual, self.layers[0])
             y = products[0](x)
             totals = [got - want for got, want in zip(y.shape[2:], self.output_shape, strict=True)]
             crops = [same_padding(t, self.auto_pad) if t > 0 else (0, t) for t in totals]
@@ -171,6 +167,8 @@ class ConvCall(Call):
         if self.auto_pad.startswith("SAME"):
             axes = zip(x.shape[2:], geometry.stride, spans(geometry), strict=True)
             totals = [span - 1 - (size - 1) % stride for size, stride, span in axes]
+            padded = math.prod(n + total for n, total in zip(x.shape[2:], totals, strict=True))
+            check_spread(x.shape[1] * padded, x.shape[1] * places, self.layers[0])
             x = _padded(x, [same_padding(total, self.auto_pad) for total in totals])
         return products[0](x)
 
@@ -247,12 +245,15 @@ class Control(abc.ABC):
 
 class _If(Control):
     def _open(self, options: Mapping[str, Any], given: list[TypeProto], open_body: Open) -> None:
-        self._branches = [open_body(options[name], []) for name in ("else_branch", "then_branch")]
-        pairs = zip(*(branch.result_types for branch in self._branches), strict=True)
-        self.types, (_,) = [_shapeless(then) for _, then in pairs], given
+        self._else = open_body(options["else_branch"], [])
+        self._then = open_body(options["then_branch"], [])
+        self.types = [_shapeless(known) for known in self._then.result_types]
+        if len(given) != 1 or len(self._else.result_types) != len(self.types):
+            raise ValueError("it needs one condition, and as many results from each branch")
 
     def run(self, values: Mapping[str, Any], products: Mapping[str, Step]) -> list[Any]:
-        return self._branches[bool(values[self._inputs[0]].item())].run(dict(values), products)
+        branch = self._then if values[self._inputs[0]].item() else self._else
+        return branch.run(dict(values), products)
 
 
 class _Repeating(Control):

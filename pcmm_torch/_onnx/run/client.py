@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from ..._bundle.manifest import Manifest
-from ..._client.forward import Paths, forward_pass
+from ..._client.forward import forward_pass, hides_path
 from ..._client.layers import ClientLayer
 from ..._client.links import Link
 from ..._client.opening import Build, open_bundle
@@ -17,6 +17,7 @@ from ..._tensor.keys import BaseSecretKey
 from ..graphs import named
 from .calls import Step
 from .client_half import ClientHalf, Metadata
+from .paths import find_leak
 from .ports import Port, columns_of, frame_inputs, is_frame
 
 
@@ -50,20 +51,25 @@ class Graph:
     ) -> None:
         self.client_half, self.plain = data, dict(plain)
         self.layers: list[ClientLayer] = []
-        self._paths = Paths()
         self.inputs, self.outputs = half.ports()
         self.metadata = Metadata.of(half.model)
         self.columns = columns_of(half.model, self.inputs, self.metadata.features)
         self._calls = half.calls(geometries)
         self._stages = half.stages(self._calls)
+        self._leak = find_leak(half.model.graph, self._calls, self._stages.levels)
         self._products: dict[str, Step] = {}
 
     def with_layers(self, layers: Sequence[ClientLayer]) -> Self:
         """A graph that shares this one's sessions."""
         graph, by_name = object.__new__(type(self)), {layer.name: layer for layer in layers}
         products = {call.output: call.bind(by_name) for call in self._calls}
-        vars(graph).update(vars(self), layers=list(layers), _paths=Paths(), _products=products)
+        vars(graph).update(vars(self), layers=list(layers), _products=products)
         return graph
+
+    def check_path(self) -> None:
+        """Refuse a graph whose requests would show a server something of the input's values."""
+        if self._leak is not None:
+            raise self._leak.refusal()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and is_frame(args[0]):
@@ -77,7 +83,7 @@ class Graph:
                 f"given {len(args)} in order{by_name}."
             )
         feeds = {port.name: port.feed(given[port.name]) for port in self.inputs}
-        with forward_pass(len(self.layers), self._paths, feeds):
+        with forward_pass(len(self.layers), of_model=True):
             results = tuple(map(copy.copy, self._stages.run(feeds, self._products)))
         return results[0] if len(results) == 1 else results
 
@@ -126,7 +132,9 @@ class Client:
         timeout: float = 60,
         compact: Compactness = "auto",
         verify: bool = False,
+        reveal_path: bool = False,
     ) -> None:
+        hides = hides_path(reveal_path, simulate=simulate)
         self._graph = open_bundle(
             source,
             _builder,
@@ -140,6 +148,8 @@ class Client:
             compact=compact,
             verify=verify,
         )
+        if hides:
+            self._graph.check_path()
         self.inputs, self.outputs = self._graph.inputs, self._graph.outputs
         self.classes = dict(self._graph.metadata.classes)
 

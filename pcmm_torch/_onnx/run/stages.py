@@ -28,6 +28,7 @@ from ..graphs import (
     subgraphs,
     writes,
 )
+from ..growth import within_limits
 from ..runtime import (
     Opsets,
     make_model,
@@ -42,7 +43,9 @@ from .client_weights import is_finisher
 
 Shape = Sequence[int]
 Formula = Callable[[Mapping[str, Any], Sequence[Shape], Shape], int | None]
-"""From a node's attributes, and the shapes of its inputs and of its first output."""
+"""The multiplications of a node, from its attributes, its inputs' shapes and its output's."""
+
+_AMERICAN = ("", "en_US", "en-US", "en_US.UTF-8", "en_US.utf8")
 
 
 def _matmul(options: Mapping[str, Any], inputs: Sequence[Shape], y: Shape) -> int | None:
@@ -77,7 +80,7 @@ def _attention(_: Mapping[str, Any], inputs: Sequence[Shape], y: Shape) -> int:
 
 _OWN_PRODUCTS = "DynamicQuantizeMatMul FusedGemm FusedMatMul MatMulBnb4 MatMulInteger16 QGemm"
 _OWN_PRODUCTS += " MatMulIntegerToFloat MatMulNBits TransposeMatMul"
-_FORMULAS: dict[str, Formula] = {
+FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"), _matmul),
     **{f"{MICROSOFT}.{name}": _matmul for name in _OWN_PRODUCTS.split()},
     **dict.fromkeys(("Conv", "ConvInteger", f"{MICROSOFT}.FusedConv"), _convolution(1)),
@@ -96,7 +99,7 @@ class Work:
         self._unknown: list[str] = []
         self._shapes: dict[str, str] = {}  # the output that holds each value's shape
         for node in nodes:
-            if (formula := _FORMULAS.get(operator_of(node))) and node.output:
+            if (formula := FORMULAS.get(operator_of(node))) and node.output:
                 values = [*node.input, node.output[0]]
                 self._products.append((node.op_type, formula, attributes(node), values))
                 for value in filter(None, values):
@@ -175,10 +178,13 @@ class _Session:
         for body in (body for node in loops for body in subgraphs(node) if not body.node):
             # onnxruntime looks for an interruption only before it runs a node.
             body.node.append(helper.make_node("Identity", [body.input[0].name], ["pcmm/idle"]))
+        for node in all_nodes(model.graph.node):
+            if node.op_type == "StringNormalizer":
+                _use_common_locale(node)
         self._session = open_session(model)
-        self._run = (
-            functools.partial(run_interruptibly, self._session) if loops else self._session.run
-        )
+        self._run = self._session.run
+        if loops:
+            self._run = functools.partial(run_interruptibly, self._session)
 
     def types(self) -> dict[str, str]:
         outputs = self._session.get_outputs()[: len(self._outputs)]
@@ -198,8 +204,19 @@ class _Session:
         return dict(zip(self._outputs, arrays, strict=False))
 
 
+def _use_common_locale(node: NodeProto) -> None:
+    """onnxruntime's default is American, which few machines have. Both change case alike."""
+    if attributes(node).get("locale", "") in _AMERICAN:
+        others = [item for item in node.attribute if item.name != "locale"]
+        del node.attribute[:]
+        node.attribute.extend([*others, helper.make_attribute("locale", "C.UTF-8")])
+
+
 class Stages:
-    """A graph as a session for each stage. Nothing in it changes during a run."""
+    """A graph as a session for each stage. Nothing in it changes during a run.
+
+    `levels` has the first stage that can read each value that is not a constant.
+    """
 
     def __init__(
         self,
@@ -223,7 +240,8 @@ class Stages:
         types = _Types(given)
         self._results, self._controls = results, dict[str, Control]()
         self._stages: list[tuple[_Session | None, _Stage]] = []
-        for stage in _split(steps, dict.fromkeys(given, 0), constants, results):
+        self.levels = dict.fromkeys(given, 0)
+        for stage in _split(steps, self.levels, constants, results):
             session = _Session(stage, scope, types) if stage.outputs else None
             types.spelt |= session.types() if session else {}
             for stop in stage.stops:
@@ -234,6 +252,10 @@ class Stages:
 
     @classmethod
     def of(cls, model: ModelProto, calls: Sequence[Call], results: Sequence[str]) -> Self:
+        return within_limits(cls.unchecked, model, calls, results)
+
+    @classmethod
+    def unchecked(cls, model: ModelProto, calls: Sequence[Call], results: Sequence[str]) -> Self:
         graph, answers = model.graph, {call.output for call in calls}
         # Copies, since a part of a message keeps all of it in memory.
         given = {v.name: copy.deepcopy(v.type) for v in graph.input if v.name not in answers}

@@ -69,6 +69,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="record the hashes against which clients check every result (default: yes)",
     )
+    parser.add_argument(
+        "--reveal-path",
+        action="store_true",
+        help="accept a model whose requests depend on the values of its input, which the server "
+        "then sees; each client must accept that too",
+    )
     parser.add_argument("--force", action="store_true", help="replace a bundle that exists")
     _options.add_json(parser)
     accuracy = parser.add_argument_group("accuracy")
@@ -123,6 +129,7 @@ def run(options: argparse.Namespace) -> None:
         options.output,
         overwrite=options.force,
         commit=options.commit,
+        hides=not options.reveal_path,
         run=on_samples if options.check else None,
     )
     print_notes(notes)

@@ -75,6 +75,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="accept only the exact results of the weights that the bundle commits to; it needs "
         "`pcmm export --commit`, and with a URL, --digest",
     )
+    parser.add_argument(
+        "--reveal-path",
+        action="store_true",
+        help="run a model whose requests depend on the values of its input, which the server "
+        "then sees",
+    )
     _options.add_json(parser)
     _options.add_quiet(parser)
 
@@ -211,6 +217,7 @@ def _load(options: argparse.Namespace) -> Any:
     from ..._onnx.run.client import Client
 
     shared = {"digest": options.digest, "compact": options.compact, "verify": options.verify}
+    shared["reveal_path"] = options.reveal_path
     if is_url(options.bundle):
         if options.simulate:
             raise ValueError("--simulate needs the weights at hand. Give a folder, not a URL.")
