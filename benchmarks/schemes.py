@@ -55,7 +55,7 @@ def parmesan(w: torch.Tensor, largest: int) -> Parties:
     ev.sign(key.encrypt(1))  # unpacks the key
     return Parties(
         lambda x: key.encrypt(x, bits=largest.bit_length()).to_bytes(),
-        lambda request: ev.matmul(plan, read(request)).to_bytes(),
+        lambda request: ev.matmul(plan, read(request), bits=largest.bit_length()).to_bytes(),
         lambda reply: key.decrypt(read(reply)),
         len(ev.to_bytes()),
     )

@@ -17,6 +17,7 @@ from pcmm_torch import tfhe
 INPUT_BITS = 4
 LARGEST_WEIGHT = 7
 ROUNDED_DIGITS = 3
+WEIGHT_BITS, BIAS_BITS = 3, 12  # all that the size of a reply shows of them
 
 Layer = tuple[torch.Tensor, torch.Tensor]  # integer weights, and a column of biases
 
@@ -26,9 +27,11 @@ def serve(layers: list[Layer], evaluation_key: bytes, request: bytes) -> tuple[b
     (w1, b1), (w2, b2) = layers
     ev = tfhe.EvaluationKey.from_bytes(evaluation_key)
     x = tfhe.EncryptedIntegers.from_bytes(request)
-    hidden = ev.relu(ev.add(ev.matmul(pcmm.Plan.compile(w1), x), b1))
+    hidden = ev.matmul(pcmm.Plan.compile(w1), x, bits=WEIGHT_BITS)
+    hidden = ev.relu(ev.add(hidden, b1, bits=BIAS_BITS))
     hidden = ev.round(hidden, ROUNDED_DIGITS)  # fewer digits make the next layer cheaper
-    scores = ev.add(ev.matmul(pcmm.Plan.compile(w2), hidden), b2)
+    scores = ev.matmul(pcmm.Plan.compile(w2), hidden, bits=WEIGHT_BITS)
+    scores = ev.add(scores, b2, bits=BIAS_BITS)
     return scores.to_bytes(), ev.bootstraps
 
 

@@ -4,9 +4,11 @@ A secret key is written only on request, and under a password if wanted.
 """
 
 import abc
+import contextlib
 import hashlib
 import os
 import secrets
+from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,7 +16,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
-from .._errors import FormatError
+from .._errors import DecryptionError, FormatError
 from .._io.container import Container, Content
 from .._io.files import Buffer, StrPath, write_atomically, write_secret_key
 from .._io.limits import read_file
@@ -75,6 +77,30 @@ class Secret(abc.ABC):
             "by accident. Use key.save(path) or key.to_bytes(), or pass key.public_key or an "
             "evaluation key."
         )
+
+
+class LatticeSecret(Secret):
+    """A key that decrypts nothing more once a reply has failed.
+
+    A server that crafts replies learns a little of a lattice key each time that it sees whether one
+    decrypts. Stopping at the first failure denies it the many tries that the whole key takes.
+    """
+
+    _stopped = False
+
+    @contextlib.contextmanager
+    def _decrypting(self) -> Iterator[None]:
+        if self._stopped:
+            raise DecryptionError(
+                "this key has stopped, because an earlier reply failed to decrypt, and a server "
+                "can learn a key from such failures. Generate a new key. To read results that you "
+                "trust, load this one again."
+            )
+        try:
+            yield
+        except DecryptionError:
+            self._stopped = True
+            raise
 
 
 def read_key_file(path: StrPath) -> bytes:

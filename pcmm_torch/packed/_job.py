@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -130,10 +130,13 @@ class Job(Message):
         role: Role,
         public_key: PublicKey,
         layout: Iterable[Index] | None = None,
+        places: Sequence[Index] = (),
     ) -> EncryptedMatrix:
         require(public_key, PublicKey, "public_key", "pass key.public_key")
         scheme = public_key._scheme
-        encoded = self._ranges.encode(values, int(role == "right"), exact=scheme.exact)
+        encoded = self._ranges.encode(
+            values, int(role == "right"), exact=scheme.exact, places=places
+        )
         rows = np.stack([np.append(row, 0) for row in encoded.rows])  # index -1 finds this zero
         parts = tuple(
             scheme.encrypt(public_key._encryptor, rows[:, index], self._primes(role))

@@ -13,9 +13,11 @@ from tenseal import sealapi
 from .._io.container import Container, Content, Message, pack, read_fingerprint, unpack
 from .._io.files import Buffer
 from .._pickles import pickled
-from .._tensor.key_files import Secret, restore_secret, store_secret
+from .._tensor.key_files import Hidden, LatticeSecret, restore_secret, store_secret
 from ._seal import SCHEMES, Scheme, SealMachine, galois_element, scheme_named, serialize
-from ._slots import SLOTS
+from ._slots import SLOTS, Packed
+
+_FLOOD = 4  # the deviation of CKKS's added noise, over the largest error in any slot
 
 
 class Keyed(Protocol):
@@ -67,7 +69,21 @@ class PublicKey(Message):
         return cls(scheme, key, container.array("public_key").copy())
 
 
-class SecretKey(Secret):
+def _flooded(slots: NDArray[np.complex128], key: bytes) -> NDArray[np.float64]:
+    """CKKS's results, with their own error drowned in Gaussian noise.
+
+    That error and the ciphertext would give the secret key (Li and Micciancio, Eurocrypt 2021). The
+    values are real, so the imaginary parts are pure error, and show its size. The noise is a keyed
+    function of the slots, so that decrypting a reply many times does not average it out.
+    """
+    stream = hashlib.shake_256(key + slots.tobytes()).digest(16 * slots.size)
+    radii, angles = (np.frombuffer(stream, np.uint64).reshape(2, *slots.shape) + 0.5) / 2**64
+    normal = np.sqrt(-2 * np.log(radii)) * np.cos(2 * np.pi * angles)  # Box and Muller
+    noisy: NDArray[np.float64] = slots.real + _FLOOD * np.abs(slots.imag).max() * normal
+    return noisy
+
+
+class SecretKey(LatticeSecret):
     """Decrypts products, and makes evaluation keys. Get one from `generate` or `load`."""
 
     _FORMAT = "pcmm.packed.secret"
@@ -78,6 +94,17 @@ class SecretKey(Secret):
         self._scheme = public_key._scheme
         self._decryptor = sealapi.Decryptor(self._scheme.context, key)
         self.public_key = public_key
+
+    def _slots(self, x: Packed) -> NDArray[Any]:
+        """The rows of slots in a ciphertext, as they may be shown."""
+        slots = self._scheme.decrypt(self._decryptor, x)
+        return slots if self._scheme.exact else _flooded(slots, self._noise_key)
+
+    @functools.cached_property
+    def _noise_key(self) -> bytes:
+        return Hidden(
+            hashlib.sha256(b"pcmm.packed.noise" + serialize(self._key).tobytes()).digest()
+        )
 
     @classmethod
     def generate(cls, scheme: str = "bfv") -> Self:

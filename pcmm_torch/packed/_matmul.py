@@ -13,6 +13,7 @@ import torch
 from .._errors import FormatError, KeyMismatchError, RangeError
 from .._io.container import Container, Content, Message
 from .._io.limits import LimitError, check_shape
+from .._io.plain import first_index
 from .._pickles import pickled
 from ._bicyclic import Shape, Sizes, face, switch_steps
 from ._job import Job, read_max_abs
@@ -291,10 +292,12 @@ class LinearJob(Matmul):
         if linear.bias is not None:
             bias = as_array(linear.bias, "the bias") / self._constant
         rows = np.vstack([weight.T, bias])
-        if (needed := np.abs(rows).max()) > np.array(self.max_abs[1], rows.dtype):
+        if (outside := np.abs(rows) > np.array(self.max_abs[1], rows.dtype)).any():
+            row, output = first_index(outside)
+            what = f"bias[{output}]" if row == self.in_features else f"weight[{output}, {row}]"
             raise RangeError(
-                f"the layer needs a max_abs of {needed:.6g} for its weights, and has "
-                f"{self.max_abs[1]}. It must cover each weight, and each bias / {self._constant:g}"
+                f"the layer's {what} is over its max_abs of {self.max_abs[1]}, which must cover "
+                f"each weight, and each bias / {self._constant:g}"
             )
         return self.encrypt_right(rows, public_key)
 

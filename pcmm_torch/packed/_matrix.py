@@ -3,7 +3,7 @@
 import json
 import math
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self, cast, get_args
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .._errors import DecryptionError, KeyMismatchError, RangeError, UnsupportedError
 from .._io.container import Container, Content, Message, read_fingerprint
 from .._io.limits import check_shape
+from .._io.plain import describe_index, first_index, has_no_dtype
 from .._pickles import pickled
 from ._bicyclic import Shape, bicyclic, permute, switch_steps
 from ._keys import EvaluationKey, SecretKey, read_scheme
@@ -66,13 +67,15 @@ def as_array(values: Any, name: str) -> NDArray[Any]:
     elif hasattr(values, "toarray"):
         values = values.toarray()
     array = np.asarray(values)
+    if has_no_dtype(values) and array.dtype.kind in "biuf":
+        return array.astype(np.float64)  # so that max_abs alone says whether they are whole
     if array.dtype.kind == "f":
         return array.astype(np.float32 if array.itemsize <= 4 else np.float64, copy=False)
     if array.dtype.kind not in "biu":
         found = type(values).__name__ if array.dtype.kind == "O" else array.dtype
         raise TypeError(f"{name} must be a tensor or an array of real numbers, not {found}")
     if array.dtype == np.uint64 and int(array.max(initial=0)) >> 63:
-        raise RangeError(f"{name} holds {array.max()}, past int64; convert it to float64")
+        raise RangeError(f"{name} holds a value past int64; convert it to float64")
     return array.astype(np.int64, copy=False)
 
 
@@ -131,16 +134,27 @@ class Ranges:
                 "split the inner dimension, or use a 'ckks' key for an approximate result"
             )
 
-    def encode(self, array: NDArray[Any], side: int, *, exact: bool) -> Encoded:
+    def encode(
+        self, array: NDArray[Any], side: int, *, exact: bool, places: Sequence[Index] = ()
+    ) -> Encoded:
+        """If `array` is the entries of a sparse matrix, `places` has their rows and columns."""
         name, limit = f"the {_SIDES[side]} operand", self.max_abs[side]
-        if not np.isfinite(array).all():
-            raise RangeError(f"{name} holds NaN or infinity, which cannot be encrypted")
-        integer = array.dtype.kind == "i"
-        largest = max(array.max(initial=0).item(), -array.min(initial=0).item())
-        if largest > (limit if integer or isinstance(limit, int) else limit * _SLACK):
+
+        def place(wrong: NDArray[np.bool_]) -> str:
+            index = first_index(wrong)
+            return describe_index(tuple(int(axis[index]) for axis in places) or index)
+
+        if not (finite := np.isfinite(array)).all():
             raise RangeError(
-                f"{name} holds a value of size {largest}, over its max_abs of {limit}; make the "
-                "job with a larger max_abs, or clamp the values"
+                f"{name} holds NaN or infinity{place(~finite)}, which cannot be encrypted"
+            )
+        integer = array.dtype.kind == "i"
+        most = limit if integer or isinstance(limit, int) else limit * _SLACK
+        wide = array if integer else array.astype(np.float64)
+        if (outside := (wide > most) | (wide < -most)).any():
+            raise RangeError(
+                f"{name} holds a value{place(outside)} that is over its "
+                f"max_abs of {limit}; make the job with a larger max_abs, or clamp the values"
             )
         if not exact:
             scale = float(limit or 1)
@@ -326,14 +340,15 @@ class EncryptedMatrix(Message):
         exact = self._scheme.exact
         size = (2 if self._limb_bits else 1, math.prod(shape))
         limbs = np.zeros(size, np.int64 if exact else np.float64)
-        for part, index in zip(self._parts, layout, strict=True):
-            slots = self._scheme.decrypt(key._decryptor, part)[: len(limbs), : len(index)]
-            limbs[:, index[index >= 0]] = slots[:, index >= 0]
-        if not np.all(np.abs(limbs) <= (self._bound if exact else 1.01 * self._bound)):
-            raise DecryptionError(
-                "the ciphertext holds a value past its bound: it was altered, or not made by this "
-                "job with this key's evaluation key"
-            )
+        with key._decrypting():
+            for part, index in zip(self._parts, layout, strict=True):
+                slots = key._slots(part)[: len(limbs), : len(index)]
+                limbs[:, index[index >= 0]] = slots[:, index >= 0]
+            if not np.all(np.abs(limbs) <= (self._bound if exact else 1.01 * self._bound)):
+                raise DecryptionError(
+                    "the ciphertext holds a value past its bound: it was altered, or not made by "
+                    "this job with this key's evaluation key"
+                )
         values = limbs[0] + (limbs[1] << self._limb_bits) if self._limb_bits else limbs[0]
         result = values if self._dtype == "int64" and exact else values * self._scale
         dtype = "float64" if self._dtype == "int64" and not exact else self._dtype

@@ -159,7 +159,7 @@ class Scheme:
         return _apply(self.evaluator.add_plain, zero, plain)
 
     def decrypt(self, decryptor: Any, x: Packed) -> NDArray[Any]:
-        """The rows of slots: two on BFV, and one on CKKS."""
+        """The rows of slots: two on BFV, and one of complex numbers on CKKS."""
         if self.exact and decryptor.invariant_noise_budget(x) == 0:
             raise DecryptionError(
                 "a ciphertext's noise has overrun its value: it was altered, or not made by this "
@@ -167,7 +167,7 @@ class Scheme:
             )
         plain = sealapi.Plaintext()
         decryptor.decrypt(x, plain)
-        decode = self._encoder.decode_int64 if self.exact else self._encoder.decode_double
+        decode = self._encoder.decode_int64 if self.exact else self._encoder.decode_complex
         return np.array(decode(plain)).reshape(-1, SLOTS)
 
     def drop_primes(self, x: Packed, primes: int) -> Packed:

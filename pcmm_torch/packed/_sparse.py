@@ -21,10 +21,11 @@ from .._data.matrix_market import read_matrix_market
 from .._errors import UnsupportedError
 from .._io.container import Container, Content
 from .._io.limits import check_shape
+from .._io.plain import has_no_dtype
 from .._pickles import pickled
 from ._job import Job, read_max_abs
 from ._keys import PublicKey
-from ._matrix import EncryptedMatrix, Ranges, as_array, is_whole, parse_max_abs
+from ._matrix import EncryptedMatrix, Ranges, as_array, parse_max_abs
 from ._slots import (
     SLOTS,
     Index,
@@ -194,15 +195,14 @@ class SparseMatvec(Job):
         Args:
             matrix: A scipy or torch matrix, sparse or dense, or the path of a Matrix Market file.
             max_abs: The largest size of a value in the matrix and in the vector. It is public.
-                On BFV, a matrix of whole numbers is exact and any other is in fixed point. For
-                the vector, an int declares whole numbers and a float allows reals.
+                On BFV, a matrix of an integer dtype is exact and any other is in fixed point. For
+                lists and the vector, an int declares whole numbers and a float allows reals.
         """
         left, right = parse_max_abs(max_abs)
         csr = _as_csr(matrix)
-        if not is_whole(csr.data):
-            left = float(left) or 0
-        elif csr.data.any() and left >= 1:
-            left = int(left)
+        # The job is public, so the matrix's dtype decides this, and never its values.
+        if not has_no_dtype(matrix):
+            left = int(left) if csr.dtype.kind == "i" and left >= 1 else float(left) or 0
         cssc = Cssc.from_row_starts(csr.indptr.astype(np.int64), SLOTS)
         column_index = np.append(csr.indices, -1).astype(np.int64)[cssc.entries]
         # A random name, since a digest of the pattern would let the server test guesses at it.
@@ -243,7 +243,8 @@ class SparseMatvec(Job):
                 f"the matrix has a value at ({coo.row[first]}, {coo.col[first]}), outside this "
                 "job's pattern; make a job for it with from_matrix"
             )
-        return self._encrypt(coo.data, "left", public_key, self._circuit.cut(entries))
+        layout = self._circuit.cut(entries)
+        return self._encrypt(coo.data, "left", public_key, layout, (coo.row, coo.col))
 
     def encrypt_right(self, vector: Any, public_key: PublicKey) -> EncryptedMatrix:
         """Encrypts a vector, reordered to meet the matrix slot for slot (Algorithm 3)."""

@@ -18,6 +18,8 @@ from .._plan.scheme import PAILLIER, Cipher, Layout, Scheme, run_program
 
 Number = Any  # gmpy2.mpz
 
+SAFE_BITS = 2048
+
 _POWERS_AT_ONCE = 4  # GMP cannot be interrupted, so this sets how soon Ctrl-C is noticed
 
 
@@ -71,6 +73,11 @@ class Paillier(Scheme):
         return np.full(count, gmpy2.mpz(1), dtype=object)
 
     def encrypt(self, values: Integers, bound: int) -> Cipher:
+        if self.key_bits < SAFE_BITS:
+            raise ValueError(
+                f"a {self.key_bits}-bit Paillier key is too weak to encrypt with, though it still "
+                f"decrypts. Generate a key of at least {SAFE_BITS} bits."
+            )
         return self.rerandomize(self.add_plain(self.zeros(len(values)), values, bound))
 
     def _random_unit(self) -> Number:

@@ -3,7 +3,6 @@
 import functools
 import math
 import secrets
-import warnings
 from fractions import Fraction
 from typing import Any, Self
 
@@ -23,14 +22,13 @@ from .._tensor.key_files import restore_secret, store_secret
 from .._tensor.keys import BasePublicKey, BaseSecretKey
 from .._tensor.scales import checked_scale, stated_range
 from .._tensor.tensor import EncryptedTensor, require_encrypted
-from ._arithmetic import Paillier, as_objects, powers
+from ._arithmetic import SAFE_BITS, Paillier, as_objects, powers
 
 _PUBLIC_FORMAT = "pcmm.paillier.public"
 _SECRET_FORMAT = "pcmm.paillier.secret"
 _VERSION = 1
 
-_MIN_BITS = 512
-_SAFE_BITS = 2048
+_MIN_BITS = 512  # a key under SAFE_BITS opens, so that what it once encrypted can be read
 _MAX_BITS = 8192
 _SIEVED = 2**18
 
@@ -109,13 +107,8 @@ class SecretKey(BaseSecretKey):
     @classmethod
     def generate(cls, *, bits: int = 3072) -> Self:
         """A new key with a modulus of exactly `bits` bits. 3072 matches the strength of P-256."""
-        if check_integer("bits", bits, 2 * _MIN_BITS, _MAX_BITS) % 2:
+        if check_integer("bits", bits, SAFE_BITS, _MAX_BITS) % 2:
             raise ValueError(f"bits must be even, not {bits}")
-        if bits < _SAFE_BITS:
-            warnings.warn(
-                f"a {bits}-bit Paillier key is too weak for real data; use at least {_SAFE_BITS}",
-                stacklevel=2,
-            )
         return cls(_random_prime(bits // 2), _random_prime(bits // 2))
 
     @classmethod
@@ -232,8 +225,8 @@ def from_phe(numbers: Any, *, max_abs: object) -> EncryptedTensor:
     least = min(0, *exponents)
     if least < _LEAST_EXPONENT or 4 * (max(exponents) - least) > key.bits:
         raise RangeError(
-            f"the numbers' exponents run from {min(exponents)} to {max(exponents)}, too far to "
-            "share one scale. Encrypt them with phe's precision= option."
+            "the numbers' exponents are too far apart, or too low, to share one scale. "
+            "Encrypt them with phe's precision= option."
         )
     stated = stated_range(max_abs, array.shape)
     largest = Fraction(max(stated.ravel().tolist())) / _BASE**least

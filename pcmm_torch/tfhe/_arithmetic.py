@@ -96,6 +96,16 @@ def sign(circuit: Circuit, x: Number) -> Number:
     return Number([_of_sign(circuit, _signum, x.digits)])
 
 
+def narrowed(circuit: Circuit, x: Number, width: int) -> Number:
+    """The same value in at most `width` digits, given that it is within ±2**(width - 1).
+
+    The digits from the last place up then come to -1, 0 or 1, which is their own sign.
+    """
+    if x.width <= width:
+        return x
+    return Number([*x.digits[: width - 1], _of_sign(circuit, _signum, x.digits[width - 1 :])])
+
+
 def maximum(circuit: Circuit, x: Number, y: Number) -> Number:
     """Algorithm 7: the sign of the difference chooses each digit."""
     first = _of_sign(circuit, _not_negative, subtract(circuit, x, y).digits)

@@ -6,6 +6,7 @@ shares what repeats and tracks the noise. Evaluation then runs only the wires th
 
 import functools
 import itertools
+import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -223,6 +224,19 @@ def _pending_levels(results: Iterable[Digit]) -> dict[int, list[Wire]]:
             levels[wire.level].append(wire)
             stack += [source for source, _ in wire.selector.weights]
     return levels
+
+
+def refreshing(digit: Digit, carrier: bytes) -> Job:
+    """A bootstrap that gives a ciphertext of `digit` which looks like no other.
+
+    A known digit is looked up from `carrier`, which is a ciphertext of any digit. The entries that
+    no digit selects are random, so that a guess at the circuit cannot be checked by running it.
+    """
+    half = [secrets.randbelow(MODULUS) - MODULUS // 2 for _ in range(MODULUS // 2)]
+    outputs = {value: digit.sign * value if digit.wire else digit.sign for value in _ANY_DIGIT}
+    half[0], half[1], half[-1] = outputs[0], outputs[1], -outputs[-1]
+    source = digit.wire.ciphertext if digit.wire else carrier
+    return [(source, 1)], 0, (*half, *(-entry for entry in half))
 
 
 def _job(wire: Wire, bootstrap: Bootstrap) -> Job:

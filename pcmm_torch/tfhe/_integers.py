@@ -148,6 +148,22 @@ def restore_digits(container: Container, max_digits: int) -> Stored:
 _MAX_DIGITS = 1 << 16  # a gigabyte once expanded
 
 
+class Disguise(NamedTuple):
+    """How a result leaves once a plain operand has had a part in it.
+
+    Its widths, known zeros and repeated digits would show that operand. So it leaves with a new
+    ciphertext for each digit, and as many digits as any operand of the stated bits could need.
+    """
+
+    bound: int  # on the magnitudes, from the stated bits alone
+    carrier: bytes  # a ciphertext of some digit
+    apply: Callable[[Numbers, int, bytes], Numbers]  # given the width and the carrier
+
+    @property
+    def width(self) -> int:
+        return (self.bound - 1).bit_length() + 1
+
+
 @pickled
 class EncryptedIntegers(Message):
     """What `SecretKey.encrypt` and the methods of `EvaluationKey` return. Immutable.
@@ -158,8 +174,11 @@ class EncryptedIntegers(Message):
     _FORMAT = "pcmm.tfhe.tensor"
     __array_ufunc__ = None  # or numpy would apply its operators element by element
 
-    def __init__(self, fingerprint: str, content: Numbers | Stored) -> None:
+    def __init__(
+        self, fingerprint: str, content: Numbers | Stored, disguise: Disguise | None = None
+    ) -> None:
         self.fingerprint = fingerprint
+        self._disguise = disguise
         self._stored: Stored | None = None
         self._expanded: Numbers | None = None
         if isinstance(content, Stored):
@@ -176,8 +195,20 @@ class EncryptedIntegers(Message):
 
     @property
     def bits(self) -> int:
-        """The digits of the widest element. Every value is below `2**bits` in magnitude."""
-        return int(self._bits)
+        """The digits of each element as it is sent. Every value is below `2**bits` in size."""
+        return self._disguise.width if self._disguise else int(self._bits)
+
+    @property
+    def _bound(self) -> int:
+        """A limit on the magnitudes that tells nothing of any plain operand."""
+        return self._disguise.bound if self._disguise else (1 << self.bits) - 1
+
+    @property
+    def _carrier(self) -> bytes | None:
+        if self._disguise:
+            return self._disguise.carrier
+        wires = (wire for number in self._numbers.flat for _, wire in number.digits if wire)
+        return next((wire.ciphertext for wire in wires), None)
 
     @property
     def _numbers(self) -> Numbers:
@@ -188,7 +219,7 @@ class EncryptedIntegers(Message):
         return self._expanded
 
     def _arranged(self, numbers: object) -> "EncryptedIntegers":
-        return EncryptedIntegers(self.fingerprint, np.asarray(numbers, dtype=object))
+        return EncryptedIntegers(self.fingerprint, np.asarray(numbers, object), self._disguise)
 
     def __getitem__(self, index: Any) -> "EncryptedIntegers":
         parts = index if isinstance(index, tuple) else (index,)
@@ -222,6 +253,9 @@ class EncryptedIntegers(Message):
         return cls._restore(read_container(path, cls._FORMAT, cls._VERSION), max_digits)
 
     def _store(self) -> Content:
+        if self._disguise and self._stored is None:
+            disguised = self._disguise.apply(self._numbers, self.bits, self._disguise.carrier)
+            self._stored = Stored.of(disguised, self.bits)
         stored = self._stored or Stored.of(self._numbers, self._bits)
         return labelled(self.fingerprint, store_digits(stored))
 

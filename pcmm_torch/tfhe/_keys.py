@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -14,14 +15,15 @@ from .._errors import DecryptionError, RangeError
 from .._io.container import Container, Content, Message, pack, unpack
 from .._io.files import Buffer
 from .._io.limits import check_shape
-from .._io.plain import INT64_MAX, check_integer
+from .._io.plain import INT64_MAX, check_integer, describe_index, peak
 from .._pickles import pickled
 from .._plan.scheme import run_program
-from .._tensor.key_files import Secret, restore_secret, store_secret
+from .._tensor.key_files import LatticeSecret, restore_secret, store_secret
 from .._tensor.products import Plan
 from . import _arithmetic
-from ._circuit import Circuit, Job, Number
+from ._circuit import Circuit, Digit, Job, Number, Wire, refreshing
 from ._integers import (
+    Disguise,
     EncryptedIntegers,
     Numbers,
     Stored,
@@ -36,8 +38,9 @@ MAX_BITS = 64
 Plain = int | torch.Tensor | NDArray[Any] | Sequence[Any]
 
 
-def plain_integers(values: object, bits: int = MAX_BITS) -> NDArray[Any]:
+def plain_integers(values: object, bits: int) -> NDArray[Any]:
     """An array of Python integers, each of them below 2**bits in magnitude."""
+    bits = check_integer("bits", bits, 1, MAX_BITS)
     check_shape(getattr(values, "shape", ()), "the plain tensor")
     if isinstance(values, torch.Tensor):
         if values.is_floating_point() or values.is_complex():
@@ -50,11 +53,9 @@ def plain_integers(values: object, bits: int = MAX_BITS) -> NDArray[Any]:
         if not isinstance(value, int | np.integer | np.bool_):
             raise _not_integers(type(value).__name__)
         array[index] = value = int(value)
-        if (needed := value.bit_length()) > bits:
-            shown = f"the value {value}" if needed <= MAX_BITS else "the value"
-            where = f" at index {index}" if index else ""
-            remedy = f"Pass bits={needed} or more" if needed <= MAX_BITS else "Scale it down"
-            raise RangeError(f"{shown}{where} needs {needed} bits, over {bits}. {remedy}.")
+        if value.bit_length() > bits:
+            remedy = "Raise bits" if bits < MAX_BITS else "Scale it down"
+            raise RangeError(f"the value{describe_index(index)} needs over {bits} bits. {remedy}.")
     return array
 
 
@@ -74,6 +75,9 @@ class EvaluationKey(Message):
 
     Operands broadcast as in torch, and one of two may be plain integers. Results are exact, with
     as many digits as they need. `torch.set_num_threads` sets the threads.
+
+    `bits` states that a plain operand is below `2**bits` in magnitude. A reply's size shows that,
+    and nothing else of the operand. Fewer bits make a reply smaller, and sooner written.
     """
 
     _FORMAT = "pcmm.tfhe.evaluation"
@@ -86,37 +90,38 @@ class EvaluationKey(Message):
         self._key = key
         self.bootstraps = 0
 
-    def add(self, x: Operand, y: Operand) -> EncryptedIntegers:
-        return self._binary(_arithmetic.add, x, y)
+    def add(self, x: Operand, y: Operand, *, bits: int = MAX_BITS) -> EncryptedIntegers:
+        return self._binary(_arithmetic.add, operator.add, x, y, bits)
 
-    def sub(self, x: Operand, y: Operand) -> EncryptedIntegers:
-        return self._binary(_arithmetic.subtract, x, y)
+    def sub(self, x: Operand, y: Operand, *, bits: int = MAX_BITS) -> EncryptedIntegers:
+        return self._binary(_arithmetic.subtract, operator.add, x, y, bits)
 
-    def scale(self, x: EncryptedIntegers, k: Plain) -> EncryptedIntegers:
-        """x times plain integers. Zero and ± a power of two cost nothing."""
+    def scale(self, x: EncryptedIntegers, k: Plain, *, bits: int = MAX_BITS) -> EncryptedIntegers:
+        """x times plain integers."""
         if isinstance(k, EncryptedIntegers):
             raise TypeError("`scale` takes a plain factor; `mul` takes an encrypted one")
-        return self._elementwise(_arithmetic.scale, self._numbers(x), plain_integers(k))
+        product = self._elementwise(_arithmetic.scale, self._numbers(x), plain_integers(k, bits))
+        return self._result(product, x._bound * _largest(bits), x, k)
 
-    def mul(self, x: Operand, y: Operand) -> EncryptedIntegers:
+    def mul(self, x: Operand, y: Operand, *, bits: int = MAX_BITS) -> EncryptedIntegers:
         if isinstance(x, EncryptedIntegers) and not isinstance(y, EncryptedIntegers):
-            return self.scale(x, y)
+            return self.scale(x, y, bits=bits)
         if isinstance(y, EncryptedIntegers) and not isinstance(x, EncryptedIntegers):
-            return self.scale(y, x)
-        return self._binary(_arithmetic.multiply, x, y)
+            return self.scale(y, x, bits=bits)
+        return self._binary(_arithmetic.multiply, operator.mul, x, y, bits)
 
     def square(self, x: EncryptedIntegers) -> EncryptedIntegers:
-        return self._elementwise(_arithmetic.square, self._numbers(x))
+        return self._result(self._elementwise(_arithmetic.square, self._numbers(x)), x._bound**2, x)
 
     def sign(self, x: EncryptedIntegers) -> EncryptedIntegers:
         """-1, 0 or 1."""
-        return self._elementwise(_arithmetic.sign, self._numbers(x))
+        return self._result(self._elementwise(_arithmetic.sign, self._numbers(x)), 1, x)
 
-    def maximum(self, x: Operand, y: Operand) -> EncryptedIntegers:
-        return self._binary(_arithmetic.maximum, x, y)
+    def maximum(self, x: Operand, y: Operand, *, bits: int = MAX_BITS) -> EncryptedIntegers:
+        return self._binary(_arithmetic.maximum, max, x, y, bits)
 
     def relu(self, x: EncryptedIntegers) -> EncryptedIntegers:
-        return self._elementwise(_arithmetic.relu, self._numbers(x))
+        return self._result(self._elementwise(_arithmetic.relu, self._numbers(x)), x._bound, x)
 
     def round(self, x: EncryptedIntegers, digits: int) -> EncryptedIntegers:
         """The nearest multiple of `2**digits`, with halves going up.
@@ -125,14 +130,18 @@ class EvaluationKey(Message):
         """
         count = check_integer("digits", digits, 0, INT64_MAX)
         operation = functools.partial(_arithmetic.round_off, count=count)
-        return self._elementwise(operation, self._numbers(x))
+        rounded = self._elementwise(operation, self._numbers(x))
+        return self._result(rounded, x._bound + (1 << min(count, x.bits) >> 1), x)
 
-    def matmul(self, plan: Plan, x: EncryptedIntegers) -> EncryptedIntegers:
+    def matmul(self, plan: Plan, x: EncryptedIntegers, *, bits: int = 32) -> EncryptedIntegers:
         """The plan's (m, n) matrix times x of shape (n,) or (..., n, l), as in `torch.matmul`."""
         if not isinstance(plan, Plan):
             raise TypeError(
                 f"expected a Plan, not {type(plan).__name__}; make one with `pcmm.Plan.compile(w)`"
             )
+        *_, weights = plan._matrix.entries()
+        if peak(weights) > _largest(bits):
+            raise RangeError(f"a weight of the plan needs over {bits} bits. Raise bits.")
         numbers = self._numbers(x)
         rows, inputs = plan.shape
         axis = max(0, numbers.ndim - 2)
@@ -152,29 +161,35 @@ class EvaluationKey(Message):
             for output in run_program(plan._program, [_enter(circuit, n) for n in column], group)
         ]
         product = self._evaluate(circuit, results, (*batch, rows))
-        return EncryptedIntegers(self.fingerprint, np.moveaxis(product, -1, axis))
+        bound = max(inputs, 1) * _largest(bits) * x._bound
+        return self._result(np.moveaxis(product, -1, axis), bound, x, plan)
 
     def _numbers(self, x: object) -> Numbers:
         return numbers_under(self.fingerprint, x)
 
     def _binary(
-        self, operation: Callable[[Circuit, Number, Number], Number], x: Operand, y: Operand
+        self,
+        operation: Callable[[Circuit, Number, Number], Number],
+        on_bounds: Callable[[int, int], int],
+        x: Operand,
+        y: Operand,
+        bits: int,
     ) -> EncryptedIntegers:
         if not isinstance(x, EncryptedIntegers) and not isinstance(y, EncryptedIntegers):
             raise TypeError(
                 f"at least one operand must be tfhe.EncryptedIntegers, not {type(x).__name__} and "
                 f"{type(y).__name__}"
             )
-        return self._elementwise(operation, self._operand(x), self._operand(y))
+        numbers = self._elementwise(operation, self._operand(x, bits), self._operand(y, bits))
+        bounds = (z._bound if isinstance(z, EncryptedIntegers) else _largest(bits) for z in (x, y))
+        return self._result(numbers, on_bounds(*bounds), x, y)
 
-    def _operand(self, x: Operand) -> Numbers:
+    def _operand(self, x: Operand, bits: int) -> Numbers:
         if isinstance(x, EncryptedIntegers):
             return self._numbers(x)
-        return np.asarray(np.frompyfunc(Number.known, 1, 1)(plain_integers(x)), dtype=object)
+        return np.asarray(np.frompyfunc(Number.known, 1, 1)(plain_integers(x, bits)), object)
 
-    def _elementwise(
-        self, operation: Callable[..., Number], *operands: NDArray[Any]
-    ) -> EncryptedIntegers:
+    def _elementwise(self, operation: Callable[..., Number], *operands: NDArray[Any]) -> Numbers:
         try:
             elements = np.broadcast(*operands)
         except ValueError:
@@ -186,7 +201,23 @@ class EvaluationKey(Message):
             operation(circuit, *(_enter(circuit, v) if isinstance(v, Number) else v for v in row))
             for row in elements
         ]
-        return EncryptedIntegers(self.fingerprint, self._evaluate(circuit, results, elements.shape))
+        return self._evaluate(circuit, results, elements.shape)
+
+    def _result(self, numbers: Numbers, bound: int, *operands: object) -> EncryptedIntegers:
+        """`bound` follows from the operands' public bounds."""
+        encrypted = [x for x in operands if isinstance(x, EncryptedIntegers)]
+        had_plain = len(encrypted) < len(operands) or any(x._disguise for x in encrypted)
+        # With no ciphertext among the operands, there is nothing to make one from.
+        carrier = next(filter(None, (x._carrier for x in encrypted)), None)
+        disguise = Disguise(bound, carrier, self._disguised) if had_plain and carrier else None
+        return EncryptedIntegers(self.fingerprint, numbers, disguise)
+
+    def _disguised(self, numbers: Numbers, width: int, carrier: bytes) -> Numbers:
+        fitted = self._elementwise(functools.partial(_arithmetic.narrowed, width=width), numbers)
+        jobs = [refreshing(n.digit(place), carrier) for n in fitted.flat for place in range(width)]
+        digits = [Digit(1, Wire(ciphertext)) for ciphertext in self._bootstrap(jobs)]
+        results = [Number(digits[start : start + width]) for start in range(0, len(digits), width)]
+        return np.array(results, dtype=object).reshape(numbers.shape)
 
     def _evaluate(self, circuit: Circuit, results: list[Number], shape: tuple[int, ...]) -> Numbers:
         circuit.evaluate((digit for number in results for digit in number.digits), self._bootstrap)
@@ -215,6 +246,10 @@ class EvaluationKey(Message):
         return f"EvaluationKey(key={self.fingerprint}, bootstraps={self.bootstraps})"
 
 
+def _largest(bits: int) -> int:
+    return (1 << check_integer("bits", bits, 1, MAX_BITS)) - 1
+
+
 def _enter(circuit: Circuit, number: Number) -> Number:
     return Number(map(circuit.input, number.digits), number.bound)
 
@@ -223,7 +258,7 @@ def _enter(circuit: Circuit, number: Number) -> Number:
 _TOLERANCE = 1 / 32
 
 
-class SecretKey(Secret):
+class SecretKey(LatticeSecret):
     """Encrypts and decrypts. The scheme is symmetric: there is no public key."""
 
     _FORMAT = "pcmm.tfhe.secret"
@@ -262,8 +297,8 @@ class SecretKey(Secret):
         for index, value in np.ndenumerate(values):
             if not -(2**63) <= value < 2**63:
                 raise RangeError(
-                    f"the value at index {index} has {value.bit_length()} bits and a sign, too "
-                    "many for int64. `decrypt_to_list` gives Python integers of any size."
+                    f"the value{describe_index(index)} is too large for int64. "
+                    "`decrypt_to_list` gives Python integers of any size."
                 )
         return torch.from_numpy(values.astype(np.int64))
 
@@ -273,7 +308,8 @@ class SecretKey(Secret):
 
     def _decrypt(self, x: EncryptedIntegers) -> NDArray[Any]:
         numbers = numbers_under(self.fingerprint, x)
-        values = [self._value(number) for number in numbers.flat]
+        with self._decrypting():
+            values = [self._value(number) for number in numbers.flat]
         return np.array(values, dtype=object).reshape(numbers.shape)
 
     def _value(self, number: Number) -> int:
@@ -287,7 +323,7 @@ class SecretKey(Secret):
             if abs(digit) > 1 or abs(phase - digit) > _TOLERANCE:
                 raise DecryptionError(
                     "a ciphertext holds no digit: it was altered, or computed with a damaged "
-                    "evaluation key. Compute it again, and do not tell the server of this error."
+                    "evaluation key. This key now stops. Do not tell the server of this error."
                 )
             value += sign * digit << place
         return value

@@ -48,5 +48,5 @@ def test_what_does_not_fit_is_refused():
     with pytest.raises(TypeError, match="not Conv1d"):
         encrypted(torch.nn.Conv1d(1, 1, 1))
     torch.nn.init.constant_(linear.bias, 10)
-    with pytest.raises(pcmm.RangeError, match="needs a max_abs of 5 for its weights"):
+    with pytest.raises(pcmm.RangeError, match=r"bias\[0\] is over its max_abs of 1"):
         encrypted(linear)

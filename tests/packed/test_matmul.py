@@ -91,16 +91,39 @@ def test_bfv_is_exact_up_to_half_its_modulus_and_refuses_one_more():
     job = packed.Matmul(2, 2, 1, max_abs=(top, 1))
     c = exchange(job, [[top, top], [-top, -top]], [[1], [1]])
     assert c.tolist() == [[LARGEST_RESULT], [-LARGEST_RESULT]]
+    ones = np.ones((1, 2), int)
     for max_abs in [(top + 1, 1), (1e6, 1e6)]:
         with pytest.raises(pcmm.RangeError, match="BFV holds at most 536846336"):
-            exchange(packed.Matmul(1, 2, 1, max_abs=max_abs), [[1, 1]], [[1], [1]])
+            exchange(packed.Matmul(1, 2, 1, max_abs=max_abs), ones, ones.T)
 
 
 def test_integers_that_meet_fixed_point_cannot_wrap():
     job = packed.Matmul(1, 1, 1, max_abs=(1e6, 1.0))
-    assert exchange(job, [[10**6]], [[1]]).item() == 10**6
+    million = np.array([[10**6]])
+    assert exchange(job, million, np.array([[1]])).item() == 10**6
     with pytest.raises(pcmm.RangeError, match="could reach"):
-        exchange(job, [[10**6]], [[1.0]])
+        exchange(job, million, [[1.0]])
+
+
+@both_schemes
+@pytest.mark.parametrize(("limit", "other"), [(9.0, [[0.4]]), (9, [[2.0]])])
+def test_a_lists_values_decide_nothing_that_is_public(scheme, limit, other):
+    job, key = packed.Matmul(1, 1, 1, max_abs=(limit, 9)), key_for(scheme).public_key
+    first, second = (job.encrypt_left(a, key)._store()[0] for a in ([[0]], other))
+    assert first == second
+
+
+def test_ckks_drowns_a_results_own_error_in_noise_that_no_repeat_averages_out():
+    key, job = key_for("ckks"), packed.Matmul(15, 16, 17, max_abs=BYTES, method="bmm1")
+    a, b = integers(15, 16), integers(16, 17)
+    left, right = job.encrypt_left(a, key.public_key), job.encrypt_right(b, key.public_key)
+    product = job.multiply(left, right, key.evaluation_key(job))
+    shown = job.decrypt(product, key)
+    (part,), (index,) = product._parts, job._layout("product")
+    bare = key._scheme.decrypt(key._decryptor, part)[0, : len(index)].real * product._scale
+    own_error = bare - (a @ b).numpy().ravel()[index]
+    assert (shown - a @ b).std() > 8 * own_error.std()
+    assert torch.equal(job.decrypt(sent(product), sent(key)), shown)
 
 
 def test_a_bfv_product_holds_no_partial_sums():
@@ -228,7 +251,7 @@ class TestMixUps:
         ("values", "error", "words"),
         [
             (np.zeros((2, 3)), ValueError, r"shape \(2, 3\).*needs \(2, 2\)"),
-            (np.full((2, 2), -128, np.int8), pcmm.RangeError, "size 128, over its max_abs of 127"),
+            (np.full((2, 2), -128, np.int8), pcmm.RangeError, r"\[0, 0\] that is over its max_abs"),
             (np.full((2, 2), -(2**63)), pcmm.RangeError, "over its max_abs"),
             (np.full((2, 2), 2**64 - 1, np.uint64), pcmm.RangeError, "past int64"),
             (np.full((2, 2), np.nan), pcmm.RangeError, "NaN"),

@@ -150,12 +150,23 @@ def test_the_limit_counts_every_slot_and_comes_before_a_sparse_matrix_is_filled_
 
 
 @pytest.mark.parametrize("scheme", ["bfv", "ckks"])
-def test_a_product_under_the_wrong_label_gives_no_number(scheme):
-    key, other, job = key_for(scheme), key_for(scheme, 1), packed.Matmul(1, 1, 1, max_abs=(9, 9))
+def test_a_product_under_the_wrong_label_gives_no_number_and_stops_the_key(scheme):
+    key, other = key_for(scheme), packed.SecretKey.generate(scheme)
+    job = packed.Matmul(1, 1, 1, max_abs=(9, 9))
     left, right = job.encrypt_left([[2]], key.public_key), job.encrypt_right([[3]], key.public_key)
     product = job.multiply(left, right, key.evaluation_key(job))
     with pytest.raises(pcmm.DecryptionError):
         job.decrypt(rewritten(product, {"fingerprint": other.public_key.fingerprint}), other)
+    left, right = (
+        job.encrypt_left([[2]], other.public_key),
+        job.encrypt_right([[3]], other.public_key),
+    )
+    honest = job.multiply(left, right, other.evaluation_key(job))
+    with pytest.raises(pcmm.DecryptionError, match="has stopped"):
+        job.decrypt(honest, other)
+    assert job.decrypt(honest, other.from_bytes(other.to_bytes())).item() == pytest.approx(
+        6, abs=1e-3
+    )
 
 
 def test_an_unknown_scheme_is_refused():

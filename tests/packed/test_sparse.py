@@ -87,9 +87,22 @@ def test_both_limbs_of_a_real_matrix_are_exact_at_their_extremes(limit, largest,
 
 
 def test_whole_numbers_that_could_wrap_are_refused_not_rounded():
-    a = SMALL * 1e5
+    a = (SMALL * 1e5).astype(int)
     with pytest.raises(pcmm.RangeError, match="sum of 3 products"):
         job_for(a, (1.27e7, 127)).encrypt_left(a, key_for("bfv").public_key)
+
+
+def test_a_job_does_not_show_whether_the_values_are_whole():
+    for max_abs in [(127, 127), (127.0, 127)]:
+        assert repr(job_for(SMALL / 1, max_abs).max_abs) == repr(
+            job_for(SMALL / 7, max_abs).max_abs
+        )
+
+
+def test_a_value_out_of_range_is_placed_by_its_row_and_column():
+    a = np.array([[0, 1, 0], [0, 0, 4375]])
+    with pytest.raises(pcmm.RangeError, match=r"a value at index \[1, 2\] that is over"):
+        job_for(a).encrypt_left(a, key_for("bfv").public_key)
 
 
 def test_a_job_takes_new_values_within_its_pattern_only():

@@ -31,6 +31,22 @@ encrypt = KEY.public_key.encrypt
 phe_decrypt = np.vectorize(PHE_SECRET.decrypt, otypes=[object])
 
 
+@pytest.fixture(autouse=True)
+def small_keys_encrypt(monkeypatch):
+    monkeypatch.setattr("pcmm_torch.paillier._arithmetic.SAFE_BITS", 512)
+
+
+def test_a_key_under_2048_bits_decrypts_what_was_stored_but_encrypts_no_more(monkeypatch):
+    stored = encrypt([4], max_abs=4).to_bytes()
+    monkeypatch.undo()
+    key = paillier.SecretKey.from_bytes(KEY.to_bytes())
+    assert key.decrypt(2 * pcmm.EncryptedTensor.from_bytes(stored)).item() == 8
+    with pytest.raises(ValueError, match="512-bit Paillier key is too weak"):
+        key.public_key.encrypt([4], max_abs=4)
+    with pytest.raises(ValueError, match="too weak"):
+        pcmm.convert(nn.Linear(1, 1), key=key)(torch.ones(1))
+
+
 @pytest.mark.parametrize("method", METHODS)
 @settings(max_examples=10)
 @given(m=st.integers(1, 9), n=st.integers(1, 9), bits=st.integers(2, 16))
@@ -154,9 +170,7 @@ def test_keys_and_ranges_that_do_not_fit_are_refused():
         KEY.decrypt(paillier.from_phe([PHE_PUBLIC.encrypt(10)], max_abs=9))
     with pytest.raises(TypeError, match="found a int"):
         paillier.from_phe([1], max_abs=1)
-    with pytest.raises(ValueError, match="from 1024"):
-        paillier.SecretKey.generate(bits=256)
-    with pytest.warns(UserWarning, match="too weak"):
+    with pytest.raises(ValueError, match="from 2048"):
         paillier.SecretKey.generate(bits=1024)
 
 

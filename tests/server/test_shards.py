@@ -58,8 +58,7 @@ def test_compact_requests_and_their_set_up_are_cut_and_joined_too(kind, tmp_path
 
 
 def test_paillier_is_cut_by_the_same_code(tmp_path):
-    with pytest.warns(UserWarning, match="1024"):
-        key = paillier.SecretKey.generate(bits=1024)
+    key = paillier.SecretKey.generate(bits=2048)
     check_splits(nn.Linear(6, 5), [(6,), (4, 6)], key, tmp_path)
 
 

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcmm_torch as pcmm
 from pcmm_torch import tfhe
+from pcmm_torch._io.container import peek
 
 METHODS = ["auto", "bitplane", "cussen", "schoolbook"]
 X, Y = torch.tensor([-15, 6, 0]), torch.tensor([-13, -15, 9])
@@ -130,7 +131,7 @@ def test_bad_arguments_are_refused_before_any_bootstrap(model_keys):
         (ValueError, "from 0 to .*, not -1", lambda: ev.round(x, -1)),
         (pcmm.KeyMismatchError, "encrypted under key", lambda: ev.maximum(x, stranger)),
         (pcmm.KeyMismatchError, "encrypted under key", lambda: ev.matmul(plan, stranger[:2])),
-        (pcmm.RangeError, "65 bits", lambda: ev.scale(x, 2**64)),
+        (pcmm.RangeError, "over 64 bits", lambda: ev.scale(x, 2**64)),
         (pcmm.RangeError, "max_elements", lambda: ev.add(x[None, [0] * 2**14].T, [0] * 2**14)),
         (TypeError, "Plan.compile", lambda: ev.matmul(torch.ones(2, 3), x)),
         (TypeError, "not Tensor", lambda: ev.relu(torch.tensor([1]))),
@@ -141,4 +142,61 @@ def test_bad_arguments_are_refused_before_any_bootstrap(model_keys):
     ]:
         with pytest.raises(error, match=message):
             call()
+    assert ev.bootstraps == 0
+
+
+WITH_PLAIN = {
+    "scale": (lambda ev, x, k, **bits: ev.scale(x, k, **bits), lambda k: X * k),
+    "mul": (lambda ev, x, k, **bits: ev.mul(k, x, **bits), lambda k: X * k),
+    "sub": (lambda ev, x, k, **bits: ev.sub(k, x, **bits), lambda k: k - X),
+    "maximum": (lambda ev, x, k, **bits: ev.maximum(x, k, **bits), lambda k: X.clamp(min=k)),
+    "matmul": (
+        lambda ev, x, k, **bits: ev.matmul(pcmm.Plan.compile([[k, 0, k], [0, -k, 0]]), x, **bits),
+        lambda k: torch.tensor([[k, 0, k], [0, -k, 0]]) @ X,
+    ),
+    "later steps": (
+        lambda ev, x, k, **bits: ev.square(ev.round(ev.relu(ev.scale(x, k, **bits)[:2]), 2)),
+        lambda k: (((X[:2] * k).relu() + 2) // 4 * 4) ** 2,
+    ),
+    "sign": (lambda ev, x, k, **bits: ev.sign(ev.scale(x, k, **bits)), lambda k: (X * k).sign()),
+}
+
+
+@pytest.mark.parametrize("name", WITH_PLAIN)
+@pytest.mark.parametrize("bits", [{}, {"bits": 10}], ids=["default", "stated"])
+def test_a_reply_shows_nothing_of_a_plain_operand(model_keys, name, bits):
+    (key, ev), (operation, expected) = model_keys, WITH_PLAIN[name]
+    x, outlines = key.encrypt(X, bits=4), set()
+    for k in (0, 1, -4, 3, 805, -1023):
+        result = operation(ev, x, k, **bits)
+        reply = result.to_bytes()
+        assert torch.equal(key.decrypt(tfhe.EncryptedIntegers.from_bytes(reply)), expected(k))
+        outlines.add((result.bits, len(reply), peek(reply).array("digits").tobytes()))
+    assert len(outlines) == 1
+
+
+def test_a_guess_at_a_plain_factor_does_not_give_the_same_reply(keys):
+    key, ev = keys
+    x = key.encrypt([-3], bits=2)
+    replies = [ev.scale(x, -2, bits=2).to_bytes() for _ in range(2)]
+    ciphertexts = [peek(data).array("ciphertexts") for data in (*replies, x[:].to_bytes())]
+    assert len(np.unique(np.concatenate(ciphertexts), axis=0)) == 5 + 5 + 2
+    assert key.decrypt(tfhe.EncryptedIntegers.from_bytes(replies[0])).tolist() == [6]
+
+
+@given(x=st.integers(-(2**17) + 1, 2**17 - 1), y=st.integers(-(2**17) + 1, 2**17 - 1))
+@settings(max_examples=3)
+def test_a_product_with_more_digits_than_its_bound_needs_is_sent_whole(model_keys, x, y):
+    key, ev = model_keys
+    a, b = ev.add(key.encrypt(x, bits=17), 1, bits=1), key.encrypt(y, bits=17)
+    reply = tfhe.EncryptedIntegers.from_bytes((product := ev.mul(a, b)).to_bytes())
+    assert product._numbers.item().width > reply.bits
+    assert key.decrypt(reply).item() == (x + 1) * y
+
+
+def test_a_plain_operand_past_its_stated_bits_is_refused(model_keys):
+    key, ev = model_keys
+    for operation, _ in WITH_PLAIN.values():
+        with pytest.raises(pcmm.RangeError, match="needs over 3 bits"):
+            operation(ev, key.encrypt(X, bits=4), -8, bits=3)
     assert ev.bootstraps == 0

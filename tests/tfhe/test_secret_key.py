@@ -38,7 +38,7 @@ def test_encryption_is_fresh_whatever_the_seed_and_its_size_hides_the_value(real
 
 def test_bad_values_are_refused(model_keys):
     key, _ = model_keys
-    with pytest.raises(pcmm.RangeError, match=r"-16 at index \(1,\) needs 5 bits.*bits=5"):
+    with pytest.raises(pcmm.RangeError, match=r"the value at index \[1\] needs over 4 bits"):
         key.encrypt(torch.tensor([15, -16]), bits=4)
     for values in (torch.tensor([1.0]), [1, 2.5], np.ones(2), "12", None, [[1], [2, 3]]):
         with pytest.raises(TypeError, match="expected integers"):

@@ -71,7 +71,7 @@ def test_tensors_and_evaluation_keys_pickle(model_keys):
 def test_a_fresh_digit_travels_in_12_bytes_and_a_known_one_carries_no_ciphertext(real_keys):
     key, ev = real_keys
     assert len(key.encrypt([0] * 100, bits=10).to_bytes()) < 12 * 1000 + 500
-    assert len(ev.scale(key.encrypt(1, bits=1), 2**40).to_bytes()) < 17_500
+    assert len(ev.add(one := key.encrypt(1, bits=1), one).to_bytes()) < 17_500
 
 
 def test_any_altered_or_cut_message_is_refused(keys):
@@ -122,10 +122,13 @@ def test_sizes_and_indices_are_checked_under_a_right_checksum(keys):
             key.from_bytes(rewritten(key.to_bytes(), secret=wrong))
 
 
-def test_a_ciphertext_of_noise_gives_no_number(real_keys):
-    key, _ = real_keys
+def test_a_ciphertext_of_noise_gives_no_number_and_stops_the_key(native):
+    key = tfhe.SecretKey.generate()
     data = key.encrypt([7], bits=8)[:].to_bytes()
     shape = peek(data).shape("ciphertexts")
     noise = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     with pytest.raises(pcmm.DecryptionError):
         key.decrypt(read_tensor(rewritten(data, ciphertexts=noise)))
+    with pytest.raises(pcmm.DecryptionError, match="has stopped"):
+        key.decrypt_to_list(read_tensor(data))
+    assert key.from_bytes(key.to_bytes()).decrypt(read_tensor(data)).tolist() == [7]
