@@ -1,6 +1,6 @@
-"""Turns layers that are already quantized, or swapped by hand, into their ordinary float twins.
+"""Turns layers that are already quantized, or swapped by hand, into ordinary float layers.
 
-What such a layer knew of its own rounding stays on its twin as a `Prior`, until it is sealed.
+What such a layer knew of its own rounding stays on it as a `Prior`, until it is sealed.
 """
 
 import re
@@ -22,8 +22,9 @@ from .cloning import Reach, replicate
 from .sites import Form
 
 PRIORS = "_pcmm_priors"
-"""The attribute in which a twin keeps a `Prior` for each of its weights."""
+"""The attribute in which such a layer keeps a `Prior` for each of its weights."""
 
+_QUANTIZED_AS = "_pcmm_quantized_as"  # where a static layer's first hook leaves its input's dtype
 _STATIC, _DYNAMIC = "torch.ao.nn.quantized", "torch.ao.nn.quantized.dynamic"
 _FAKE_QUANTIZERS = ("weight_fake_quant", "weight_fake_quantizer")  # torch's, and torchao's
 _CONVOLUTIONS = [f"{kind}{dims}d" for kind in ("Conv", "ConvTranspose") for dims in (1, 2, 3)]
@@ -104,12 +105,12 @@ def _kind_among(package: str, module: nn.Module, names: Iterable[str]) -> Any:
     return next((getattr(nn, n) for n in names if isinstance(module, getattr(home, n, ()))), None)
 
 
-def _become(module: nn.Module, twin: nn.Module, priors: dict[str, Prior]) -> None:
+def _become(module: nn.Module, plain: nn.Module, priors: dict[str, Prior]) -> None:
     """In place, so that the module keeps its hooks, and all that refers to it still does."""
     hooks = {name: value for name, value in vars(module).items() if "forward" in name}
     vars(module).clear()
-    vars(module).update(vars(twin.eval()) | hooks | {PRIORS: priors})
-    module.__class__ = type(twin)
+    vars(module).update(vars(plain.eval()) | hooks | {PRIORS: priors})
+    module.__class__ = type(plain)
 
 
 def _parameter(tensor: Tensor | None) -> Any:
@@ -117,9 +118,9 @@ def _parameter(tensor: Tensor | None) -> Any:
 
 
 def _unswap(layer: Any) -> None:
-    twin = layer._twin()
-    twin.weight, twin.bias = layer.weight, layer.bias
-    _become(layer, twin, {"weight": Prior(bits=layer.weight_bits)})
+    plain = layer._twin()
+    plain.weight, plain.bias = layer.weight, layer.bias
+    _become(layer, plain, {"weight": Prior(bits=layer.weight_bits)})
 
 
 def _prior(integers: Tensor, scale: Tensor) -> Prior:
@@ -146,17 +147,17 @@ def _prior_of_packed(weight: Tensor) -> Prior:
 def _unpack(layer: Any) -> None:
     """A linear layer or a convolution of `torch.ao`, dynamic or static, with or without a ReLU."""
     if kind := _kind_among(_STATIC, layer, _CONVOLUTIONS):
-        twin = kind(**torch_arguments(layer))
+        plain = kind(**torch_arguments(layer))
     else:
-        twin = nn.Linear(layer.in_features, layer.out_features, device="meta")
+        plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
     weight = layer.weight()
-    twin.weight, twin.bias = _parameter(weight), _parameter(layer.bias())
+    plain.weight, plain.bias = _parameter(weight), _parameter(layer.bias())
     static = not any(".dynamic." in kind.__module__ for kind in type(layer).__mro__)
     if static:
-        twin.register_buffer("output_scale", torch.tensor(layer.scale, dtype=torch.float64))
-        twin.register_buffer("output_zero_point", torch.tensor(layer.zero_point))
+        plain.register_buffer("output_scale", torch.tensor(layer.scale, dtype=torch.float64))
+        plain.register_buffer("output_zero_point", torch.tensor(layer.zero_point))
     rectified = "ReLU" in type(layer).__name__
-    _become(layer, twin, {"weight": _prior_of_packed(weight)})
+    _become(layer, plain, {"weight": _prior_of_packed(weight)})
     if static:
         layer.register_forward_pre_hook(_dequantized_input)
         layer.register_forward_hook(_quantized_output, prepend=True)
@@ -166,7 +167,9 @@ def _unpack(layer: Any) -> None:
 
 @pickled
 def _dequantized_input(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0].dequantize()
+    x = inputs[0].dequantize()
+    vars(x)[_QUANTIZED_AS] = inputs[0].dtype if inputs[0].is_quantized else torch.quint8
+    return x
 
 
 @pickled
@@ -175,9 +178,10 @@ def _rectified_output(module: nn.Module, inputs: object, output: Tensor) -> Tens
 
 
 @pickled
-def _quantized_output(module: Any, inputs: object, output: Tensor) -> Tensor:
+def _quantized_output(module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    """A static layer does not know its output's type: signed or not, it is that of the input."""
     scale, zero = float(module.output_scale), int(module.output_zero_point)
-    return torch.quantize_per_tensor(output.detach(), scale, zero, torch.quint8)
+    return torch.quantize_per_tensor(output.detach(), scale, zero, vars(inputs[0])[_QUANTIZED_AS])
 
 
 def _unpack_recurrent(layer: Any) -> None:
@@ -185,12 +189,13 @@ def _unpack_recurrent(layer: Any) -> None:
     if (kind := _kind_among(_DYNAMIC, layer, _CELLS)) is None:
         kind = _kind_among(_DYNAMIC, layer, ("LSTM", "GRU"))
         names += ["num_layers", "batch_first", "dropout", "bidirectional"]
-    names += ["nonlinearity"] * (kind is nn.RNNCell)
-    twin = kind(**{name: getattr(layer, name) for name in names}, device="meta")
+    if kind is nn.RNNCell:
+        names.append("nonlinearity")
+    plain = kind(**{name: getattr(layer, name) for name in names}, device="meta")
     weights = layer.get_weight()
     for name, tensor in (weights | layer.get_bias() if layer.bias else weights).items():
-        setattr(twin, name, _parameter(tensor))
-    _become(layer, twin, {name: _prior_of_packed(weight) for name, weight in weights.items()})
+        setattr(plain, name, _parameter(tensor))
+    _become(layer, plain, {name: _prior_of_packed(weight) for name, weight in weights.items()})
 
 
 def _fake_quantizer(layer: nn.Module) -> str | None:

@@ -59,6 +59,24 @@ def test_a_quantized_recurrent_layer_keeps_its_integers(kind):
     torch.testing.assert_close(private(x), model(x), rtol=0, atol=0.03)
 
 
+@pytest.mark.skipif("onednn" not in torch.backends.quantized.supported_engines, reason="no oneDNN")
+@pytest.mark.parametrize("scheme", [torch.per_tensor_symmetric, torch.per_tensor_affine])
+def test_signed_activations_keep_their_sign(scheme, monkeypatch):
+    monkeypatch.setattr(torch.backends.quantized, "engine", "onednn")
+    observer, x = (
+        quantization.MinMaxObserver.with_args(dtype=torch.qint8, qscheme=scheme),
+        torch.randn(32, 16),
+    )
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(16, 8), nn.Linear(8, 4)).eval()
+    model.qconfig = quantization.QConfig(observer, quantization.default_weight_observer)
+    model = quantization.prepare(model)
+    model(x)
+    model = quantization.convert(model)
+    got, expected = pcmm.convert(model, simulate=True)(x), model(x)
+    assert got.dtype == expected.dtype == torch.qint8
+    assert (got.int_repr().int() - expected.int_repr().int()).abs().max() <= 2
+
+
 def in_training():
     stubs = quantization.QuantStub(), quantization.DeQuantStub()
     body = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 3)
