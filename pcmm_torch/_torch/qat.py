@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._model.rounding import Rounding
+from .._model.draft import Rounding
 from .._pickles import pickled
 from .._plan.geometry import Geometry, LinearGeometry
 from .._plan.quantize import at_each_weight, group_count, largest_integer

@@ -1,9 +1,10 @@
 """Finds the weights in a model that can be encrypted, and how each is cut into layers."""
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeGuard
 
 import numpy as np
@@ -18,6 +19,8 @@ from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape, geometry_from_json
 from .._plan.scheme import Indices
+from .bytecode import CallGraph, functions_in, hooks_of, names_in, other_methods, own_classes
+from .cloning import held
 
 _ROOT_NAME = "model"
 _CONVOLUTIONS = (
@@ -151,10 +154,16 @@ class Site:
     """Whether it stays plain, and is not refused, where it cannot be encrypted."""
     others: tuple[Form, ...] = ()
     """The forms of the remaining layers."""
+    second_names: tuple[str, ...] = ()
+    """Where else the model holds the tensor, with no code that reads it there."""
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def tensor_name(self) -> str:
+        return joined(self.paths[0], self.attribute)
 
     def module(self, model: nn.Module) -> nn.Module:
         return model.get_submodule(self.paths[0])
@@ -309,3 +318,49 @@ def with_forms(site: Site, forms: Sequence[Form]) -> Site:
             suffix = joined(label, str(block) if form.count > 1 else "")
             layers.append(tuple(joined(name, suffix) for name in site.names))
     return dataclasses.replace(site, layers=tuple(layers), others=tuple(forms))
+
+
+def with_second_names(
+    model: nn.Module, sites: Sequence[Site], code: CallGraph, used: Iterable[Site]
+) -> list[Site]:
+    """`used` are the tensors that were seen in use, which the code need not spell by name."""
+
+    @functools.cache
+    def named_anywhere() -> set[str]:
+        kinds = {type(module) for module in model.modules()}
+        methods = (function for kind in kinds for _, function in other_methods(kind))
+        forwards = (module.forward for module in model.modules())
+        return code.names([*methods, *forwards, *hooks_of(model)])
+
+    tensors = {
+        joined(path, attribute): (module, attribute, tensor)
+        for path, module in model.named_modules()
+        for attribute, tensor in held(module)
+        if is_ordinary(tensor)
+    }
+    first_names = (site.tensor_name for site in sites if site.tensor_name in tensors)
+    by_memory = {_memory(tensors.pop(name)[2]): name for name in first_names}
+    for site in used:
+        tensors.pop(site.tensor_name, None)
+    second_names = defaultdict(list)
+    for name, (module, attribute, tensor) in tensors.items():
+        first_name = by_memory.get(_memory(tensor))
+        if first_name and not _may_read(module, attribute) and attribute not in named_anywhere():
+            second_names[first_name].append(name)
+    return [
+        dataclasses.replace(site, second_names=tuple(second_names[site.tensor_name]))
+        for site in sites
+    ]
+
+
+def _memory(tensor: Tensor) -> Hashable:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _may_read(module: nn.Module, attribute: str) -> bool:
+    """Whether torch's own code, which a `CallGraph` leaves out, may read a module's tensor."""
+    if isinstance(module, nn.ParameterList | nn.ParameterDict | torch.jit.ScriptModule):
+        return True
+    bases = (base for base in own_classes(type(module)) if base.__module__.startswith("torch."))
+    methods = (method for base in bases for method in vars(base).values())
+    return any(attribute in names_in(each) for method in methods for each in functions_in(method))

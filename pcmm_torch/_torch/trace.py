@@ -12,7 +12,6 @@ import functools
 import inspect
 import io
 import logging
-import re
 import sys
 import warnings
 from collections import Counter, deque
@@ -25,7 +24,7 @@ from torch import Tensor, nn
 
 from .._errors import UnsupportedError
 from .._plan.geometry import ConvGeometry
-from .bytecode import CallGraph, codes_in, functions_in, hooks_of, is_library_code
+from .bytecode import CallGraph, codes_in, hooks_of, is_library_code, other_methods
 from .cloning import fix_derived_weights, held_tensors, replacing_tensors, replicate
 from .contraction import Grid, by_source, contract, fewest_tiles, form_for, split_factor
 from .convolutions import block_of, by_group, convolution, differs_in_padding_at_most
@@ -41,7 +40,7 @@ from .sealed import (
     name_of,
     sealed_in,
 )
-from .sites import Form, SealedTensor, Site, bare_sites, is_ordinary, with_forms
+from .sites import Form, SealedTensor, Site, bare_sites, is_ordinary, with_forms, with_second_names
 from .views import CASTS, JOINS, MOVES, SCALINGS
 
 _T = TypeVar("_T")
@@ -50,8 +49,6 @@ _MOST_RUNS = 48
 _PATIENCE = 100  # visits to one branch, after which its answer changes, so that loops end
 _MOST_LAYERS = 1024
 """In one tensor. With more, the model looks rows up in a table, and the server would see which."""
-
-_NOT_FOR_INFERENCE = re.compile("forward|init|reset|load|state|repr|loss|^from_|^__")
 
 _FACTS = {
     "dtype": torch.float32,
@@ -445,7 +442,7 @@ def trace(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) ->
     }
     watched = [path for path in names if path in owners or names[path] & wanted]
     if not watched:
-        return Findings(list(sites), {})
+        return Findings(with_second_names(model, sites, code, used=()), {})
 
     hooked = code.names(hooks_of(model))
     followed = set().union(*(names[path] for path in watched))
@@ -483,6 +480,9 @@ def trace(model: nn.Module, sites: Sequence[Site], named: Iterable[str] = ()) ->
             found.append(site)
         elif not weight.read:
             found.append(with_forms(site, weight.forms[1:] if site.usual else weight.forms))
+    read = {name for name, weight in weights.items() if weight.read}
+    used = [site for site in bare if site.name in multiplied or site.name in read]
+    found = with_second_names(model, found, code, used)
     order = {path: index for index, (path, _) in enumerate(model.named_modules())}
     return Findings(sorted(found, key=lambda site: order[site.paths[0]]), refusals)
 
@@ -499,14 +499,10 @@ def _always_refused(outcomes: Sequence[Outcome]) -> dict[SealedTensor, Unsupport
 
 def _has_other_readers(site: Site, model: nn.Module, followed: set[str]) -> bool:
     """Whether a method that no `forward` calls, such as a `decode`, may need the values."""
-    kinds = type(site.module(model)).__mro__
     return any(
         site.attribute in code.co_names
-        for kind in kinds[: kinds.index(nn.Module)]
-        for name, method in vars(kind).items()
-        if name not in followed and not _NOT_FOR_INFERENCE.search(name)
-        for function in functions_in(method)
-        if not is_library_code(function)
+        for name, function in other_methods(type(site.module(model)))
+        if name not in followed and not is_library_code(function)
         for code in codes_in(function.__code__)
     )
 
