@@ -23,7 +23,7 @@ from .._plan.kernel import Kernel
 from .._plan.matrix import Matrix, restore_plan, store_plan
 from .manifest import CLIENT_NAMES, MANIFEST_NAME, SERVER_NAME, Half, Manifest
 
-CLIENT_VERSION = 2
+CLIENT_VERSION = 3
 """Of the client half, in both of its forms."""
 
 _FILE_NAMES = {MANIFEST_NAME, SERVER_NAME, *CLIENT_NAMES.values()}
@@ -73,7 +73,13 @@ def read_half(folder: StrPath, half: Half) -> bytes:
 
 def describe_half(path: Path) -> Half:
     with path.open("rb") as file:
-        return Half(path.name, path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+        half = Half(path.name, path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+        if path.name != CLIENT_NAMES["pytorch"]:
+            return half
+        file.seek(0)
+        header = file.read(8)  # the length of the rest
+        header += file.read(int.from_bytes(header, "little"))
+    return half._replace(header=Half(path.name, len(header), hashlib.sha256(header).hexdigest()))
 
 
 def check_destination(folder: StrPath, overwrite: bool) -> Path:

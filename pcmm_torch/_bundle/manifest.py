@@ -7,7 +7,7 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -34,11 +34,22 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 
 @pickled
 class Half(NamedTuple):
-    """The file of the server half or of the client half."""
+    """The file of the server half or of the client half.
+
+    `header` is the start of a PyTorch model's client half, which describes all the rest. With its
+    own hash, a client can trust it before it has fetched any tensor.
+    """
 
     name: str
     size: int
     sha256: str
+    header: "Half | None" = None
+
+    def to_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"size": self.size, "sha256": self.sha256}
+        if self.header is not None:
+            fields["header"] = self.header.to_json()
+        return fields
 
     def verify(self, data: bytes, origin: str) -> None:
         """Refuse bytes that are not this file's."""
@@ -195,13 +206,13 @@ class Manifest:
             layers.append(vars(layer) | {"geometry": layer.geometry.to_json()})
             if self.images is not None:
                 layers[-1]["images"] = dict(self.images[name])
-        halves = {"server": self.server, "client": self.client}
         return {
             "format": FORMAT,
             "version": 1 if self.images is None else VERSION,
             "source": self.source,
             "schemes": list(self.schemes),
-            **{key: {"size": half.size, "sha256": half.sha256} for key, half in halves.items()},
+            "server": self.server.to_json(),
+            "client": self.client.to_json(),
             "layers": layers,
             "plain": [{"name": name, "kind": kind} for name, kind in self.plain.items()],
             "exposed": dict(self.exposed),
@@ -238,7 +249,7 @@ class Manifest:
             {part.get("name", str): part.get("kind", str) for part in record.records("plain")},
             record.map_of("exposed", str),
             _parse_half(record.record("server"), SERVER_NAME, "the server half"),
-            _parse_half(record.record("client"), CLIENT_NAMES[source], "the client half"),
+            _parse_client_half(record.record("client"), CLIENT_NAMES[source]),
             None if record.get("version", int) == 1 else _parse_images(record),
         )
         if record.get("digest", str) != manifest.digest:
@@ -246,6 +257,10 @@ class Manifest:
         if record.fields != manifest._content() | {"digest": manifest.digest}:
             raise FormatError(f"{origin} has fields that its digest does not cover. {REMEDY}")
         return manifest
+
+
+AtHand = Callable[[Manifest, bytes], Iterable[tuple[int, memoryview]]]
+"""Given a client half's header, the tensors that the client has, each with its offset, in order."""
 
 
 def _digest(content: Mapping[str, Any]) -> str:
@@ -277,6 +292,16 @@ def _parse_half(record: Record, name: str, what: str) -> Half:
     if not _SHA256.fullmatch(sha256 := record.get("sha256", str)):
         raise record.error("sha256", "is not 64 hexadecimal digits")
     return Half(name, size, sha256)
+
+
+def _parse_client_half(record: Record, name: str) -> Half:
+    half = _parse_half(record, name, "the client half")
+    if "header" not in record.fields:
+        return half
+    header = _parse_half(record.record("header"), name, "the client half's header")
+    if header.size > half.size:
+        raise record.error("header", "is longer than the file")
+    return half._replace(header=header)
 
 
 def check_digest(manifest: Manifest, digest: str | None) -> None:

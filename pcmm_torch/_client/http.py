@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from .._bundle import protocol
-from .._bundle.manifest import Manifest, check_digest
+from .._bundle.manifest import AtHand, Half, Manifest, check_digest
 from .._bundle.protocol import (
     BINARY,
     CHUNK_BYTES,
@@ -478,6 +478,13 @@ class _Ceiling:
             self.work *= 2
 
 
+class _WholeInstead(Exception):
+    """A proxy has dropped a request's range, so all of the client half has come."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+
 class Remote:
     """A server, held to the model that it had at first. It is thread-safe.
 
@@ -522,28 +529,46 @@ class Remote:
     def __repr__(self) -> str:
         return f"Remote({self.url!r}, digest={self.manifest.digest!r})"
 
-    def client_half(self) -> bytes:
-        size = self.manifest.client.size
-        data = self._transport.request(
-            protocol.CLIENT, most=size, is_whole=lambda body: len(body) == size
-        ).body
+    def client_half(self, at_hand: AtHand | None = None) -> bytes:
+        """The whole file, of which only the parts that are not `at_hand` are fetched."""
+        half = self.manifest.client
+        try:
+            if at_hand is None or half.header is None:
+                data = self._client_span(0, half.size)
+            else:
+                data = self._completed(half.header, at_hand)
+        except _WholeInstead as whole:
+            data = whole.data
         with self.checking("client half"):
-            self.manifest.client.verify(data, "the client half")
+            half.verify(data, "the client half")
         return data
 
-    def client_span(self, start: int, stop: int) -> bytes:
-        """Those bytes of the client half, which the caller must check against a hash."""
+    def _completed(self, header: Half, at_hand: AtHand) -> bytes:
+        start = self._client_span(0, header.size)
+        parts: list[bytes | memoryview] = [start]
+        end = header.size
+        with self.checking("client half"):
+            # What is fetched next tells which tensors are here, so only the true header may ask.
+            header.verify(start, "its header")
+            for offset, tensor in at_hand(self.manifest, start):
+                parts += [self._client_span(end, header.size + offset), tensor]
+                end = header.size + offset + len(tensor)
+        return b"".join([*parts, self._client_span(end, self.manifest.client.size)])
+
+    def _client_span(self, start: int, stop: int) -> bytes:
         if start == stop:
             return b""
         size = self.manifest.client.size
+        is_all = stop - start == size
         reply = self._transport.request(
             protocol.CLIENT,
             most=size,
             is_whole=lambda body: len(body) in (stop - start, size),
-            headers=[("range", f"bytes={start}-{stop - 1}")],
+            headers=[] if is_all else [("range", f"bytes={start}-{stop - 1}")],
         )
-        # A proxy may drop the range, and then all of it comes.
-        return reply.body if reply.status == 206 else reply.body[start:stop]
+        if len(reply.body) == size and not is_all:
+            raise _WholeInstead(reply.body)
+        return reply.body
 
     def __call__(self, name: str, request: Any) -> Any:
         reply = self.post(name, request.to_bytes())

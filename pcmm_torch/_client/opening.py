@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from .._bundle.folder import read_half, read_kernels, read_manifest
-from .._bundle.manifest import Manifest, check_digest
+from .._bundle.manifest import AtHand, Manifest, check_digest
 from .._bundle.upgrade import upgraded
 from .._elgamal.compact import CURVE
 from .._errors import UnsupportedError
@@ -44,6 +44,7 @@ def open_bundle(
     verify: Verify,
     cache: Caching = True,
     insecure: bool = False,
+    at_hand: AtHand | None = None,
 ) -> _Model:
     """The options are `load`'s. `builder` may refuse the bundle before either half is read."""
     if not isinstance(source, str | os.PathLike):
@@ -85,7 +86,7 @@ def open_bundle(
         build = builder(remote.manifest)
         link.transport, link.fit, link.quota = remote, remote.fit, remote.quota
         hold_to(link, remote.manifest, verify, kept)
-        client_half = _client_half(remote, kept)
+        client_half = _client_half(remote, kept, at_hand)
         with remote.checking("client half"):
             return build(remote.manifest, client_half, link)
     if token is not None or ca_file is not None:
@@ -131,10 +132,10 @@ def hold_to(link: Link, manifest: Manifest, verify: Verify, cache: Cache | None)
     link.compact.published, link.compact.cache = hashes, cache
 
 
-def _client_half(remote: "Remote", cache: Cache | None) -> bytes:
+def _client_half(remote: "Remote", cache: Cache | None, at_hand: AtHand | None) -> bytes:
     half = remote.manifest.client
     if cache is None:
-        return remote.client_half()
+        return remote.client_half(at_hand)
     if (data := cache.get("client", half.sha256, half.size)) is None:
-        cache.put("client", half.sha256, data := remote.client_half())
+        cache.put("client", half.sha256, data := remote.client_half(at_hand))
     return data

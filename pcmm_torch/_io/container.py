@@ -55,7 +55,7 @@ class RawArray(NamedTuple):
 Arrays = Mapping[str, NDArray[Any] | RawArray]
 
 
-def _entry(name: str, array: NDArray[Any] | RawArray) -> RawArray:
+def as_raw(name: str, array: NDArray[Any] | RawArray) -> RawArray:
     if isinstance(array, RawArray):
         return array
     if array.dtype not in _NUMPY_CODES:
@@ -80,7 +80,7 @@ def _checksum(fields: Mapping[str, str], entries: Mapping[str, RawArray]) -> str
 def _chunks(
     format: str, version: int, fields: Mapping[str, str], arrays: Arrays
 ) -> tuple[list[Buffer], str]:
-    entries = {name: _entry(name, array) for name, array in arrays.items()}
+    entries = {name: as_raw(name, array) for name, array in arrays.items()}
     metadata = {"format": format, "version": str(version), **dict(sorted(fields.items()))}
     checksum = metadata["checksum"] = _checksum(metadata, entries)
     # With the widest elements first, every array is aligned.
@@ -153,6 +153,7 @@ class Container(Record):
         ):
             raise self.error("__metadata__", "is not a map of strings")
         self._entries: dict[str, RawArray] = {}
+        self.offsets: dict[str, int] = {}  # of each array from the end of the header, in order
         end = 0
         for start, stop, name in sorted(self._span(name, item) for name, item in header.items()):
             if start != end:
@@ -160,6 +161,7 @@ class Container(Record):
             if stop > room:
                 raise self.error(name, f"is cut short by {stop - room} bytes")
             item, end = header[name], stop
+            self.offsets[name] = start
             self._entries[name] = RawArray(item["dtype"], tuple(item["shape"]), body[start:stop])
         if end != room:
             raise FormatError(f"{origin} has {room - end} bytes past its end. {_REMEDY}")
