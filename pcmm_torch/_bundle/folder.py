@@ -66,6 +66,11 @@ def read_half(folder: StrPath, half: Half) -> bytes:
             f"the bundle {quoted(folder)} has no {half.name}. Copy it there"
             f"{remedy if half.name == SERVER_NAME else ''}."
         )
+    if half.name == SERVER_NAME and not os.access(path, os.R_OK):
+        raise PermissionError(
+            f"{quoted(path)} is a server half, which only its owner can read. Run as that user (in "
+            "Docker, with --user), or give the bundle to this one with chown -R."
+        )
     data = read_file(path)
     half.verify(data, quoted(path))
     return data

@@ -53,9 +53,8 @@ def parse_matrix_market(data: bytes, name: str) -> Any:
     text = io.TextIOWrapper(io.BytesIO(plain), encoding_of(bytes(plain[:4])), "replace").read()
     text = re.sub("[\t\N{NO-BREAK SPACE}]", " ", text)
     if not (banner := _BANNER.match(text)):
-        start = text.lstrip()[:60].partition("\n")[0]
         raise FormatError(
-            f"{name} {f'starts with {start!r}' if start else 'is empty'}, where a line like "
+            f"{name} {'has another start' if text.strip() else 'is empty'}, where a line like "
             "'%%MatrixMarket matrix coordinate real general' belongs"
         )
     layout, field, symmetry = (word.lower() for word in banner.groups())
@@ -75,29 +74,31 @@ def _checked_body(text: str, start: int, sparse: bool, field: str, symmetry: str
     """The sizes and the entries, without comments. scipy would read '1,5' and '1D3' as 1."""
 
     def refuse(problem: str, position: int) -> FormatError:
-        number, line = text.count("\n", 0, position) + 1, text[position:].partition("\n")[0]
-        return FormatError(f"in {name}, line {number} is {line[:80]!r}, {problem}")
+        number = text.count("\n", 0, position) + 1
+        return FormatError(f"in {name}, line {number} {problem}")
 
     sizes = _ENTRY.search(text, start)
     if not sizes or not re.fullmatch(" +".join(["[0-9]{1,18}"] * (2 + sparse)) + " *", sizes[1]):
         needed = "rows, columns and entries" if sparse else "rows and columns"
-        raise refuse(f"where the numbers of {needed} belong", sizes.start() if sizes else len(text))
+        raise refuse(f"must give the numbers of {needed}", sizes.start() if sizes else len(text))
     rows, columns, *declared = map(int, sizes[1].split())
     if max(rows, columns) >= 2**31 or (symmetry != "general" and rows != columns):
-        raise refuse(f"which are not the sizes of a {symmetry} matrix", sizes.start())
+        raise refuse(f"does not give the sizes of a {symmetry} matrix", sizes.start())
     if not sparse and not rows * columns:  # scipy would divide by zero, and end the process
-        raise refuse("so the matrix has no values", sizes.start())
+        raise refuse("says that the matrix has no values", sizes.start())
     check_limit("max_plan_side", max(rows, columns), f"{name} has the shape {rows, columns}")
     count = declared[0] if sparse else rows * columns
     check_limit("max_elements", min(count, len(text)), f"{name} declares {count} entries")
     entry = " +".join(["[0-9]+"] * 2 * sparse + _VALUES[field])
     if wrong := re.compile(f"^(?! *(?:%|$|{entry} *$))", re.MULTILINE).search(text, sizes.end()):
         parts = ["a row", "a column"] * sparse + [f"one {field} value"] * len(_VALUES[field])
-        raise refuse(f"but an entry is {', '.join(parts)}, with '.' for decimals", wrong.start())
+        raise refuse(
+            f"is no entry, which is {', '.join(parts)}, with '.' for decimals", wrong.start()
+        )
     if not sparse and symmetry != "general":
         count = rows * (rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
     if len(entries := _ENTRY.findall(text, sizes.end())) != count:
-        raise refuse(f"which means {count} entries, but {len(entries)} follow", sizes.start())
+        raise refuse(f"declares {count} entries, but {len(entries)} follow", sizes.start())
     # scipy mirrors every entry, so a pair that is listed both ways would be doubled.
     places = {tuple(map(int, e.split()[:2])) for e in entries if sparse and symmetry != "general"}
     if pair := next((p for p in places if p[0] < p[1] and p[::-1] in places), None):

@@ -81,6 +81,16 @@ def reason(error: Exception) -> str:
     return escape(" ".join(text.split()), limit=400)
 
 
+def private_reason(error: Exception) -> str:
+    """The `reason` for a failure on an input, with ? for each number that may have come from it.
+
+    The node's name stays, and so do shapes and the range that was allowed.
+    """
+    node, mark, message = reason(error).rpartition("Status Message:")
+    public_or_number = r"(\{[-\d, ]*\}|range \[[-\d, ]*\])|(?<![\w.])-?\d[\d.e+]*"
+    return node + mark + re.sub(public_or_number, lambda found: found[1] or "?", message)
+
+
 def open_session(model: ModelProto) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # Fused nodes round differently from one machine to the next. Idle pools would spin on the
@@ -155,8 +165,8 @@ def parse_model(data: bytes, origin: str) -> ModelProto:
         model = ModelProto()
     if not model.graph.output or not model.opset_import:
         raise FormatError(
-            f"{origin} ({len(data)} bytes, starting {data[:12]!r}) is not an ONNX model, or is cut "
-            "short. Give the .onnx file that your framework exported."
+            f"{origin} ({len(data)} bytes) is not an ONNX model, or is cut short. "
+            "Give the .onnx file that your framework exported."
         )
     for name in _names(model):
         if isinstance(name, bytes):  # which protobuf gives for text that is not UTF-8

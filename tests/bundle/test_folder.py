@@ -1,6 +1,7 @@
 """Export puts a bundle in place whole or not at all, and destroys nothing else."""
 
 import errno
+import os
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,22 @@ def test_a_bundle_is_replaced_only_on_request(bundle, other, monkeypatch, in_one
     pcmm.export(other, bundle, overwrite=True)
     assert list(read_manifest(bundle).layers) == ["model"]
     assert contents(bundle.parent).keys() == before.keys()
+
+
+def test_a_server_half_is_for_its_owner_alone_and_a_new_bundle_widens_no_mode(bundle, other):
+    assert (bundle / "server.safetensors").stat().st_mode & 0o777 == 0o600
+    modes = {"server.safetensors": 0o644, "client.safetensors": 0o400, "": 0o700}
+    for name, mode in modes.items():
+        (bundle / name).chmod(mode)
+    pcmm.export(other, bundle, overwrite=True)
+    assert [(bundle / name).stat().st_mode & 0o777 for name in modes] == [0o600, 0o400, 0o700]
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can read any file")
+def test_a_server_half_that_cannot_be_read_says_whom_to_run_as(bundle):
+    (bundle / "server.safetensors").chmod(0)
+    with pytest.raises(PermissionError, match="with --user"):
+        pcmm.Evaluator(bundle)
 
 
 def test_a_damaged_bundle_and_an_empty_folder_can_be_replaced(bundle, other, tmp_path):

@@ -68,7 +68,7 @@ def test_the_ports_describe_the_graph(module, bundle):
         ((X, INDEX.float()), {}, TypeError, "takes int32, not floats"),
         ((X, INDEX << 40), {}, pcmm.RangeError, "int32 cannot hold"),
         ((X.double() * 1e300, INDEX), {}, pcmm.RangeError, "float32 cannot hold"),
-        ((X, INDEX + 9), {}, ValueError, "cannot run on this input.*out of data bounds"),
+        ((X, INDEX + 9), {}, ValueError, r"cannot run.*bounds, idx=\? .* range \[-\d"),
         (("text", INDEX), {}, TypeError, "integers or real numbers"),
     ],
 )

@@ -34,7 +34,7 @@ from ..runtime import (
     make_model,
     open_session,
     parse_type,
-    reason,
+    private_reason,
     run_interruptibly,
     untyped,
 )
@@ -198,7 +198,8 @@ class _Session:
         except MemoryError:
             raise
         except Exception as error:
-            raise ValueError(f"the model cannot run on this input: {reason(error)}") from None
+            cause = private_reason(error)
+            raise ValueError(f"the model cannot run on this input: {cause}") from None
         if observer:
             self._work.report(observer, arrays[len(self._outputs) :])
         return dict(zip(self._outputs, arrays, strict=False))
