@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from ._bundle.folder import check_destination, read_half
+from ._bundle.folder import check_destination, is_bundle, read_half, read_manifest
 from ._bundle.manifest import Manifest
 from ._bundle.torch_half import TorchHalf
+from ._bundle.upgrade import rewrite_bundle
 from ._client.forward import hides_path
 from ._client.layers import ClientLayer
 from ._client.links import Link
@@ -60,7 +62,8 @@ def export(
     appears whole or not at all.
 
     Args:
-        model: The result of `convert`, or an ONNX model or the path of one.
+        model: The result of `convert`, or an ONNX model or the path of one. A bundle's folder is
+            written anew, with the hashes that one of an earlier release lacks.
         path: The bundle's folder, by custom named `*.pcmm`.
         weight_bits, activation_bits, only, exclude, balance, method: As in `convert`, for a model
             that is not converted yet. Layers have the names of their nodes, and a function for
@@ -80,6 +83,11 @@ def export(
     hides = hides_path(reveal_path)
     check_destination(path, overwrite)
     stated = {"features": features, "classes": classes, "pixels": pixels}
+    if isinstance(model, str | os.PathLike) and is_bundle(model):
+        chosen = vars(options) | {"only": only, "exclude": exclude} | stated
+        if given := [name for name, value in chosen.items() if value not in ("auto", None)]:
+            raise ValueError(f"{given[0]}= cannot change a bundle. Export its model again.")
+        return export_bundle(model, path, overwrite=overwrite, commit=commit, hides=hides)
     if is_onnx(model):
         from ._onnx.export.draft import draft_graph
 
@@ -102,6 +110,18 @@ def export(
     if hides and isinstance(model, OnnxModule):
         model.graph.check_path()
     return _exported(rounded_module(exportable(model)), None, path, overwrite, commit)
+
+
+def export_bundle(
+    source: StrPath, path: StrPath, *, overwrite: bool, commit: bool, hides: bool
+) -> Report:
+    """The rest of `export` for a bundle. One from PyTorch has no code to judge the path by."""
+    manifest = read_manifest(source)
+    if hides and manifest.source == "onnx":
+        from ._onnx.run.client import Graph
+
+        Graph.of(manifest, read_half(source, manifest.client), Simulation()).check_path()
+    return bundle_report(path, rewrite_bundle(source, path, overwrite=overwrite, commit=commit))
 
 
 def export_draft(

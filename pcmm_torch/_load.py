@@ -6,10 +6,11 @@ from typing import Any
 from torch import nn
 
 from ._bundle.manifest import Manifest
+from ._client.cache import Caching
 from ._client.forward import hides_path
 from ._client.links import Link
 from ._client.opening import Build, open_bundle
-from ._client.product import Compactness, Transport
+from ._client.product import Compactness, Transport, Verify
 from ._io.files import StrPath
 from ._tensor.keys import BaseSecretKey
 from ._torch.client_half import restore_module
@@ -29,7 +30,9 @@ def load(
     ca_file: StrPath | None = None,
     timeout: float = 60,
     compact: Compactness = "auto",
-    verify: bool = False,
+    verify: Verify = "auto",
+    cache: Caching = True,
+    insecure: bool = False,
     reveal_path: bool = False,
 ) -> Any:
     """The key holder's module for a bundle, in eval mode: plain tensors in and out.
@@ -45,9 +48,13 @@ def load(
         digest: The digest that the bundle must have, as `pcmm inspect` prints it.
         token, ca_file, timeout: For a URL: the bearer token, the certificates to trust, and the
             seconds to wait for a reply.
-        compact: As in `convert`. With "auto", a function given as `evaluator` never gets them.
-        verify: Accept only the exact results of the weights that the bundle commits to. It implies
-            `compact=True`, and needs `export(commit=True)`. With a URL, give `digest` too.
+        insecure: Beyond this machine, allow plain http with a token, or without a digest.
+        compact: As in `convert`.
+        verify: Every result is checked against the bundle's manifest, unless `compact=False` or a
+            Paillier key rules that out. True makes either of those an error. False takes a bundle
+            with no hashes too, and holds its server to the weights that it first uses.
+        cache: Keep client halves and layers' images for later processes: in PCMM_CACHE or the
+            user's cache folder, or in the folder given.
         reveal_path: Run a model whose requests depend on the values of its input, as with experts
             or early exits, although the server sees them. By default it is refused.
     """
@@ -64,6 +71,8 @@ def load(
         timeout=timeout,
         compact=compact,
         verify=verify,
+        cache=cache,
+        insecure=insecure,
     )
     if not isinstance(module, OnnxModule):
         wrap_forwards(module, holds=hides)

@@ -88,16 +88,25 @@ def test_data():
 
 @pytest.fixture
 def requests_of():
-    """Makes a converted model log each (name, ciphertext) that its evaluator is given."""
+    """Makes a converted model log each (name, ciphertext) of samples that its evaluator is given.
 
+    With `once_too`, the log also has the requests for images and convolutions' set-ups.
+    """
+
+    from pcmm_torch._elgamal.compact import is_image_request
     from pcmm_torch._torch.surgery import client_layers
 
-    def spy(private):
-        link, log = client_layers(private)[0].link, []
+    def spy(private, *, once_too=False):
+        layers = client_layers(private)
+        link, log = layers[0].link, []
+        geometries = {layer.name: layer.served.geometry for layer in layers}
         evaluate = link.transport
 
         def logged(name, enc):
-            log.append((name, enc))
+            geometry = geometries[name]
+            is_set_up = geometry.for_request(enc.shape) is not geometry
+            if once_too or not (is_set_up or is_image_request(geometry, enc)):
+                log.append((name, enc))
             return evaluate(name, enc)
 
         link.transport = logged

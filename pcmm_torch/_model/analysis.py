@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from .._bundle.manifest import COMPILING_COLUMNS
 from .._client.layers import ClientLayer
-from .._client.masking import calls_to_repay, cheapest_set_up
+from .._client.masking import calls_to_repay, cheapest_set_up, saving
 from .._elgamal.compact import POINT_BYTES
 from .._io.terminal import ProgressBar
+from .._plan.geometry import Shape
 from .._plan.kernel import Kernel
 from .accuracy import Trial, Use
 from .client_weights import held_share
 from .draft import RoundedModel
-from .estimate import Request, estimate
+from .estimate import Form, Request, estimate
 from .report import CompactCost, LayerReport, Report, Totals
 
 
@@ -89,20 +90,35 @@ def _described(layer: ClientLayer, planned: Kernel | None) -> LayerReport:
     )
 
 
+def _first_form(layer: ClientLayer, shapes: Sequence[Shape]) -> Form:
+    """The ciphertexts that a newly loaded layer ends a pass of these requests with."""
+    if layer.link.compact is None:
+        return "ordinary"
+    geometry = layer.served.geometry
+    if (set_up := cheapest_set_up(geometry, layer.gain)) is None:
+        return "compact"
+    pays = sum(saving(geometry, shape) for shape in shapes) >= set_up.cost
+    return "set up" if layer.link.compact.eager or pays else "compact"
+
+
 def _costed(layer: ClientLayer, use: Use) -> tuple[LayerReport, list[Request]]:
     geometry, kernel = layer.served.geometry, _planned(layer)
     assert kernel is not None
-    requests = [
-        Request(
+    form = _first_form(layer, [shape for shape, _ in use.requests])
+    requests = []
+    for shape, bound in use.requests:
+        outputs = math.prod(geometry.output_shape(shape))
+        request = Request(
             inputs=math.prod(shape),
-            outputs=math.prod(geometry.output_shape(shape)),
+            outputs=outputs,
             bound=layer.gain * bound,
             additions=kernel.additions(shape),
             columns=geometry.columns(shape),
+            form=form,
+            more_masks=max(geometry.image_multiples(shape) - outputs, 0),
         )
-        for shape, bound in use.requests
-    ]
-    size = layer.link.key.public_key._scheme.ciphertext_bytes
+        requests.append(request)
+    size = layer.link.key.public_key._scheme.ciphertext_bytes if form == "ordinary" else POINT_BYTES
     row = dataclasses.replace(
         _described(layer, kernel),
         additions=sum(request.additions for request in requests),
@@ -116,29 +132,37 @@ def _costed(layer: ClientLayer, use: Use) -> tuple[LayerReport, list[Request]]:
 
 
 def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) -> CompactCost | None:
-    """None unless all the layers that ran can be compact."""
+    """None unless all the layers that ran can be set up. An image counts as one more limb."""
     set_ups = []
     for layer in layers:
         geometry = layer.served.geometry
         if layer.link.compact is None or not (plan := cheapest_set_up(geometry, layer.gain)):
             return None
-        shape = geometry.set_up_shape(plan.limbs)
-        columns = plan.limbs + COMPILING_COLUMNS * (geometry.taps > 1)
+        samples = plan.limbs + 1
+        columns = samples + 2 * COMPILING_COLUMNS * (geometry.taps > 1)
         bits = layer.weight_limbs.bits or layer.weight_bits
-        additions = columns * math.prod(geometry.weight_shape) * bits // 7
-        outputs = math.prod(geometry.for_request(shape).output_shape(shape))
-        bound = layer.gain << (plan.limb_bits - 1)
-        set_ups.append(Request(math.prod(shape), outputs, bound, additions, plan.limbs))
+        request = Request(
+            inputs=math.prod(geometry.set_up_shape(samples)),
+            outputs=samples * geometry.image_size,
+            bound=layer.gain << (plan.limb_bits - 1),
+            additions=columns * math.prod(geometry.weight_shape) * bits // 7,
+            columns=samples,
+            form="compact",
+        )
+        set_ups.append(request)
     if not layers:
         return None
-    key = layers[0].link.key
-    set_up, ordinary = (sum(estimate(key, each)[:3]) for each in (set_ups, requests))
-    seconds = sum(estimate(key, requests, compact=True)[:3])
+
+    def seconds(of: Sequence[Request], form: Form) -> float:
+        return sum(estimate(layers[0].link.key, [each._replace(form=form) for each in of])[:3])
+
+    set_up = seconds(set_ups, "compact")
+    before, after = seconds(requests, "compact"), seconds(requests, "set up")
     return CompactCost(
-        seconds=seconds,
+        seconds=after,
         bytes_sent=POINT_BYTES * sum(request.inputs for request in requests),
         bytes_received=POINT_BYTES * sum(request.outputs for request in requests),
         set_up_seconds=set_up,
-        set_up_bytes=2 * POINT_BYTES * sum(each.inputs + each.outputs for each in set_ups),
-        calls_to_repay=calls_to_repay(set_up, ordinary - seconds),
+        set_up_bytes=POINT_BYTES * sum(each.inputs + each.outputs for each in set_ups),
+        calls_to_repay=calls_to_repay(set_up, before - after),
     )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,14 +25,22 @@ _TRIAL_LOG_BITS = 16
 _TRIAL_GIANT_STEPS = 1024
 
 
+Form = Literal["ordinary", "compact", "set up"]
+
+
 class Request(NamedTuple):
-    """One round, as counts of ciphertexts and of operations. `bound` is the reply's."""
+    """One round, as counts of ciphertexts and of operations. `bound` is the reply's.
+
+    `more_masks` are those that a convolution needs before its set-up, beyond one for each output.
+    """
 
     inputs: int
     outputs: int
     bound: int
     additions: int
     columns: int
+    form: Form = "ordinary"
+    more_masks: int = 0
 
 
 class Estimate(NamedTuple):
@@ -56,32 +64,33 @@ class _Rates(NamedTuple):
 _measured: dict[object, _Rates] = {}
 
 
-def estimate(key: BaseSecretKey, requests: Sequence[Request], *, compact: bool = False) -> Estimate:
+def estimate(key: BaseSecretKey, requests: Sequence[Request]) -> Estimate:
     """For a warm process: compiling plans, building tables and any network are left out."""
     scheme, threads = key.public_key._scheme, thread_count()
     backend = current_backend() if isinstance(key, SecretKey) else scheme.name
-    setting = (backend, scheme.key_bits, threads)
-    rates = _measured.get(setting) or _measured.setdefault(setting, _measure(key))
-    if compact:
-        rates = _measured.get((setting, compact)) or _measured.setdefault(
-            (setting, compact), _compact(rates)
-        )
 
-    def addition(columns: int) -> float:
-        narrowness = max(_WIDE / columns - 1, 0) / (_WIDE - 1)
-        return rates.wide_addition + narrowness * (rates.narrow_addition - rates.wide_addition)
+    def rates_of(form: Form) -> _Rates:
+        if (setting := (backend, scheme.key_bits, threads, form)) not in _measured:
+            if form == "ordinary":
+                _measured[setting] = _measure(key)
+            else:
+                _measured[setting] = _compact(rates_of("ordinary"), set_up=form == "set up")
+        return _measured[setting]
 
     width = sum(2 * request.bound * request.outputs for request in requests)
     bits = points.log_bits(width, max((request.bound for request in requests), default=0))
-    return Estimate(
-        sum(request.inputs for request in requests) * rates.encryption,
-        sum(request.additions * addition(request.columns) for request in requests),
-        sum(
-            r.outputs * (rates.decryption + (r.bound >> bits) * rates.giant_step) for r in requests
-        ),
-        backend,
-        threads,
-    )
+    encrypting = evaluating = decrypting = 0.0
+    for request in requests:
+        rates = rates_of(request.form)
+        narrowness = max(_WIDE / request.columns - 1, 0) / (_WIDE - 1)
+        addition = rates.wide_addition + narrowness * (rates.narrow_addition - rates.wide_addition)
+        logarithm = rates.decryption + (request.bound >> bits) * rates.giant_step
+        encrypting += request.inputs * rates.encryption
+        evaluating += request.additions * addition
+        decrypting += request.outputs * logarithm
+        if request.form == "compact":
+            decrypting += request.more_masks * rates.encryption
+    return Estimate(encrypting, evaluating, decrypting, backend, threads)
 
 
 def _seconds_each(trial: Callable[[int], tuple[Callable[[], object], int]]) -> float:
@@ -135,11 +144,12 @@ def _measure(key: BaseSecretKey) -> _Rates:
     )
 
 
-def _compact(ordinary: _Rates) -> _Rates:
+def _compact(ordinary: _Rates, *, set_up: bool) -> _Rates:
     """Weights of zero cost no additions, which leaves the time for the inputs or the outputs."""
 
     def seconds_each(inputs: int, outputs: int) -> float:
-        link, layer = Link(compact=True), Layer("trial", LinearGeometry(inputs, outputs), 0)
+        link = Link(compact=True if set_up else "auto")
+        layer = Layer("trial", LinearGeometry(inputs, outputs), 0)
         link.kernels[layer.name] = Kernel(layer.geometry, np.zeros((outputs, inputs), np.int8))
         product = link.product_for(layer, (1, inputs))
 

@@ -78,6 +78,15 @@ class Geometry(abc.ABC):
         """The weights that join one input feature to one output feature."""
         return math.prod(self.weight_shape[2:])
 
+    @property
+    def image_size(self) -> int:
+        """The points in the layer's image: one for each output feature and tap."""
+        return self.channel_shape[0] * self.taps
+
+    def image_multiples(self, shape: Sequence[int]) -> int:
+        """Before set-up, each position of a batch multiplies the whole image by its own secret."""
+        return shape[0] * math.prod(shape[2:]) * self.image_size
+
     def set_up_shape(self, count: int) -> Shape:
         """The shape of a request for `count` products, tap by tap, with a value a feature."""
         return count, self.weight_shape[1]

@@ -185,15 +185,18 @@ def test_settings_that_change_no_result_may_differ(bundle, private, make_net, im
 
 
 def test_a_simulation_compiles_no_plan(bundle, private, make_net, images, monkeypatch):
+    expected = private(images)
     monkeypatch.setattr(DenseMatrix, "_compile", None)
     loaded = pcmm.load(bundle, model=make_net(), simulate=True)
-    assert torch.equal(loaded(images), private(images))
+    assert torch.equal(loaded(images), expected)
     assert not any(k.matrix.is_compiled for k in client_layers(loaded)[0].link.kernels.values())
 
 
 def test_loading_compiles_nothing_again(bundle, private, make_net, images, monkeypatch):
+    """Only a convolution's image and set-up, which ordinary ciphertexts lack, need other plans."""
+    expected = private(images)
     monkeypatch.setattr(DenseMatrix, "_compile", None)
-    assert torch.equal(pcmm.load(bundle, model=make_net())(images), private(images))
+    assert torch.equal(pcmm.load(bundle, model=make_net(), compact=False)(images), expected)
 
 
 def test_simulated_and_loaded_models_export_the_same_bundle(make_net, tmp_path):

@@ -69,15 +69,17 @@ def test_the_meter_counts_what_a_server_really_gets():
     served, traffic = Link(), []
     Private.rounded("mlp", served, 8, "auto")
 
-    def server(name, request, shape, key_bits):
+    def server(name, request):
         reply = served.transport(name, pcmm.EncryptedTensor.from_bytes(request)).to_bytes()
         traffic.append((len(request), len(reply)))
         return reply
 
     link = MeteredLink(server)
     result = run_trial(Private.rounded("mlp", link, 8, "auto"), link, images, labels)
+    images_of_layers, samples = traffic[::2], traffic[1::2]
+    assert result["set_up_bytes"] == np.sum(images_of_layers)
     assert [result["bytes_up_per_image"], result["bytes_down_per_image"]] == list(
-        np.sum(traffic, 0)
+        np.sum(samples, 0)
     )
 
 
@@ -137,7 +139,7 @@ def test_the_demo_in_two_processes_gives_the_same_digits(capsys, monkeypatch, tm
         options = ["--server", server.url, "--digest", digest]
         apart = json.loads(demo(capsys, *options, "--count", 12, "--json"))
         assert server.url in demo(capsys, *options, "--count", 1)
-        assert server.metric("pcmm_evaluation_seconds_count") == 2 * (2 + 2)
+        assert server.metric("pcmm_evaluation_seconds_count") == 2 * (2 + 2 + 2)  # with the images
         assert list(tmp_path.glob("pcmm-demo-*"))
     assert not list(tmp_path.glob("pcmm-demo-*"))
     for fact in ("model", "bits", "accuracy", "bytes_up_per_image", "bytes_down_per_image"):
@@ -181,8 +183,9 @@ def test_the_demos_bundle_opens_on_a_torch_skeleton(name, tmp_path):
     assert (DATA / f"{name}.json").read_text() == description(name)
 
 
-def test_the_demo_is_compact_by_default(capsys):
-    assert "to make 3 of 3 layers compact" in demo(capsys, "--count", 50)
+def test_the_demo_is_checked_by_default(capsys):
+    assert re.search("Checked +every result", demo(capsys, "--count", 1))
+    assert "Checked" not in demo(capsys, "--count", 1, "--no-compact")
 
 
 def test_digits_that_are_dark_on_light_get_a_hint(capsys, tmp_path):

@@ -113,7 +113,7 @@ def test_no_two_points_are_equal_or_opposite_when_the_values_are(requests_of, ki
     """Across channels, groups, positions, limbs, samples, calls and the set-up."""
     layer, shape = EQUAL_VALUES[kind]()
     private = pcmm.convert(layer, compact=compact, weight_bits=20, activation_bits=24)
-    log = requests_of(private)
+    log = requests_of(private, once_too=True)
     for _ in range(2):
         private(torch.full(shape, value))
     sent = np.concatenate([peek(r.to_bytes()).array("points").reshape(-1, 33) for _, r in log])
@@ -133,7 +133,7 @@ def set_up_requests(private, log):
 def test_auto_sets_up_by_the_count_of_samples_alone(requests_of, scale):
     def kinds(*batches):
         private = pcmm.convert(nn.Linear(200, 30), **BITS)
-        log = requests_of(private)
+        log = requests_of(private, once_too=True)
         for size in batches:
             private(torch.randn(size, 200) * scale)
         return set_up_requests(private, log)
@@ -146,7 +146,7 @@ def test_auto_sets_up_by_the_count_of_samples_alone(requests_of, scale):
 @pytest.mark.parametrize(("side", "kinds"), [(3, "iC"), (12, "iSC")])
 def test_a_convolution_is_set_up_at_once_unless_it_has_few_positions(requests_of, side, kinds):
     private = pcmm.convert(nn.Conv2d(4, 8, 3), **BITS)
-    log = requests_of(private)
+    log = requests_of(private, once_too=True)
     private(torch.randn(1, 4, side, side))
     assert set_up_requests(private, log) == kinds
 
@@ -155,14 +155,14 @@ def test_a_batch_goes_in_parts_whose_masks_fit_in_memory(requests_of, monkeypatc
     monkeypatch.setattr(masking, "_MOST_MASKS", 2 * 3 * 12)
     layer, x = nn.Conv1d(2, 4, 3), torch.randn(5, 2, 3)
     private = pcmm.convert(layer, **BITS)
-    log = requests_of(private)
+    log = requests_of(private, once_too=True)
     assert torch.equal(private(x), pcmm.convert(layer, simulate=True, **BITS)(x))
     assert [request.shape[0] for _, request in log[1:]] == [2, 2, 1]
 
 
 def test_a_summary_brings_no_set_up_nearer(requests_of):
     private = pcmm.convert(nn.Linear(8, 3), **BITS)
-    log = requests_of(private)
+    log = requests_of(private, once_too=True)
     pcmm.summary(private, torch.randn(1000, 8))
     private(torch.randn(1, 8))
     assert set_up_requests(private, log) == "iC"
@@ -253,7 +253,7 @@ def test_a_copy_or_a_pickle_has_no_secret_and_sets_up_afresh(requests_of, x):
     torch.save(private, file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for twin in (copy.deepcopy(private), saved):
-        log = requests_of(twin)
+        log = requests_of(twin, once_too=True)
         assert torch.equal(twin(x), expected)
         assert [name for name, _ in log] == ["0"] * 3 + ["3"] * 3
 

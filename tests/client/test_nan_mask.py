@@ -26,5 +26,5 @@ def test_the_server_sees_the_same_requests(requests_of):
     private(x)
     x[1, 2] = torch.nan
     assert private(x).isnan().tolist() == [[False, False], [True, True]]
-    seen = [(name, enc.shape, enc.bound) for name, enc in log]
+    seen = [(name, enc.shape, len(enc.to_bytes())) for name, enc in log]
     assert seen[:2] == seen[2:]

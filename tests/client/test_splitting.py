@@ -87,10 +87,9 @@ def test_limbs_share_a_request_or_if_need_be_go_one_by_one(monkeypatch, requests
     log, count = requests_of(private), limbs(private)[1]
     y, _ = private(x), private(x * 0)
     assert [enc.shape for _, enc in log] == [(2 * count, 6)] * 2
-    assert len({enc.bound for _, enc in log}) == 1
     monkeypatch.setattr(client, "REQUEST_VALUES", 6)
     assert torch.equal(private(x), y)
-    assert [len(enc) for _, enc in log[2:]] == [1] * 2 * count
+    assert [enc.shape[0] for _, enc in log[2:]] == [1] * 2 * count
 
 
 def test_a_bundle_with_no_limbs_has_its_inputs_split_when_that_is_faster(tmp_path):

@@ -161,19 +161,21 @@ def test_the_error_outranks_whatever_the_transport_raises_after_it(bundle, x, er
 class Picky(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(3, 2, bias=False)
+        self.first, self.second = nn.Linear(3, 2, bias=False), nn.Linear(2, 2)
 
     def forward(self, x):
-        y = self.layer(x)
+        y = self.first(x)
         if x.any() and not y.any():
             raise ArithmeticError("all zeros")
-        return y
+        return self.second(y)
 
 
-def test_the_error_outranks_one_that_the_zeros_cause_in_the_model():
-    private = pcmm.convert(Picky(), **BITS)
-    client_layers(private)[0].link.transport = lambda name, request: None
-    stops(private, torch.ones(1, 3))
+def test_an_error_that_the_zeros_cause_in_the_model_is_outranked_and_cuts_no_request(tmp_path):
+    pcmm.export(pcmm.convert(Picky(), **BITS), bundle := tmp_path / "picky.pcmm")
+    server = Server(bundle)
+    at_turn(server, 2, CHEATS["adds G"])
+    stops(pcmm.load(bundle, model=Picky(), evaluator=server), torch.ones(1, 3))
+    assert server.kinds() == "iCiC"
 
 
 def keys():

@@ -2,7 +2,6 @@ import io
 import json
 import math
 import sys
-from collections import Counter
 
 import pytest
 import torch
@@ -19,14 +18,15 @@ def cnn():
 
 
 def test_the_traffic_is_that_of_a_real_pass_and_nothing_is_sent(requests_of):
-    private, x = pcmm.convert(cnn()), torch.randn(5, 1, 4, 4)
+    private = pcmm.convert(cnn(), weight_bits=8, activation_bits=12)
+    x = torch.randn(5, 1, 4, 4)
     log = requests_of(private)
     report = pcmm.summary(private, x)
     assert not log
     private(x)
     assert report.totals.rounds == len(log) == 2
-    assert report.totals.bytes_sent == 66 * sum(enc.numel() for _, enc in log)
-    assert [layer.bytes_received for layer in report.layers] == [66 * 40, 66 * 15]
+    assert report.totals.bytes_sent == 33 * sum(enc.numel() for _, enc in log)
+    assert [layer.bytes_received for layer in report.layers] == [33 * 40, 33 * 15]
     assert [layer.output_shape for layer in report.layers] == [(5, 2, 2, 2), (5, 3)]
     assert report.plain == ["1"]
 
@@ -100,7 +100,7 @@ def test_the_report_prints_as_inert_text_and_converts_to_json(capsys):
     assert capsys.readouterr() == ("", "")
     text = str(report)
     assert all(line.isprintable() for line in text.split("\n"))
-    for part in ("fc\\x1b[2J", "4x3 > 4x2", "792 B", "Estimated time", "100.0%", "1 LayerNorm"):
+    for part in ("fc\\x1b[2J", "4x3 > 4x2", "396 B", "Estimated time", "100.0%", "1 LayerNorm"):
         assert part in text
     fields = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert fields == report.to_dict()
@@ -142,19 +142,23 @@ def test_converting_and_running_show_progress_on_a_terminal_only(terminal, monke
 
 def test_the_set_up_and_a_compact_call_have_the_traffic_of_a_real_pass():
     private, x = pcmm.convert(cnn(), compact=True), torch.randn(5, 1, 4, 4)
-    report, link, values = pcmm.summary(private, x), client_layers(private)[0].link, Counter()
+    report, link, values = pcmm.summary(private, x), client_layers(private)[0].link, []
 
     def counted(name, request, transport=link.transport):
         reply = transport(name, request)
-        values[type(request)] += request.numel() + reply.numel()
+        values.append(request.numel() + reply.numel())
         return reply
 
     link.transport, cost = counted, report.totals.compact
     private(x)
-    assert cost.set_up_bytes == 66 * values[pcmm.EncryptedTensor]
-    assert cost.bytes_sent + cost.bytes_received == 33 * values[pcmm.CompactTensor]
+    first = sum(values)
+    private(x)
+    later = sum(values) - first
+    assert cost.set_up_bytes == 33 * (first - later)
+    assert cost.bytes_sent + cost.bytes_received == 33 * later
     assert "Its set-up" in str(report)
-    assert pcmm.summary(pcmm.convert(cnn(), compact=False), x).totals.compact is None
+    ordinary = pcmm.summary(pcmm.convert(cnn(), compact=False), x).totals
+    assert (ordinary.compact, ordinary.bytes_sent) == (None, 2 * cost.bytes_sent)
 
 
 class Spectrum(nn.Module):

@@ -39,7 +39,10 @@ def test_a_bundle_and_a_pickle_from_onnx_give_the_same_bits(folder):
     x, then = SEQUENCES[0], load_file(folder / "results.safetensors")["onnx"]
     torch.testing.assert_close(then, x / UNITS @ waves(3, 3) @ waves(3, 2), rtol=0, atol=1e-5)
     frame = pd.DataFrame(x.flip(1).numpy(), columns=["income", "age", "dose"])
-    for client in (pcmm.Client(folder / "onnx.pcmm", verify=True), unpickled(folder, "client")):
+    for client in (
+        pcmm.Client(folder / "onnx.pcmm", verify=True, reveal_path=True),
+        unpickled(folder, "client"),
+    ):
         assert client(frame).tolist() == then.tolist()
 
 
@@ -55,6 +58,7 @@ def test_a_compact_request_gets_the_same_reply_and_adds_to_the_stored_usage(fold
     files = {"clients": folder / "clients.toml", "usage_file": usage}
     with in_thread(folder / "onnx.pcmm", token="golden", **files) as server:
         reply = server.evaluate(0, request).content
-        assert server.get("/v1/limits").json()["samples_left"] == 100 - 2 * samples
+        # The stored usage counted each sample, and a row of this layer is now two limbs.
+        assert server.get("/v1/limits").json()["samples_left"] == 100 - samples - samples // 2
     now, then = map(pcmm.CompactTensor.from_bytes, (reply, (folder / "compact.reply").read_bytes()))
     assert now._cipher.tolist() == then._cipher.tolist()

@@ -1,4 +1,4 @@
-"""The very bytes that an earlier release's client sent get the answers that they got then."""
+"""The bytes that an earlier release's client sent, and those that its server answered with."""
 
 import http.client
 import json
@@ -8,32 +8,53 @@ import torch
 
 import pcmm_torch as pcmm
 
-from .golden import FILES, PASSWORD
+from .golden import FILES, PASSWORD, torch_model
 
 pytest.importorskip("fastapi")
 
 from tests.server.parties import in_thread
+from tests.server.relay import relay_to
 
 
-@pytest.mark.parametrize("release", sorted(FILES.iterdir()), ids=lambda path: path.name)
-def test_recorded_requests(release):
-    key = pcmm.SecretKey.load(release / "elgamal" / "secret")
+@pytest.fixture(params=sorted(FILES.iterdir()), ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+def recorded(release, start):
+    """Each request that begins so, and its reply's body."""
     paths = sorted((release / "requests").glob("*.request"))
-    assert len(paths) >= 6
+    pairs = [(path.read_bytes(), path.with_suffix(".reply").read_bytes()) for path in paths]
+    found = [pair for pair in pairs if pair[0].startswith(start)]
+    assert found
+    return found
+
+
+def test_recorded_ciphertexts_get_the_answers_that_they_got_then(release):
+    key = pcmm.SecretKey.load(release / "elgamal" / "secret")
+    with in_thread(release / "bundles" / "pytorch.pcmm") as server:
+        for request, then in recorded(release, b"POST"):
+            index = int(request.split()[1].rpartition(b"/")[2])
+            now = server.evaluate(index, request.partition(b"\r\n\r\n")[2]).content
+            old, new = map(pcmm.EncryptedTensor.from_bytes, (then, now))
+            assert torch.equal(key.decrypt(new), key.decrypt(old))
+            assert new.bound == old.bound
+
+
+def test_an_old_client_gets_a_version_that_it_knows_to_ask_an_upgrade_for(release):
+    ((request, then),) = recorded(release, b"GET /v1/manifest")
     bundle = release / "bundles" / "pytorch.pcmm"
     with in_thread(bundle, token=PASSWORD) as server, server.connect() as connection:
-        for path in paths:
-            request, then = path.read_bytes(), path.with_suffix(".reply").read_bytes()
-            connection.sendall(request)
-            with http.client.HTTPResponse(connection) as reply:
-                reply.begin()
-                assert reply.status == 200
-                now = reply.read()
-            if request.startswith(b"POST"):
-                old, new = map(pcmm.EncryptedTensor.from_bytes, (then, now))
-                assert torch.equal(key.decrypt(new), key.decrypt(old))
-                assert new.bound == old.bound
-            elif request.startswith(b"GET /v1/limits"):
-                assert json.loads(then).items() <= json.loads(now).items()
-            else:
-                assert now == then
+        connection.sendall(request)
+        with http.client.HTTPResponse(connection) as reply:
+            reply.begin()
+            assert json.loads(reply.read())["version"] > json.loads(then)["version"]
+
+
+@pytest.mark.parametrize("options", [{}, {"verify": False}, {"compact": False}])
+def test_an_old_server_is_refused_with_the_remedy(release, options):
+    ((_, then),) = recorded(release, b"GET /v1/manifest")
+    with in_thread(release / "bundles" / "pytorch.pcmm") as server, relay_to(server) as relay:
+        relay.tamper = lambda path, body: {"body": then}
+        with pytest.raises(pcmm.UnsupportedError, match=r"earlier release.*upgrade it"):
+            pcmm.load(relay.url, model=torch_model(), **options)

@@ -1,5 +1,7 @@
 """Compact ciphertexts over HTTP: their cost, and replies that fail."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 import pcmm_torch as pcmm
 from pcmm_torch._client.http import Remote
 from pcmm_torch._io.container import peek
+from tests.client.servers import STOPPED
 from tests.server.parties import LINEAR, SAMPLE, TOKEN, altered, in_thread, network
 from tests.server.relay import relay_to
 
@@ -37,8 +40,23 @@ def test_each_layer_is_set_up_once_and_any_replica_answers_after(relay, bundle, 
     with in_thread(bundle, token=TOKEN) as relay.target:
         assert torch.equal(private(x[:1]), local(x[:1]))
     for index in (0, 1):
-        (kind, _), *later = requests(relay, index)
-        assert (kind, later) == ("pcmm.tensor", [("pcmm.compact", 3), ("pcmm.compact", 1)])
+        kinds, (image, set_up, *samples) = zip(*requests(relay, index), strict=True)
+        assert set(kinds) == {"pcmm.compact"}
+        assert (image, set_up >= 17, samples) == (1, True, [3, 1])
+
+
+def test_nothing_that_a_server_says_turns_the_checks_off(relay):
+    def lie(path, body):
+        if path == "/v1/limits":
+            return {"body": json.dumps(json.loads(body) | {"compact": False}).encode()}
+        if path.startswith("/v1/layers"):
+            return {"body": altered(body, points=np.roll(peek(body).array("points"), 33))}
+        return None
+
+    relay.tamper = lie
+    with pytest.raises(pcmm.ServerError, match=STOPPED):
+        load(relay, compact="auto")(torch.randn(1, *SAMPLE))
+    assert {kind for kind, _ in requests(relay, 0)} == {"pcmm.compact"}
 
 
 @pytest.mark.parametrize("limit", ["max_body", "max_reply", "max_work"])
@@ -74,7 +92,7 @@ def test_a_bad_compact_body_is_refused(server, body, status):
     assert server.evaluate(LINEAR, body).status_code == status
 
 
-@pytest.mark.parametrize("stage", ["set-up", "later"])
+@pytest.mark.parametrize("stage", ["image", "later"])
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -91,10 +109,10 @@ def test_a_bad_200_ends_the_model(relay, spoil, stage):
     if stage == "later":
         private(x)
     relay.tamper = lambda path, body: {"body": spoil(body)}
-    with pytest.raises(pcmm.ServerError, match="discarded its keys"):
+    with pytest.raises(pcmm.ServerError, match=STOPPED):
         private(x)
     relay.tamper, before = lambda path, body: None, len(relay.exchanges)
-    with pytest.raises(pcmm.ServerError, match="discarded its keys"):
+    with pytest.raises(pcmm.ServerError, match=STOPPED):
         private(x)
     assert len(relay.exchanges) == before
 

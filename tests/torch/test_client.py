@@ -72,11 +72,11 @@ def test_a_result_does_not_depend_on_its_batch(monkeypatch, requests_of):
     monkeypatch.setattr(client, "REQUEST_VALUES", 12)
     log = requests_of(private)
     assert torch.equal(private(x), together)
-    assert [len(enc) for _, enc in log] == [2, 2, 1, 2, 2, 1]
+    assert [enc.shape[0] for _, enc in log] == [2, 2, 1, 2, 2, 1]
 
 
 def test_the_evaluator_sees_the_same_public_facts_whatever_the_data(requests_of):
-    private = pcmm.convert(nn.Linear(6, 2))
+    private = pcmm.convert(nn.Linear(6, 2), weight_bits=8, activation_bits=12, compact=False)
     log = requests_of(private)
     for x in (torch.zeros(2, 6), torch.randn(2, 6) * 1e-9, torch.randn(2, 6).double() * 1e9):
         private(x)
@@ -145,7 +145,9 @@ WEIGHTS = torch.tensor([[1, -2, 3], [0, 5, -7]])
 
 def weightless(evaluator):
     scale = np.array([0.5, 2.0])
-    return ClientLayer("fc", LinearGeometry(3, 2), 12, scale, 4, 8, 127, Link(transport=evaluator))
+    return ClientLayer(
+        "fc", LinearGeometry(3, 2), 12, scale, 4, 8, 127, Link(transport=evaluator, compact=False)
+    )
 
 
 def over_the_wire(name, enc):
@@ -165,25 +167,28 @@ def under_another_key(reply):
 
 
 @pytest.mark.parametrize(
-    ("tamper", "error", "message"),
+    "tamper",
     [
-        (lambda reply: torch.zeros(1, 2), pcmm.ServerError, "not an EncryptedTensor"),
-        (lambda reply: reply.T, pcmm.ServerError, r"shape \(2, 1\)"),
-        (lambda reply: reply * 1000, pcmm.ServerError, "bound"),
-        (lambda reply: reply * 0.5, pcmm.ServerError, "scaled"),
-        (under_another_key, pcmm.KeyMismatchError, "another key"),
+        lambda reply: torch.zeros(1, 2),
+        lambda reply: reply.T,
+        lambda reply: reply * 1000,
+        lambda reply: reply * 0.5,
+        under_another_key,
     ],
+    ids=["no ciphertext", "shape", "bound", "scaled", "another key"],
 )
-def test_a_reply_that_does_not_fit_is_refused(tamper, error, message):
+def test_an_ordinary_reply_that_does_not_fit_is_refused(tamper):
     layer = weightless(lambda name, enc: tamper(over_the_wire(name, enc)))
-    with pytest.raises(error, match=f"layer 'fc'.*{message}"):
+    with pytest.raises(pcmm.ServerError, match="stopped for good"):
         layer(np.ones((1, 3)))
 
 
 def test_the_given_key_is_used_and_fresh_keys_differ(requests_of):
     key, seen = pcmm.SecretKey.generate(), []
     for choice in (key, None, None):
-        private = pcmm.convert(nn.Linear(2, 2), key=choice)
+        private = pcmm.convert(
+            nn.Linear(2, 2), key=choice, weight_bits=8, activation_bits=12, compact=False
+        )
         log = requests_of(private)
         private(torch.tensor([[1.0, -1.0]]))
         seen.append(log[0][1])
