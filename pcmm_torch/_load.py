@@ -13,7 +13,7 @@ from ._client.opening import Build, open_bundle
 from ._client.product import Compactness, Transport, Verify
 from ._io.files import StrPath
 from ._tensor.keys import BaseSecretKey
-from ._torch.client_half import restore_module
+from ._torch.client_half import restore_module, tensors_at_hand
 from ._torch.onnx_module import OnnxModule
 from ._torch.routing import wrap_forwards
 
@@ -40,7 +40,8 @@ def load(
     Args:
         source: A bundle's folder, or the http(s) URL of a server.
         model: For a bundle made from PyTorch, the same architecture, with any weights or on the
-            meta device. It is copied, and the copy gets the bundle's tensors.
+            meta device. It is copied, and the copy gets the bundle's tensors. Those that it holds
+            already, as of a public backbone, are not fetched from a server.
         key: The secret key. By default a fresh one, which lives as long as the module.
         simulate: Do the same integer arithmetic with no encryption. The results are identical.
         evaluator: A function `(name, enc) -> enc` that reaches an `Evaluator` elsewhere. The
@@ -73,6 +74,7 @@ def load(
         verify=verify,
         cache=cache,
         insecure=insecure,
+        at_hand=None if model is None else functools.partial(tensors_at_hand, model),
     )
     if not isinstance(module, OnnxModule):
         wrap_forwards(module, holds=hides)

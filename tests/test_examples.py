@@ -12,8 +12,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def output_of(capsys, monkeypatch):
-    def run(name):
-        monkeypatch.setattr(sys, "argv", [name])
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
@@ -54,3 +54,36 @@ def test_the_sentiment_model_agrees_with_float(output_of):
         ("float", "POSITIVE"),
         ("converted", "POSITIVE"),
     ]
+
+
+@pytest.fixture
+def tiny_backbone(tmp_path):
+    """A DistilBERT with random weights, which knows the words of the examples' tickets."""
+    transformers = pytest.importorskip("transformers")
+    text = (EXAMPLES / "private_head.py").read_text().lower()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(re.findall(r"\w+", text)))]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    sizes = {"dim": 32, "hidden_dim": 32, "n_layers": 1, "n_heads": 2, "initializer_range": 0.3}
+    config = transformers.DistilBertConfig(vocab_size=len(words), **sizes)
+    transformers.DistilBertModel(config).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["private_head.py", "private_adapter.py"])
+def test_a_private_part_on_a_small_backbone_agrees_with_float(name, output_of, tiny_backbone):
+    pytest.importorskip("peft")
+    assert figure("difference from float", output_of(name, "--backbone", tiny_backbone)) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["private_head.py", "private_adapter.py"])
+def test_a_private_part_on_distilbert_sorts_a_new_ticket(name, output_of):
+    pytest.importorskip("peft")
+    try:
+        output = output_of(name)
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    assert "topic: delivery" in output
+    assert figure("difference from float", output) < 0.01

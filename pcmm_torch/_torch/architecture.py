@@ -116,14 +116,14 @@ class _Reader:
             if name in self.accesses.read and name not in nn.Module.__annotations__:
                 if is_torchs and type(value) in (tuple, list) and _is_uniform(value):
                     value = value[0]  # torch takes a size of 2 for (2, 2)
-                yield from self._entry(name, value, vars(module), type(module).__name__)
+                yield from self._entry((name,), value, vars(module), type(module).__name__)
 
     def _entry(
-        self, name: str, value: Any, holder: dict[str, Any] | None, owner: str, depth: int = 0
+        self, path: tuple[str, ...], value: Any, holder: dict[str, Any] | None, owner: str = ""
     ) -> Iterator[tuple[str, _Value]]:
         """`owner` is the name of the class that has the value."""
-        key, accesses = name.rpartition(".")[2], self.accesses
-        if _OWN_CHOICE.fullmatch(key) or depth > _DEEPEST:
+        name, key, accesses = ".".join(path), path[-1], self.accesses
+        if _OWN_CHOICE.fullmatch(key) or len(path) > _DEEPEST:
             return
         is_changed = key in accesses.changed
         is_idle = key in accesses.read and key not in accesses.read_in_eval
@@ -131,15 +131,13 @@ class _Reader:
         if holder is not None and (is_changed or (is_for_training and _literal(value))):
             yield name, _Value(value, _text(value), holder, key, is_changed)
             return
-        parts, its_holder = self._parts(value)
+        parts, its_holder = self._parts(key, value)
         if not (parts and isinstance(value, Mapping)):
             yield name, _Value(value, _text(value))
-        if holder is None or holder.get(key) is not value:  # it may be shared with other models
-            its_holder = None
         for part, item in parts.items():
-            yield from self._entry(f"{name}.{part}", item, its_holder, "", depth + 1)
+            yield from self._entry((*path, part), item, its_holder)
 
-    def _parts(self, value: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    def _parts(self, name: str, value: Any) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """What counts within `value` by a name of its own, and the dict that holds it, if any."""
         if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
             return _inside_function(value), None
@@ -150,10 +148,12 @@ class _Reader:
             others = ((index, item) for index, item in enumerate(value) if not _is_simple(item))
             return {str(index): item for index, item in others}, None
         if isinstance(value, Mapping):
-            # Where the code names keys, as of hyperparameters, the others are not for it.
+            # Where the code spells out keys, as of hyperparameters, the others are not for it.
             named = {key: item for key, item in value.items() if key in self.accesses.read}
-            if named or all(map(_is_simple, value.values())):
+            if named and name not in self.accesses.looked_up:
                 return named, value if isinstance(value, dict) else None
+            if all(map(_is_simple, value.values())):
+                return {}, None
             return {str(key): item for key, item in value.items()}, None
         if not _has_attributes(value) or id(value) in self._seen:
             return {}, None
@@ -350,6 +350,3 @@ def _tensor_differences(module: nn.Module, path: str, stored: dict[str, Any]) ->
     for name in own:
         if name not in stored:
             yield f"it has a tensor '{joined(path, name)}', which the bundle lacks"
-
-
-check_architecture = conform

@@ -173,11 +173,13 @@ class Accesses:
         read: With the code's strings, which may be keys or be meant for `getattr`.
         read_in_eval: Those that it also reads other than beside or under a test of `training`.
         changed: Those that it assigns, or whose lists, sets or dicts it alters.
+        looked_up: Those that it subscripts with something other than a constant.
     """
 
     read: set[str] = dataclasses.field(default_factory=set)
     read_in_eval: set[str] = dataclasses.field(default_factory=set)
     changed: set[str] = dataclasses.field(default_factory=set)
+    looked_up: set[str] = dataclasses.field(default_factory=set)
 
     def including(self, functions: Iterable[types.FunctionType]) -> "Accesses":
         parts = [self, *(_accesses(code) for each in functions for code in codes_in(each.__code__))]
@@ -185,6 +187,7 @@ class Accesses:
             set().union(*(part.read for part in parts)),
             set().union(*(part.read_in_eval for part in parts)),
             set().union(*(part.changed for part in parts)),
+            set().union(*(part.looked_up for part in parts)),
         )
 
 
@@ -193,7 +196,7 @@ def _accesses(code: types.CodeType) -> Accesses:
     steps = list(dis.get_instructions(code))
     altered, for_training = _altered_containers(steps), _for_training(steps)
     strings = {text for text in code.co_consts if isinstance(text, str)}
-    found = Accesses(read=set(strings), read_in_eval=set(strings))
+    found = Accesses(read=set(strings), read_in_eval=set(strings), looked_up=_looked_up(steps))
     if "setattr" in code.co_names:
         found.changed.update(strings)
     for step in steps:
@@ -224,6 +227,19 @@ def _altered_containers(steps: Sequence[dis.Instruction]) -> set[int]:
         elif step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") and _start(step) in loads:
             altered.add(loads[_start(step)])
     return altered
+
+
+def _looked_up(steps: Sequence[dis.Instruction]) -> set[str]:
+    """The names `x` in such as `self.x[key]`, but not in `self.x["key"]`."""
+    names = set()
+    loads: dict[object, str] = {}  # the last one at each place in the source
+    for step, following in itertools.pairwise(steps):
+        if step.opname in _LOADS:
+            loads[_start(step)] = step.argval
+        is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
+        if is_subscript and step.opname != "LOAD_CONST" and _start(following) in loads:
+            names.add(loads[_start(following)])
+    return names
 
 
 def _for_training(steps: Sequence[dis.Instruction]) -> set[int]:

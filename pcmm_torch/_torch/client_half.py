@@ -23,14 +23,24 @@ from .._io.record import Record
 from .._io.terminal import escape
 from .._model.client_weights import count_by_module, find_exposed
 from .._model.draft import RoundedModel
-from .architecture import architecture, check_architecture, has_fixed_shape
+from .architecture import architecture, conform, has_fixed_shape
 from .cloning import loose_tensors, replacing_tensors
 from .conversion import convert
 from .onnx_module import OnnxModule
 from .quantized import swapped_layers
 from .sealed import SealedWeight
 from .sites import Form, Site, bare_sites, find_sites, is_ordinary, joined, with_forms
-from .surgery import client_layers, install, plain_parts, plain_tensors, sealed_weights, uncompiled
+from .surgery import (
+    client_layers,
+    float_model,
+    install,
+    plain_parts,
+    plain_tensors,
+    prepare,
+    sealed_weights,
+    second_names,
+    uncompiled,
+)
 
 _CODES = {getattr(torch, name): code for code, name in DTYPE_NAMES.items()}
 _DTYPES = {
@@ -92,7 +102,11 @@ def _write(
         "aliases": aliases,
         "dtypes": {weight.source.name: _dtype_name(weight) for weight in weights},
     }
-    optional = {"forms": _other_forms(private), "loose": _loose_digest(private)}
+    optional = {
+        "forms": _other_forms(private),
+        "second_names": second_names(private),
+        "loose": _loose_digest(private),
+    }
     description |= {name: value for name, value in optional.items() if value}
     arrays = {name: _raw(name, tensor) for name, tensor in stored.items()}
     write_torch_half(description, arrays, path, layers)
@@ -207,21 +221,52 @@ def exportable(model: nn.Module) -> nn.Module:
     return model
 
 
+def _conforming_copy(
+    skeleton: nn.Module, manifest: Manifest, description: Record
+) -> tuple[nn.Module, list[Site]]:
+    """A copy of `skeleton`, unless it is of another architecture, and its sites to seal."""
+    skeleton, fields = float_model(skeleton), description.fields
+    forms = description.records("forms") if "forms" in fields else []
+    first_names = description.map_of("second_names", str) if "second_names" in fields else {}
+    sites = []
+    for site in _sites_in(skeleton, forms, len(manifest.layers)):
+        if all(names[0] in manifest.layers for names in site.layers):
+            others = (name for name, first in first_names.items() if first == site.name)
+            sites.append(dataclasses.replace(site, second_names=tuple(others)))
+    conform(model := prepare(skeleton, sites), description.records("modules"))
+    return model, sites
+
+
+@torch.inference_mode(False)
+def tensors_at_hand(
+    skeleton: nn.Module, manifest: Manifest, header: bytes
+) -> list[tuple[int, memoryview]]:
+    """Those of a client half that `skeleton` holds, each after its offset from the header's end."""
+    half = TorchHalf(header, manifest.client.size)
+    model, _ = _conforming_copy(skeleton, manifest, half.description)
+    tensors = plain_tensors(model) | dict(_tensor_attributes(model))
+
+    def own(name: str, code: str) -> RawArray | None:
+        tensor, dtype = tensors.get(name), getattr(torch, DTYPE_NAMES[code])
+        if tensor is None or nn.parameter.is_lazy(tensor) or not _is_dense(tensor):
+            return None
+        if tensor.is_floating_point() and dtype.is_floating_point:
+            tensor = tensor.detach().to(dtype)
+        return _raw(name, tensor) if tensor.dtype == dtype else None
+
+    return list(half.matching(own))
+
+
 @torch.inference_mode(False)
 def restore_module(skeleton: nn.Module, manifest: Manifest, data: bytes, link: Link) -> nn.Module:
     """A copy of `skeleton` with the client half's tensors, and its layers behind `link`."""
     container = TorchHalf(data)
     description = container.description
     layers = ClientLayer.all_of(manifest, container.layer_arrays(manifest.layers), link)
-    dtypes = description.record("dtypes")
-    forms = description.records("forms") if "forms" in description.fields else []
-    model = install(
-        skeleton,
-        layers,
-        dtypes={name: _DTYPES[dtypes.choice(name, _DTYPES)] for name in dtypes.fields},
-        sites_in=lambda original: _sites_in(original, forms, len(layers)),
-        check=lambda replica: check_architecture(replica, description.records("modules")),
-    )
+    stored = description.record("dtypes")
+    dtypes = {name: _DTYPES[stored.choice(name, _DTYPES)] for name in stored.fields}
+    model, sites = _conforming_copy(skeleton, manifest, description)
+    install(model, sites, layers, dtypes)
     with replacing_tensors(model):
         _fill(model, container, description.map_of("aliases", str))
     if "loose" in description.fields and _loose_digest(model) != description.get("loose", str):

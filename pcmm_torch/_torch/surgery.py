@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -20,7 +20,10 @@ from .onnx_module import OnnxModule
 from .qat import unmarked
 from .quantized import PRIORS, unquantized
 from .sealed import SEALED, SealedWeight, check_still_sealed, show_progress
-from .sites import SealedTensor, Site, find_sites, is_ordinary, joined
+from .sites import SealedTensor, Site, is_ordinary, joined
+
+_SECOND_NAMES = "_pcmm_second_names"
+"""The attribute in which a module lists its second names for weights that are sealed elsewhere."""
 
 
 def float_model(model: object) -> nn.Module:
@@ -71,13 +74,38 @@ def seal(
     by_form = {form: tuple(islice(rest, form.count)) for form in site.forms(model)}
     source = SealedTensor(site.name, tuple(old.shape), by_form, is_bare=not site.usual)
     weight = SealedWeight((source,), like.dtype, like.device)
-    setattr(module, site.attribute, nn.Parameter(weight, old.requires_grad))
+    setattr(module, site.attribute, parameter := nn.Parameter(weight, old.requires_grad))
+    _keep_sealed(module, site.attribute, site.name)
+    if site.second_names:
+        _seal_second_names(model, site, parameter)
+
+
+def _seal_second_names(model: nn.Module, site: Site, weight: nn.Parameter) -> None:
+    for path, module in model.named_modules():
+        tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+        for table in tables:
+            for attribute in [name for name in table if joined(path, name) in site.second_names]:
+                table[attribute] = weight
+                _keep_sealed(module, attribute, site.name)
+                vars(module).setdefault(_SECOND_NAMES, []).append(attribute)
+
+
+def second_names(model: nn.Module) -> dict[str, str]:
+    """Where else the model holds a sealed weight, with the name of that weight's site."""
+    return {
+        joined(path, attribute): vars(module)[SEALED][attribute]
+        for path, module in model.named_modules()
+        for attribute in vars(module).get(_SECOND_NAMES, ())
+    }
+
+
+def _keep_sealed(module: nn.Module, attribute: str, name: str) -> None:
     if SEALED not in vars(module):
         vars(module)[SEALED] = {}
         module.register_forward_pre_hook(check_still_sealed)
         module.register_state_dict_post_hook(_save_rounded_weights)
         module.register_load_state_dict_pre_hook(_refuse_other_weights)
-    vars(module)[SEALED][site.attribute] = site.name
+    vars(module)[SEALED][attribute] = name
 
 
 def finish(model: nn.Module) -> None:
@@ -96,23 +124,13 @@ def _settle(model: nn.Module) -> None:
 
 @torch.inference_mode(False)
 def install(
-    skeleton: nn.Module,
+    model: nn.Module,
+    sites: Sequence[Site],
     layers: Sequence[ClientLayer],
-    *,
-    dtypes: Mapping[str, torch.dtype] | None = None,
-    sites_in: Callable[[nn.Module], list[Site]] = find_sites,
-    check: Callable[[nn.Module], None] | None = None,
-) -> nn.Module:
-    """A copy of `skeleton` with `layers` in place of the layers of the same names.
-
-    `check` may refuse the copy before any of its weights is sealed.
-    """
-    skeleton = float_model(skeleton)
+    dtypes: Mapping[str, torch.dtype],
+) -> None:
+    """Put `layers` in place of the layers of the same names, in a model that `prepare` gave."""
     by_name = {layer.name: layer for layer in layers}
-    sites = [s for s in sites_in(skeleton) if all(names[0] in by_name for names in s.layers)]
-    model = prepare(skeleton, sites)
-    if check is not None:
-        check(model)
     found = {names[0] for site in sites for names in site.layers}
     remedy = "Pass a model of the architecture that was converted."
     if missing := [name for name in by_name if name not in found]:
@@ -133,15 +151,19 @@ def install(
                         f"layer '{escape(layer.name)}' is {geometry} in the model, where "
                         f"{layer.geometry} was converted. {remedy}"
                     )
-            dtype = (dtypes or {}).get(site.name, site.weight(model).dtype)
+            dtype = dtypes.get(site.name, site.weight(model).dtype)
             seal(model, site, own, like=torch.empty(0, dtype=dtype, device="cpu"))
     _settle(model)
-    return model
 
 
 def sealed_weights(model: nn.Module) -> dict[str, SealedWeight]:
-    """Each sealed weight, by its name as a parameter."""
-    return {name: p for name, p in model.named_parameters() if isinstance(p, SealedWeight)}
+    """Each sealed weight, by its first name as a parameter."""
+    return {
+        joined(path, name): parameter
+        for path, module in model.named_modules()
+        for name, parameter in module._parameters.items()
+        if isinstance(parameter, SealedWeight) and name not in vars(module).get(_SECOND_NAMES, ())
+    }
 
 
 def client_layers(model: nn.Module) -> list[ClientLayer]:
@@ -185,9 +207,10 @@ def _is_bias(name: str) -> bool:
 
 
 def _own_sealed(module: nn.Module, prefix: str) -> Iterator[tuple[str, SealedWeight]]:
-    for name, parameter in module._parameters.items():
-        if isinstance(parameter, SealedWeight):
-            yield prefix + name, parameter
+    """Those that a `state_dict` has."""
+    for name, tensor in chain(module._parameters.items(), module._buffers.items()):
+        if isinstance(tensor, SealedWeight) and name not in module._non_persistent_buffers_set:
+            yield prefix + name, tensor
 
 
 def _values(weight: SealedWeight) -> Tensor | None:

@@ -12,7 +12,8 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import pcmm_torch as pcmm
 from pcmm_torch._client.links import Link
-from pcmm_torch._torch.surgery import client_layers, install, plain_tensors
+from pcmm_torch._torch.sites import find_sites
+from pcmm_torch._torch.surgery import client_layers, install, plain_tensors, prepare
 
 
 class Net(nn.Module):
@@ -339,17 +340,20 @@ def test_what_cannot_be_converted_is_refused(make, error, message):
         pcmm.convert(make())
 
 
-def weightless_layers(private):
+def with_weightless_layers(skeleton, private):
     layers = client_layers(private)
     link = Link(transport=layers[0].link.transport)
-    return [dataclasses.replace(layer, link=link) for layer in layers]
+    sites = [site for site in find_sites(skeleton) if site.name in names(private)]
+    model = prepare(skeleton, sites)
+    install(model, sites, [dataclasses.replace(layer, link=link) for layer in layers], dtypes={})
+    return model
 
 
 def test_weightless_layers_go_into_a_skeleton_on_the_meta_device():
     private, x = pcmm.convert(Net(), only=["features", "head"]), images()
     with torch.device("meta"):
         skeleton = Net()
-    client = install(skeleton, weightless_layers(private))
+    client = with_weightless_layers(skeleton, private)
     client.load_state_dict(plain_tensors(private), assign=True)
     assert torch.equal(client(x), private(x))
     assert client.state_dict().keys() == plain_tensors(private).keys()
@@ -365,4 +369,4 @@ def test_a_skeleton_that_differs_is_refused(head, message):
     skeleton = Net()
     skeleton.head = head
     with pytest.raises(ValueError, match=message):
-        install(skeleton, weightless_layers(pcmm.convert(Net())))
+        with_weightless_layers(skeleton, pcmm.convert(Net()))
