@@ -46,7 +46,7 @@ test-lower-bounds: $(VENV)/release.done ## test with the oldest dependencies all
 native-tools: ## install, as root on Debian, the programs that the checks need
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends clang-19 doctest-dev \
-	  g++-aarch64-linux-gnu libclang-rt-19-dev llvm-19 nginx-light qemu-user strace valgrind > /dev/null
+	  g++-aarch64-linux-gnu iproute2 libclang-rt-19-dev llvm-19 nginx-light qemu-user strace valgrind > /dev/null
 
 test-native: ## test the C++ core alone, then under the sanitizers
 	+$(NATIVE) native sanitizers

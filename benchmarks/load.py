@@ -2,6 +2,7 @@
 
 overhead  One client, against the same work in its own process with the same serialisation.
 memory    A server of one bundle and a server of ten, idle and after a request to each bundle.
+burst     A server's memory before 24 batches arrive at once, at its peak, and 5 s after the last.
 fairness  A request of one image, alone and while two clients send the largest batches allowed.
 load      Clients with keys of their own, each sending one image at a time. Every answer is checked.
           Meanwhile a second bundle is replaced and reloaded every 5 s, and the server is killed
@@ -12,7 +13,6 @@ ray       One client, against a server with `--ray local`. It is run only when a
 import contextlib
 import http.client
 import itertools
-import json
 import os
 import re
 import signal
@@ -155,19 +155,6 @@ def overhead(bundle: Path, images: torch.Tensor, seconds: float) -> Iterator[har
                 yield _overhead_row(kind, batch, *in_turns(models, images[:batch], seconds))
 
 
-def released_overhead(checkout: Path, seconds: float) -> Iterator[harness.Row]:
-    """From the first release's own copy of this benchmark, whose method is the same."""
-    options = ["--only", "overhead", "--json", "--seconds", str(seconds)]
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks.load", *options],
-        cwd=checkout,
-        env=os.environ | {"PYTHONPATH": str(checkout.absolute())},
-    )
-    for row in json.loads(printed)["What HTTP adds"]:
-        times = row["in_process_seconds"], row["http_seconds"], 1 + row["percent_added"] / 100
-        yield _overhead_row("first release", row["batch"], *times)
-
-
 def _overhead_row(kind: str, batch: int, here: float, there: float, ratio: float) -> harness.Row:
     times = {"in_process_seconds": here, "http_seconds": there, "added_seconds": here * (ratio - 1)}
     return {"ciphertexts": kind, "batch": batch, **times}
@@ -189,6 +176,27 @@ def memory(bundles: list[Path]) -> Iterator[harness.Row]:
             for bundle in some:
                 ask(f"/models/{bundle.stem}/v1/layers/0", body)
             yield {"bundles": len(some), "idle_bytes": idle, "used_bytes": server.resident_bytes()}
+
+
+def burst(bundle: Path, max_body: int) -> harness.Row:
+    batch = min((max_body - FRAME_BYTES) // (784 * 66), 128)
+    body = request_of(batch)
+
+    def send(body: bytes) -> None:
+        with server.connect() as ask:
+            ask("/v1/layers/0", body)
+
+    with serving(bundle) as server, ThreadPoolExecutor(24) as pool:
+        send(request_of(1))
+        sizes, senders = [server.resident_bytes()], [pool.submit(send, body) for _ in range(24)]
+        while wait(senders, timeout=0.1).not_done:
+            sizes.append(server.resident_bytes())
+        for sender in senders:
+            sender.result()
+        time.sleep(5)
+        peak = max(filter(None, sizes), default=None)
+        after = server.resident_bytes()
+    return {"batch": batch, "before_bytes": sizes[0], "peak_bytes": peak, "after_bytes": after}
 
 
 def fairness(bundle: Path, max_body: int) -> harness.Row:
@@ -276,15 +284,12 @@ def load(
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    sections = ["overhead", "memory", "fairness", "load", "ray"]
+    sections = ["overhead", "memory", "burst", "fairness", "load", "ray"]
     parser.add_argument("--only", nargs="+", choices=sections, default=sections[:-1])
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--seconds", type=float, default=10, help="for each comparison")
     parser.add_argument("--large", type=int, default=Limits.max_body, help="bytes in a large batch")
-    parser.add_argument(
-        "--release", type=Path, metavar="FOLDER", help="a built checkout of 0.1.0, for overhead"
-    )
     options = parser.parse_args()
     if options.clients < 1 or options.requests < ROUNDS:
         parser.error(f"it takes at least one client and {ROUNDS} requests")
@@ -296,12 +301,12 @@ def main() -> None:
         bundles = [bundle, *(variant(Path(folder), seed) for seed in range(others))]
         if "overhead" in options.only:
             tables["What HTTP adds"] = [*overhead(bundle, images, options.seconds)]
-            if options.release:
-                tables["What HTTP adds"] += released_overhead(options.release, options.seconds)
         if "ray" in options.only:
             tables["Ray on one machine"] = [*spread(bundle, images, options.seconds)]
         if "memory" in options.only:
             tables["The server's memory"] = [*memory(bundles)]
+        if "burst" in options.only:
+            tables["The server's memory around a burst"] = [burst(bundle, options.large)]
         if "fairness" in options.only:
             tables["One image beside the largest batches"] = [fairness(bundle, options.large)]
         if "load" in options.only:

@@ -101,6 +101,7 @@ _TRIES = 3  # workers that may die with one shard before it is computed here
 _POLL_SECONDS = 0.2
 _MUSTER_SECONDS = 2.0
 _START_SECONDS = 600.0
+_SILENT_SECONDS = 10.0  # Ray takes a minute to miss a host, by when a client has given up
 
 
 class Worker:
@@ -118,6 +119,9 @@ class Worker:
             digest: self._engines.get(digest) or ray.get(parcel).unpacked()
             for digest, parcel in parcels.items()
         }
+
+    def pulse(self) -> None:
+        """Returns at once, on a thread of its own, however busy the worker is."""
 
     def answer(self, digest: str, name: str, shard: Shard) -> bytes | Exception:
         """A fault in the request is returned, so that whatever is raised is the worker's own."""
@@ -151,6 +155,19 @@ class _Member:
     sent: frozenset[str] = frozenset()  # the digests in the last such call
     holds: frozenset[str] = frozenset()
     failed: bool = False
+    pulse: Any = None  # the reference to the last `pulse` call
+    pulse_sent_at: float = 0.0
+
+    def take_pulse(self) -> None:
+        """Count it as failed if it has been silent for too long, as when its host is cut off."""
+        import ray
+
+        if self.pulse is None or ray.wait([self.pulse], timeout=0)[0]:
+            self.pulse = self.actor.pulse.options(concurrency_group="pulse").remote()
+            self.pulse_sent_at = time.monotonic()
+        elif time.monotonic() > self.pulse_sent_at + _SILENT_SECONDS:
+            logger.warning("A Ray worker has been silent for %g s.", _SILENT_SECONDS)
+            self.failed = True
 
 
 class _Pool:
@@ -160,7 +177,7 @@ class _Pool:
         import ray
 
         self._per_node, self._metrics = per_node, metrics
-        self._actor_class: Any = ray.remote(Worker)
+        self._actor_class: Any = ray.remote(concurrency_groups={"pulse": 1})(Worker)
         self._members: dict[tuple[str, int], _Member] = {}  # replaced whole, so threads may read it
         # A model leaves the workers once the last request that uses its engine has ended.
         self._engines: WeakValueDictionary[str, ClusterEngine] = WeakValueDictionary()
@@ -192,10 +209,12 @@ class _Pool:
 
         faults: list[Exception] = []
         for member in self._members.values():
-            if member.loading is not None and ray.wait([member.loading], timeout=0)[0]:
+            if member.loading is None:
+                member.take_pulse()
+            elif ray.wait([member.loading], timeout=0)[0]:
                 try:
                     ray.get(member.loading)
-                    member.loading, member.holds = None, member.sent
+                    member.loading, member.pulse, member.holds = None, None, member.sent
                 except ray.exceptions.RayError as error:
                     member.failed = True
                     faults.append(error)
@@ -209,6 +228,7 @@ class _Pool:
                     )
         before, self._members = self._members, members
         for member in set(before.values()) - set(members.values()):
+            member.failed = True
             ray.kill(member.actor)
         parcels = {digest: engine.parcel for digest, engine in self._engines.items()}
         for member in members.values():
@@ -254,7 +274,10 @@ class _Pool:
 
 
 class ClusterEngine:
-    """A shard whose worker dies goes to another. With none left, it is computed here."""
+    """A shard whose worker dies or falls silent goes to another.
+
+    With none left, it is computed here.
+    """
 
     def __init__(self, evaluator: Evaluator, pool: _Pool, metrics: Metrics) -> None:
         import ray
@@ -296,6 +319,10 @@ class ClusterEngine:
                     index, member = calls.pop(call)
                     if (reply := self._collect(call, member)) is not None:
                         replies[index] = reply
+                for call, (_, member) in list(calls.items()):
+                    if member.failed:
+                        del calls[call]
+                        self._outcomes.labels("lost").inc()
         finally:
             for call in calls:  # or requests that were given up would pile up at the workers
                 ray.cancel(call)

@@ -7,6 +7,7 @@ of the `max_queue` turns only once it is whole, and a transfer that stalls gives
 import asyncio
 import bisect
 import contextlib
+import ctypes
 import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -41,6 +42,13 @@ class Scheduler:
 
 _STALLED_SECONDS = 2.0  # without moving a chunk
 _KEPT_SHARE = 8  # the last eighth of the queue is for the smallest class of requests
+_TIDYING_SECONDS = 2.0
+
+
+def _give_memory_back() -> None:
+    """glibc keeps what each thread has freed, so a server would stay as large as at its peak."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Queue:
@@ -50,6 +58,7 @@ class Queue:
         self.limits = limits
         self.places: set[Place] = set()
         self.turns = self.bytes = 0
+        self._tidying_at = 0.0
         metrics.queued.set_function(lambda: len(self.places))
         metrics.queued_bytes.set_function(lambda: self.bytes)
 
@@ -62,6 +71,12 @@ class Queue:
         finally:
             self.places.remove(place)
             self.bytes -= place.held
+            self._tidy_soon()
+
+    def _tidy_soon(self) -> None:
+        if (now := time.monotonic()) >= self._tidying_at:
+            self._tidying_at, loop = now + _TIDYING_SECONDS, asyncio.get_running_loop()
+            loop.call_later(_TIDYING_SECONDS, loop.run_in_executor, None, _give_memory_back)
 
 
 class Place:

@@ -1,8 +1,9 @@
 """Starts or joins a Ray cluster so that no address is contacted but the one that was given.
 
 Left to itself, Ray asks three cloud metadata services where it runs, posts a report even with usage
-statistics off, and swaps loopback for the address that leads to a public DNS server. It reads its
-settings when it is imported, so nothing in this package imports it at the top of a file.
+statistics off, and swaps loopback for the address that leads to a public DNS server. Under
+`uv run` it uploads the working folder to the cluster, with any keys and tokens that are in it. It
+reads its settings when it is imported, so nothing in this package imports it at the top of a file.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ NODE: dict[str, Any] = {"num_gpus": 0, "resources": {"TPU": 0}}
 
 _QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, it stops the search for an address
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 _LONGEST_FOLDER = 35  # Ray's sockets lie 70 characters deeper, and a socket's path ends at 107
@@ -83,11 +85,17 @@ def connected(address: str) -> Iterator[None]:
     else:
         environment = _environment(_QUIET)
         options = {"_node_ip_address": _own_address_towards(address)}
+    home = os.environ.get("HOME")
     with environment:
         import ray
 
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+            # Ray's processes keep the private home. Here, ~ must not lead to a folder that goes.
+            if home is None:
+                os.environ.pop("HOME", None)
+            else:
+                os.environ["HOME"] = home
             yield
         finally:
             ray.shutdown()

@@ -22,5 +22,6 @@ def test_the_load_benchmark_runs_at_a_small_size():
     assert 0 < load["p50_seconds"] <= load["p99_seconds"]
     assert [row["batch"] for row in tables["What HTTP adds"]] == [1, 64] * 2
     assert [row["bundles"] for row in tables["The server's memory"]] == [1, 10]
+    assert tables["The server's memory around a burst"][0]["batch"] == 9
     assert tables["One image beside the largest batches"][0]["large_batch"] == 9
     assert tables["The server's memory under load"][-1]["requests"] == 40

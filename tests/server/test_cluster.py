@@ -12,23 +12,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch._io.container import peek
 from pcmm_torch._server import ray_node
+from tests.server import three_hosts
 from tests.server.parties import PATIENCE, TOKEN, altered, in_process, integers, wait_until
-
-
-def network():
-    """One sample is enough work to be spread."""
-    return nn.Sequential(nn.Conv2d(8, 16, 5))
+from tests.server.three_hosts import in_namespaces, network
 
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     path = tmp_path_factory.mktemp("served") / "wide.pcmm"
-    pcmm.export(pcmm.convert(network()), path)
+    pcmm.export(pcmm.convert(network(), weight_bits=8, activation_bits=12), path)
     return path
 
 
@@ -86,7 +82,8 @@ def test_two_nodes_give_one_machines_result_and_survive_the_loss_of_either(
 
         link.unlink()
         link.symlink_to(tmp_path / "next.pcmm")
-        pcmm.export(pcmm.convert(network()), tmp_path / "next.pcmm")
+        successor = pcmm.convert(network(), weight_bits=8, activation_bits=12)
+        pcmm.export(successor, tmp_path / "next.pcmm")
         server.process.send_signal(signal.SIGHUP)
         wait_until(lambda: server.metric("pcmm_reloads_total", outcome="complete"))
         local = pcmm.load(link, model=network(), simulate=True)
@@ -127,6 +124,23 @@ def test_a_local_cluster_gets_a_private_home_and_token_and_leaves_neither():
         assert os.environ["RAY_USAGE_STATS_REPORT_URL"].startswith("http://127.0.0.1:")
         assert os.environ["RAY_AUTH_TOKEN"] != before.get("RAY_AUTH_TOKEN")
     assert (dict(os.environ), home.exists()) == (before, False)
+
+
+@pytest.mark.slow
+def test_no_answer_is_wrong_or_lost_when_one_of_three_hosts_is_cut_off(wide):
+    seen = in_namespaces(three_hosts.cut_off_a_worker, wide)
+    print(seen)
+    assert (seen["right"], seen["wrong"]) == (three_hosts.CALLS, 0)
+    assert seen["workers"] == [2, 1]
+    assert (seen["lost_shards"] > 0, seen["local_shards"]) == (True, 0)
+    assert min(seen["bytes_to_each_host"]) > 1_000_000
+
+
+@pytest.mark.slow
+def test_under_uv_run_nothing_is_uploaded_and_files_in_the_home_outlast_the_server(wide, tmp_path):
+    seen = in_namespaces(three_hosts.serve_under_uv, wide, tmp_path)
+    assert seen == {"uploaded": [], "reloads": 1}
+    assert (tmp_path / "usage.db").exists()
 
 
 @pytest.mark.slow
