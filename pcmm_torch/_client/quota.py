@@ -7,20 +7,27 @@ later, when it has spent what it had.
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
 
 from .._bundle.manifest import LayerFacts
 from .._bundle.protocol import ROW_TOLERANCE, Allowance, whole_rows
 from .._errors import ServerError
 from .._io.terminal import escape
-from .forward import Pass, current_pass
+from .._plan.geometry import Array, Shape
+from .forward import LayerCall, Pass, current_pass
+from .product import Rehearsal, rehearsing
 from .splitting import limbs_in_a_row
 
 # A set-up counts like rows, and nobody knows how many more the user has. So unless it is asked for,
 # it must be a small share of the rows that have been run, and a tiny one of those that are left.
 _SHARE_OF_RUN = 1 / 10
 _SHARE_OF_LEFT = 1 / 100
+
+_REMEMBERED_SHAPES = 256
 
 _job_over_call: ContextVar[float] = ContextVar("pcmm_job_over_call", default=1.0)
 
@@ -33,6 +40,17 @@ def rows_ahead(*, this_call: int, later: int) -> Iterator[None]:
         yield
     finally:
         _job_over_call.reset(token)
+
+
+class _Counting(Rehearsal):
+    """Notes each layer's call, and answers it with zeros."""
+
+    def __init__(self) -> None:
+        self.calls: list[LayerCall] = []
+
+    def __call__(self, layer: Any, x: Array, bias: Array | None, exact: bool) -> Array:
+        self.calls.append(LayerCall.of(layer, x.shape))
+        return np.zeros(layer.geometry.output_shape(x.shape))
 
 
 class Quota:
@@ -50,14 +68,40 @@ class Quota:
         self._needed = dict.fromkeys(layers, 0.0)  # by the latest job
         self._run = dict.fromkeys(layers, 0.0)
         self._admitted: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._foreseen: weakref.WeakKeyDictionary[Pass, dict[str, float]]
+        self._foreseen = weakref.WeakKeyDictionary()
+        self._by_shapes: dict[tuple[Shape, ...], dict[str, float]] = {}
+
+    def foresee(self, inputs: Mapping[str, Any], run: Callable[[dict[str, Array]], object]) -> None:
+        """Find what the running pass needs, by having `run` try blank inputs in the clear.
+
+        They are blank so that what the server sees next follows from the shapes alone.
+        """
+        running = current_pass.get()
+        if running is None or not all(isinstance(x, np.ndarray) for x in inputs.values()):
+            return
+        shapes = tuple(x.shape for x in inputs.values())
+        if (rows := self._by_shapes.get(shapes)) is None:
+            blanks = {
+                name: np.full_like(x, "" if x.dtype.kind in "OU" else 0)
+                for name, x in inputs.items()
+            }
+            # If blanks make the model fail, the calls until then are the least that it needs.
+            with rehearsing(counting := _Counting()), contextlib.suppress(Exception):
+                run(blanks)
+            if len(self._by_shapes) >= _REMEMBERED_SHAPES:
+                self._by_shapes = {}
+            rows = self._by_shapes[shapes] = self._rows_of(counting.calls)
+        self._foreseen[running] = rows
 
     def admit(self, name: str, samples: int) -> None:
         """Refuse a layer's call that cannot fit. The first of a pass answers for all of the job."""
         running, rows = current_pass.get(), self._rows(name, samples)
-        if running is None or running not in self._admitted:
-            self._admit_job(self._rows_of_pass(running) or {name: rows})
-            if running is not None:
-                self._admitted.add(running)
+        if running is None:
+            self._admit_job({name: rows})
+        elif running not in self._admitted:
+            self._admit_job({name: rows} | self._rows_of_pass(running))
+            self._admitted.add(running)
         elif self._is_short(name, rows):
             self._admit_job({name: rows})
         self._needed[name] = max(self._needed[name], rows)
@@ -78,13 +122,18 @@ class Quota:
     def _rows(self, name: str, samples: int) -> float:
         return samples / limbs_in_a_row(self._layers[name])
 
-    def _rows_of_pass(self, running: Pass | None) -> dict[str, float]:
+    def _rows_of(self, calls: Iterable[LayerCall]) -> dict[str, float]:
         rows: dict[str, float] = {}
-        if (schedule := getattr(running, "schedule", None)) is not None:
-            for layer, shape in schedule.calls:
+        for layer, shape in calls:
+            if layer.link.quota is self:  # a model may be made of several that were loaded
                 samples = shape[0] * layer.input_limbs.count
                 rows[layer.name] = rows.get(layer.name, 0) + self._rows(layer.name, samples)
         return rows
+
+    def _rows_of_pass(self, running: Pass) -> dict[str, float]:
+        if running.schedule is not None:
+            return self._rows_of(running.schedule.calls)
+        return self._foreseen.get(running, {})
 
     def _is_short(self, name: str, rows: float) -> bool:
         return self._left[name] < rows - ROW_TOLERANCE
@@ -97,13 +146,13 @@ class Quota:
             self._take(self._ask())
         for name, rows in job.items():
             if self._is_short(name, rows):
-                assert self._allowance is not None
+                assert self.allowance is not None
                 needed = math.ceil(rows - ROW_TOLERANCE)
                 raise ServerError(
                     f"the server at {self._url} would answer 403: the client "
-                    f"'{escape(self._allowance.client, limit=80)}' has "
+                    f"'{escape(self.allowance.client, limit=80)}' has "
                     f"{whole_rows(self._left[name]):,} left of its quota of "
-                    f"{self._allowance.quota:,} rows, and this job needs {needed:,} "
+                    f"{self.allowance.quota:,} rows, and this job needs {needed:,} "
                     f"for layer '{escape(name, limit=200)}'. Send fewer rows, or ask the server's "
                     "owner for a larger quota."
                 )
@@ -114,4 +163,4 @@ class Quota:
             self._left = dict.fromkeys(self._layers, math.inf)
         else:
             self._left = dict(zip(self._layers, allowance.left, strict=True))
-        self._allowance = allowance
+        self.allowance = allowance

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -135,7 +137,27 @@ def _saved_plan(plan: Matrix, size: int) -> Description:
     return Description(facts, f"{format_lines(lines)}\n\n{table}")
 
 
-def describe_bundle(folder: Path) -> Description:
+def describe_server(url: str, connecting: dict[str, Any]) -> Description:
+    """As for a folder with all that the server gives out, and with the client's quota."""
+    from .._bundle.manifest import MANIFEST_NAME
+    from .._client.http import Remote
+
+    remote = Remote(url, **connecting)
+    address = f"{remote.url}#{remote.manifest.digest}"
+    facts: dict[str, Any] = {"address": address}
+    lines = [("Address", address)]
+    if remote.quota is not None and (allowance := remote.quota.allowance) is not None:
+        facts |= allowance.to_json()
+        lines.append(("Quota", f"{facts['samples_left']:,} of {allowance.quota:,} rows left"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, MANIFEST_NAME).write_bytes(remote.manifest.to_bytes())
+        Path(folder, remote.manifest.client.name).write_bytes(remote.client_half())
+        with remote.checking("client half"):
+            bundle = describe_bundle(Path(folder), lines)
+    return Description(bundle.facts | facts, bundle.text)
+
+
+def describe_bundle(folder: Path, place: Sequence[tuple[str, str]] = ()) -> Description:
     """Each half that is in the folder is checked. Without the server's, there are no baselines."""
     from .._bundle.folder import read_half, read_kernels, read_manifest
     from .._bundle.upgrade import upgraded
@@ -178,6 +200,7 @@ def describe_bundle(folder: Path) -> Description:
     lines = [
         ("Kind", f"bundle from {manifest.source}, {counted(len(layers), 'encrypted layer')}"),
         ("Digest", manifest.digest),
+        *place,
         ("Results", "are checked" if checked else "cannot be checked: the layers have no hashes"),
         ("Server half", format_bytes(manifest.server.size) + ", not here" * (not has_server)),
         ("Client half", format_bytes(manifest.client.size) + ", not here" * (not has_client)),

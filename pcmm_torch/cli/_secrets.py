@@ -15,6 +15,7 @@ from .._errors import FormatError
 from .._io.files import KeyKind, encoding_of, kind_of_key
 from .._io.limits import read_file
 from .._io.terminal import is_terminal
+from ._options import positive_number
 
 if TYPE_CHECKING:
     from .._tensor.keys import BasePublicKey, BaseSecretKey
@@ -52,6 +53,40 @@ def add_token_file(parser: argparse._ActionsContainer) -> None:
         metavar="FILE",
         help=f"a file that holds the bearer token (default: the variable {VARIABLE}, if set)",
     )
+
+
+def add_server_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    server = parser.add_argument_group("with a URL")
+    add_token_file(server)
+    server.add_argument("--ca-file", type=Path, metavar="FILE", help="the certificates to trust")
+    server.add_argument(
+        "--insecure",
+        action="store_true",
+        help="beyond loopback, allow plain http with a token, or without a digest",
+    )
+    server.add_argument(
+        "--timeout",
+        type=positive_number,
+        default=60,
+        metavar="SECONDS",
+        help="how long to wait for a reply (default: 60)",
+    )
+    return server
+
+
+def server_keywords(source: str, options: argparse.Namespace) -> dict[str, Any]:
+    """What those options mean to a client of `source`. A path takes none of them."""
+    from .._client.opening import is_url
+
+    if is_url(source):
+        plain = {name: getattr(options, name) for name in ("ca_file", "insecure", "timeout")}
+        return {"token": read_token(options.token_file), **plain}
+    if options.token_file or options.ca_file:
+        raise ValueError(
+            f"--token-file and --ca-file are for a server, but {source!r} is a path. Begin a URL "
+            "with http:// or https://."
+        )
+    return {}
 
 
 def read_token(path: Path | None) -> str | None:

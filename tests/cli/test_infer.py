@@ -209,18 +209,19 @@ def test_the_flags_choose_the_kind_of_ciphertext_and_not_the_result(sh, monkeypa
         assert (y == infer(sh, f"{arguments.split()[0]} --simulate")).all()
 
 
-def test_verify_needs_commitments_and_refuses_a_server_with_other_weights(sh, monkeypatch):
+def test_results_are_checked_unless_the_user_says_otherwise(sh, monkeypatch):
     export(sh, ["n", 1, 4, 5])
     np.save("x.npy", BATCH)
-    assert "--commit" in sh.fails("infer m.pcmm x.npy --verify")
-    sh("export m.onnx -o m.pcmm --commit --force")
-    assert sh("infer m.pcmm x.npy --verify") == sh("infer m.pcmm x.npy --simulate")
+    right = sh("infer m.pcmm x.npy --simulate")
+    assert sh("infer m.pcmm x.npy") == sh("infer m.pcmm x.npy --verify") == right
     assert "compact" in sh.fails("infer m.pcmm x.npy --verify --no-compact")
+    sh("export m.onnx -o bare.pcmm --no-commit")
+    assert "--no-verify" in sh.fails("infer bare.pcmm x.npy")
+    assert sh("infer bare.pcmm x.npy --no-verify") == right
 
     sh("export m.onnx -o other.pcmm --bits 7")
     monkeypatch.setattr(InProcess, "__call__", pcmm.Evaluator("other.pcmm"))
-    sh("infer m.pcmm x.npy --compact")  # set-up alone cannot tell
-    assert "other weights" in sh.fails("infer m.pcmm x.npy --verify")
+    assert "other weights" in sh.fails("infer m.pcmm x.npy")
 
 
 def test_a_server_gives_the_local_result_to_a_client_with_its_token_and_digest(sh, monkeypatch):

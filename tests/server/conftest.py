@@ -11,7 +11,7 @@ from tests.server.parties import PATIENCE, TOKEN, in_thread, integers, network
 
 def exported(folder, seed):
     torch.manual_seed(seed)
-    pcmm.export(pcmm.convert(network()), folder / "net.pcmm")
+    pcmm.export(pcmm.convert(network(), weight_bits=8, activation_bits=12), folder / "net.pcmm")
     return folder / "net.pcmm"
 
 
@@ -36,7 +36,8 @@ def local(bundle):
 def expanding(tmp_path_factory):
     """A layer whose reply is about 2,500 times its request."""
     path = tmp_path_factory.mktemp("served") / "expanding.pcmm"
-    pcmm.export(pcmm.convert(nn.Sequential(nn.ConvTranspose2d(1, 1, 1, stride=50))), path)
+    model = nn.Sequential(nn.ConvTranspose2d(1, 1, 1, stride=50))
+    pcmm.export(pcmm.convert(model, weight_bits=8, activation_bits=12), path)
     return path
 
 

@@ -31,10 +31,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         parts = {"status": reply.status_code, "headers": dict(reply.headers), "body": reply.content}
         parts |= relay.tamper(self.path, reply.content) or {}
         self.send_response_only(parts["status"])
-        for name, value in (parts["headers"] | {"content-length": len(parts["body"])}).items():
+        headers, body = parts["headers"], parts["body"]
+        headers = {name: value for name, value in headers.items() if name != "content-length"}
+        if (framing := parts.get("framing", "length")) == "length":
+            headers["content-length"] = len(body)
+        elif framing == "chunks":
+            headers["transfer-encoding"] = "chunked"
+            body = b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+        else:
+            self.close_connection = True
+        for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(parts["body"])
+        self.wfile.write(body)
 
     do_GET = do_POST = forward
 
@@ -45,7 +54,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def relay_to(target):
-    """Set `tamper` to a function from a path and a reply's body to the parts to replace."""
+    """Set `tamper` to a function from a path and a reply's body to the parts to replace.
+
+    They are the status, the headers, the body, and its framing: "length", "chunks" or "close".
+    """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as relay:
         relay.target, relay.exchanges, relay.tamper = target, [], lambda path, body: None
         relay.url = f"http://127.0.0.1:{relay.server_port}"

@@ -167,6 +167,41 @@ def test_a_proxys_refusal_halves_the_requests_down_to_one_sample(relay, local, x
     assert samples() == [7, 3, 1]
 
 
+def test_requests_grow_back_after_one_504(relay, local):
+    private, x = load(relay), torch.randn(8, *SAMPLE)
+    refusals = iter([{"status": 504, "headers": {}, "body": b""}])
+    relay.tamper = lambda path, body: next(refusals, None)
+    assert torch.equal(private(x), local(x))
+    assert len(evaluations(relay)) <= 5
+    relay.exchanges.clear()
+    assert torch.equal(private(x), local(x))
+    assert len(evaluations(relay)) == 2
+
+
+def test_a_time_out_that_is_real_is_met_more_and_more_rarely(relay, local):
+    def too_slow(path, body):
+        if path.endswith("0") and peek(body).shape("points")[0] > 1:
+            refused.append(len(relay.exchanges))
+            return {"status": 504, "headers": {}, "body": b""}
+        return None
+
+    private, x, refused, relay.tamper = load(relay), torch.randn(50, *SAMPLE), [], too_slow
+    assert torch.equal(private(x), local(x))
+    gaps = np.diff(refused)
+    assert len(refused) <= 9
+    assert gaps[-1] > 3 * gaps[-2] > 3
+
+
+def test_a_span_of_the_client_half_is_the_same_through_a_proxy_that_drops_ranges(relay, bundle):
+    remote, half = (
+        client.Remote(relay.url, token=TOKEN),
+        (bundle / "client.safetensors").read_bytes(),
+    )
+    assert remote.client_span(8, 30) == relay.exchanges[-1].reply == half[8:30]
+    relay.tamper = lambda path, body: {"status": 200, "body": half}
+    assert remote.client_span(8, 30) == half[8:30]
+
+
 def test_a_server_that_refuses_what_its_limits_allow_is_not_asked_for_ever(relay, x):
     def tamper(path, body):
         if path.endswith("limits"):

@@ -48,6 +48,28 @@ def test_the_manifest_and_the_client_half_are_the_bundles_own(server, bundle):
     assert server.get("/v1/client").content == (bundle / "client.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("asked", "status", "part"),
+    [
+        ("bytes=0-0", 206, slice(1)),
+        ("bytes=10-", 206, slice(10, None)),
+        ("bytes=10-999999", 206, slice(10, None)),
+        ("bytes=0-1,5-6", 200, slice(None)),
+        ("bytes=999999-", 416, None),
+    ],
+)
+def test_a_range_of_the_client_half_may_be_asked_for(server, bundle, asked, status, part):
+    reply = server.get("/v1/client", headers=server.headers | {"range": asked})
+    assert reply.status_code == status
+    if part:
+        assert reply.content == (bundle / "client.safetensors").read_bytes()[part]
+
+
+def test_health_answers_a_head(server):
+    reply = server.request("HEAD", "/healthz", headers={})
+    assert (reply.status_code, reply.content) == (200, b"")
+
+
 def test_no_route_gives_the_server_half(server):
     paths = server.get("/openapi.json").json()["paths"]
     assert set(paths) == {*GUARDED, "/healthz", "/v1/layers/{index}"}

@@ -1,15 +1,17 @@
 """`Client`, and its `Graph`: a client half with its layers in place, run on numpy alone."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from ..._bundle.manifest import Manifest
+from ..._client.cache import Caching
 from ..._client.forward import forward_pass, hides_path
 from ..._client.layers import ClientLayer
 from ..._client.links import Link
 from ..._client.opening import Build, open_bundle
-from ..._client.product import Compactness, Transport
+from ..._client.product import Compactness, Transport, Verify
 from ..._io.files import StrPath
 from ..._pickles import pickled
 from ..._plan.geometry import Geometry
@@ -84,8 +86,14 @@ class Graph:
             )
         feeds = {port.name: port.feed(given[port.name]) for port in self.inputs}
         with forward_pass(len(self.layers), of_model=True):
-            results = tuple(map(copy.copy, self._stages.run(feeds, self._products)))
+            results = tuple(map(copy.copy, self._run(feeds)))
         return results[0] if len(results) == 1 else results
+
+    def _run(self, feeds: dict[str, Any]) -> Sequence[Any]:
+        run = functools.partial(self._stages.run, products=self._products)
+        if self.layers and (quota := self.layers[0].link.quota) is not None:
+            quota.foresee(feeds, run)
+        return run(feeds)
 
     def describe(self) -> str:
         def listed(ports: tuple[Port, ...]) -> str:
@@ -131,7 +139,9 @@ class Client:
         ca_file: StrPath | None = None,
         timeout: float = 60,
         compact: Compactness = "auto",
-        verify: bool = False,
+        verify: Verify = "auto",
+        cache: Caching = True,
+        insecure: bool = False,
         reveal_path: bool = False,
     ) -> None:
         hides = hides_path(reveal_path, simulate=simulate)
@@ -147,6 +157,8 @@ class Client:
             timeout=timeout,
             compact=compact,
             verify=verify,
+            cache=cache,
+            insecure=insecure,
         )
         if hides:
             self._graph.check_path()

@@ -1,18 +1,22 @@
 """Make a bundle from an ONNX model: a server half with the weights, and a client half.
 
 Each matrix product and convolution with constant weights becomes an encrypted layer. The rest of
-the graph runs at the client. The report says which weights stay there.
+the graph runs at the client. The report says which weights stay there. Given a bundle of an earlier
+release, it writes that anew with the hashes against which clients check results.
 """
 
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._io.terminal import format_bytes
 from .. import _options
 from .._options import add_csv_options, add_metadata_options, metadata_keywords
 from .._output import format_lines, print_notes
+
+if TYPE_CHECKING:
+    from ..._model.report import Report
 
 SUMMARY = "make a bundle from an ONNX model"
 EXAMPLES = """
@@ -20,9 +24,11 @@ pcmm export net.onnx -o net.pcmm
 pcmm export net.onnx -o net.pcmm --bits 4 --activation-bits 8 --force
 pcmm export net.onnx -o net.pcmm --check samples.csv --tolerance 0.01
 pcmm export net.onnx -o head.pcmm --only '/classifier/*' --json
+pcmm export old.pcmm -o new.pcmm
 """
 
 _BALANCE: dict[str, Any] = {"auto": "auto", "on": True, "off": False}
+_FOR_A_BUNDLE = ("model", "output", "commit", "reveal_path", "force", "json")
 
 
 def _tolerance(text: str) -> float:
@@ -30,7 +36,7 @@ def _tolerance(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL.onnx", help="the model")
+    parser.add_argument("model", type=Path, metavar="MODEL.onnx", help="the model, or a bundle")
     _options.add_output(parser, "BUNDLE", "the folder to make")
     parser.add_argument(
         "--bits",
@@ -96,6 +102,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     options.model.stat()  # a mistyped name need not wait for onnx
+    _print(_rewrite(options) if options.model.is_dir() else _export(options), options)
+
+
+def _rewrite(options: argparse.Namespace) -> "Report":
+    from ..._export import export_bundle
+
+    add_arguments(parser := argparse.ArgumentParser())
+    for name, usual in vars(parser.parse_args(["MODEL", "-o", "BUNDLE"])).items():
+        if name not in _FOR_A_BUNDLE and getattr(options, name) != usual:
+            flag = "--" + name.replace("_", "-")
+            raise ValueError(f"{flag} cannot change a bundle. Export its model again.")
+    return export_bundle(
+        options.model,
+        options.output,
+        overwrite=options.force,
+        commit=options.commit,
+        hides=not options.reveal_path,
+    )
+
+
+def _export(options: argparse.Namespace) -> "Report":
     given = {"weight_bits": options.bits, "activation_bits": options.activation_bits}
     bits: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if options.tolerance and not options.check:
@@ -103,7 +130,7 @@ def run(options: argparse.Namespace) -> None:
     if options.tolerance and bits:
         raise ValueError("--tolerance chooses the bits. Leave out --bits and --activation-bits.")
 
-    from ..._bundle.folder import check_destination, read_manifest
+    from ..._bundle.folder import check_destination
     from ..._export import export_draft
     from ..._model.rounding import Options
     from ..._model.search import cheapest_bits
@@ -133,6 +160,12 @@ def run(options: argparse.Namespace) -> None:
         run=on_samples if options.check else None,
     )
     print_notes(notes)
+    return report
+
+
+def _print(report: "Report", options: argparse.Namespace) -> None:
+    from ..._bundle.folder import read_manifest
+
     manifest = read_manifest(options.output)
     server, client = manifest.server.size, manifest.client.size
     if options.json:

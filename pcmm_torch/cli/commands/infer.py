@@ -21,7 +21,7 @@ from ..._io.terminal import ProgressBar
 from .. import _options
 from .._options import add_csv_options, add_pixel_options, column_list
 from .._output import check_output, format_lines, format_shape, print_notes
-from .._secrets import add_token_file, read_token
+from .._secrets import add_server_options, server_keywords
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -36,7 +36,7 @@ pcmm infer net.pcmm photographs/ --top 3
 pcmm infer net.pcmm batch.npy -o scores.npy --simulate
 pcmm infer net.pcmm one.png two.png --resize --mean 0.1307 --std 0.3081
 pcmm infer net.pcmm ids=ids.npy mask=mask.npy -o outputs.npz
-pcmm infer https://edge.example:8000 batch.npy --token-file token.txt --digest "$DIGEST"
+pcmm infer "https://edge.example:8000/models/net#$DIGEST" batch.npy --token-file token.txt
 """
 
 
@@ -71,9 +71,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_compact(parser)
     parser.add_argument(
         "--verify",
-        action="store_true",
-        help="accept only the exact results of the weights that the bundle commits to; it needs "
-        "`pcmm export --commit`, and with a URL, --digest",
+        action=argparse.BooleanOptionalAction,
+        default="auto",
+        help="insist on checked results, or take a bundle that has no hashes too (default: check "
+        "every result, unless --no-compact is given)",
     )
     parser.add_argument(
         "--reveal-path",
@@ -84,15 +85,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _options.add_json(parser)
     _options.add_quiet(parser)
 
-    server = parser.add_argument_group("with a URL")
-    add_token_file(server)
-    server.add_argument("--ca-file", type=Path, metavar="FILE", help="the certificates to trust")
-    server.add_argument(
-        "--timeout",
-        type=_options.positive_number,
-        default=60,
-        metavar="SECONDS",
-        help="how long to wait for a reply (default: 60)",
+    server = add_server_options(parser)
+    cache = server.add_mutually_exclusive_group()
+    cache.add_argument(
+        "--cache",
+        type=Path,
+        default=True,
+        metavar="DIR",
+        help="keep what is fetched here (default: PCMM_CACHE, or the user's cache folder)",
+    )
+    cache.add_argument(
+        "--no-cache", action="store_false", dest="cache", help="fetch all anew, and keep nothing"
     )
     add_pixel_options(parser, "These override what the bundle records.")
     add_csv_options(parser)
@@ -216,42 +219,36 @@ def _load(options: argparse.Namespace) -> Any:
     from ..._client.opening import is_url
     from ..._onnx.run.client import Client
 
-    shared = {"digest": options.digest, "compact": options.compact, "verify": options.verify}
-    shared["reveal_path"] = options.reveal_path
+    names = ("simulate", "digest", "compact", "verify", "cache", "reveal_path")
+    keywords = {name: getattr(options, name) for name in names}
+    keywords |= server_keywords(options.bundle, options)
     if is_url(options.bundle):
         if options.simulate:
             raise ValueError("--simulate needs the weights at hand. Give a folder, not a URL.")
-        return Client(
-            options.bundle,
-            token=read_token(options.token_file),
-            ca_file=options.ca_file,
-            timeout=options.timeout,
-            **shared,
-        )
-    if options.token_file or options.ca_file:
-        raise ValueError(
-            f"--token-file and --ca-file are for a server, but {options.bundle!r} is a path. Begin "
-            "a URL with http:// or https://."
-        )
-    if read_manifest(options.bundle).source != "onnx":
+    elif read_manifest(options.bundle).source != "onnx":
         raise ValueError(
             f"{options.bundle!r} was made from PyTorch and holds no code, so it runs only from "
             "Python, with pcmm_torch.load(path, model=...). Export from ONNX to run it here."
         )
-    return Client(options.bundle, simulate=options.simulate, **shared)
+    return Client(options.bundle, **keywords)
 
 
 def _run_calls(model: Any, inputs: Inputs, done: int = 0) -> dict[str, NDArray[Any]]:
     """`done` counts the samples before these."""
+    from ..._client.quota import rows_ahead
     from .._feeds import join_outputs, refuse_unfilled
 
     results, count = [], len(inputs.samples)
+    later = sum(samples or 1 for samples in inputs.samples)
     with ProgressBar("Running", count, unit="calls") as bar:
         for call in inputs:
-            result = model(*call.inputs)
+            rows = call.samples or 1
+            later -= rows
+            with rows_ahead(this_call=rows, later=later):
+                result = model(*call.inputs)
             arrays = result if isinstance(result, tuple) else [result]
             refuse_unfilled(call, arrays, done)
-            done += call.samples or 1
+            done += rows
             results.append([a.astype(str) if a.dtype == object else a for a in arrays])
             if count > 1:  # a lone call has the bar of its forward pass
                 bar.advance()

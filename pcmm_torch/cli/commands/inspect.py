@@ -2,7 +2,8 @@
 
 For a plan, and for each layer of a bundle, it counts the ciphertext additions beside those of
 Cussen's method and of schoolbook multiplication. For a bundle it prints the digest, which a client
-can pin with `pcmm infer --digest`.
+can pin with `pcmm infer --digest`. Given the URL of `pcmm serve`, it describes the bundle there,
+and says what is left of your quota.
 """
 
 import argparse
@@ -10,27 +11,31 @@ import json
 from pathlib import Path
 
 from .. import _options
-from .._secrets import add_password_file
+from .._secrets import add_password_file, add_server_options, server_keywords
 
 SUMMARY = "describe a bundle, a plan, a ciphertext or a key"
 EXAMPLES = """
 pcmm inspect net.pcmm
+pcmm inspect https://edge.example:8000/models/net --token-file token.txt
 pcmm inspect weights.plan --json
 pcmm inspect owner.pub.pem
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, metavar="PATH", help="a bundle's folder, or a file")
+    parser.add_argument("path", metavar="PATH", help="a bundle's folder, a server's URL, or a file")
     add_password_file(parser, "of a secret key")
     _options.add_json(parser)
+    add_server_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from .._inspection import describe_bundle, describe_file
+    from .._inspection import describe_bundle, describe_file, describe_server
 
-    if options.path.is_dir():
-        facts, text = describe_bundle(options.path)
+    if connecting := server_keywords(options.path, options):
+        facts, text = describe_server(options.path, connecting)
+    elif Path(options.path).is_dir():
+        facts, text = describe_bundle(Path(options.path))
     else:
-        facts, text = describe_file(options.path, options.password_file)
+        facts, text = describe_file(Path(options.path), options.password_file)
     print(json.dumps(facts) if options.json else text)
