@@ -174,6 +174,13 @@ def parse_model(data: bytes, origin: str) -> ModelProto:
                 f"{origin} has the name {name[:80]!r}, which is not UTF-8, so the file is damaged. "
                 "Copy or export it again."
             )
+    for node in all_nodes(model.graph.node):
+        # Two readers of the graph might each go by another one.
+        if len({item.name for item in node.attribute}) < len(node.attribute):
+            raise FormatError(
+                f"{origin} has a {named(node.op_type)} node with two attributes of one name, so "
+                "the file is damaged. Copy or export it again."
+            )
     model.DiscardUnknownFields()
     return model
 

@@ -3,10 +3,15 @@
 import numpy as np
 import onnx
 import pytest
+from onnx import helper, numpy_helper
 
 import pcmm_torch as pcmm
 from pcmm_torch._onnx.graphs import first_custom
 from pcmm_torch._onnx.run import paths
+from pcmm_torch._onnx.run.calls import MatMulCall
+from pcmm_torch._onnx.run.client import Graph
+from pcmm_torch._onnx.run.client_half import Metadata, write_half
+from pcmm_torch._plan.geometry import LinearGeometry
 from tests.onnx.models import normal, parse
 
 CONSTANTS = {
@@ -143,6 +148,38 @@ def test_an_operator_that_is_not_known_may_make_a_shape_of_any_value(bundle, mon
     monkeypatch.delitem(paths._SIZING, "Concat")
     with pytest.raises(pcmm.UnsupportedError, match="the Concat node"):
         pcmm.Client(bundle)
+
+
+def as_served(model):
+    """A client half as a server may write it, which asks for `h` and is answered with `y`."""
+    model.graph.input.append(helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None))
+    model.graph.output.append(helper.make_tensor_value_info("h", onnx.TensorProto.FLOAT, None))
+    call = MatMulCall("h", "y", ["fc"], False, [3, 3], False, False)
+    half = write_half(model, [call], Metadata((), {}, {}, False))
+    return Graph(half, {}, {"fc": LinearGeometry(3, 3)})
+
+
+def test_a_sparse_tensor_hides_no_shape_from_the_analysis():
+    model = graph(f"""{AGE}  always = Equal(zero, zero)  h = If(always)
+        <then_branch = t () => (float[] a) {{ s = Concat<axis = 0>(age, one)  a = Tile(x, s) }},
+        else_branch = e () => (float[] b) {{ b = Neg(x) }}>""")
+    values, places = (numpy_helper.from_array(np.array([n]), "one") for n in (1, 0))
+    then = model.graph.node[-1].attribute[0].g
+    then.sparse_initializer.append(helper.make_sparse_tensor(values, places, [1]))
+    with pytest.raises(pcmm.UnsupportedError, match="layer 'fc'"):
+        as_served(model).check_path()
+
+
+def test_a_name_that_nothing_defines_is_taken_to_depend_on_the_input():
+    model = graph(f"always = Equal(zero, zero)  h = {branch('always', 'Tile(x, absent)')}")
+    assert paths._Flow(model.graph, [])["h"].shape
+
+
+def test_an_attribute_that_is_given_twice_is_refused():
+    model = graph("h = Concat<axis = 0>(x, x)")
+    model.graph.node[0].attribute.append(helper.make_attribute("axis", 1))
+    with pytest.raises(pcmm.FormatError, match="two attributes of one name"):
+        as_served(model)
 
 
 def test_every_operator_that_is_listed_exists():

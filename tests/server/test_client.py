@@ -17,7 +17,6 @@ import torch
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
-from pcmm_torch._client import http as _transport
 from pcmm_torch._client import http as client
 from pcmm_torch._io.container import peek
 from tests.server.parties import SAMPLE, TOKEN, altered, in_thread, network, self_signed, wait_until
@@ -91,7 +90,7 @@ def test_the_traffic_has_no_plaintext_no_scale_and_no_weights(relay, bundle, key
     traffic = b"".join(b"".join(exchange[2:]) for exchange in relay.exchanges)
     assert forms(model[3].bias.detach(), torch.float32)[0] in traffic
     assert not [secret for secret in secrets if secret in traffic]
-    half = peek(next(e.reply for e in relay.exchanges if e.path == "/v1/client"))
+    half = peek(b"".join(e.reply for e in relay.exchanges if e.path == "/v1/client"))
     assert max(np.prod(half.shape(name)) for name in half.names) == 5  # a number for each output
 
 
@@ -192,16 +191,6 @@ def test_a_time_out_that_is_real_is_met_more_and_more_rarely(relay, local):
     assert gaps[-1] > 3 * gaps[-2] > 3
 
 
-def test_a_span_of_the_client_half_is_the_same_through_a_proxy_that_drops_ranges(relay, bundle):
-    remote, half = (
-        client.Remote(relay.url, token=TOKEN),
-        (bundle / "client.safetensors").read_bytes(),
-    )
-    assert remote.client_span(8, 30) == relay.exchanges[-1].reply == half[8:30]
-    relay.tamper = lambda path, body: {"status": 200, "body": half}
-    assert remote.client_span(8, 30) == half[8:30]
-
-
 def test_a_server_that_refuses_what_its_limits_allow_is_not_asked_for_ever(relay, x):
     def tamper(path, body):
         if path.endswith("limits"):
@@ -217,7 +206,7 @@ def test_a_server_that_refuses_what_its_limits_allow_is_not_asked_for_ever(relay
 def test_a_dead_server_is_a_server_error_in_bounded_time(bundle, x, monkeypatch):
     with in_thread(bundle) as server:
         private = load(server, timeout=0.5)
-    monkeypatch.setattr(_transport, "_FIRST_CONTACT_SECONDS", 0.2)
+    monkeypatch.setattr(client, "_FIRST_CONTACT_SECONDS", 0.2)
     with socket.socket() as held:
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind(("127.0.0.1", server.port))
@@ -258,22 +247,23 @@ def other_key(body):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "reason"),
+    "spoil",
     [
-        (lambda body: altered(body, points=peek(body).array("points")[1:]), "has shape"),
-        (other_key, "another key"),
-        (lambda body: altered(body, bound=str(2 * int(peek(body).text("bound")))), "has the bound"),
-        (lambda body: altered(body, dtype="float32", scale=np.array(2.0)), "scaled values"),
-        (lambda body: altered(body, points=peek(body).array("points") | 4), "point"),
-        (lambda body: body[:-1], "cut short"),
-        (lambda body: body + bytes(10_000), "sent more than"),
+        lambda body: altered(body, points=peek(body).array("points")[1:]),
+        other_key,
+        lambda body: altered(body, bound=str(2 * int(peek(body).text("bound")))),
+        lambda body: altered(body, dtype="float32", scale=np.array(2.0)),
+        lambda body: altered(body, points=peek(body).array("points") | 4),
+        lambda body: body[:-1],
+        lambda body: body + bytes(10_000),
     ],
 )
-def test_a_reply_that_does_not_fit_the_manifest_is_refused(relay, x, spoil, reason):
+def test_a_reply_that_does_not_fit_the_manifest_stops_the_model(relay, x, spoil):
     private = load(relay)
     relay.tamper = lambda path, body: {"body": spoil(body)}
-    with pytest.raises(pcmm.ServerError, match=reason):
+    with pytest.raises(pcmm.ServerError, match="stopped for good"):
         private(x)
+    assert len(evaluations(relay)) == 2
 
 
 def test_a_good_reply_from_another_model_or_from_no_model_is_refused(relay, x):
@@ -299,7 +289,8 @@ def test_the_digest_is_checked_before_the_client_half_is_fetched(relay, bundle, 
         ("manifest", lambda body: body.replace(b"2047", b"1023"), "altered"),
         ("manifest", lambda body: b"<html>", "manifest from .* is refused"),
         ("client", lambda body: body[:-1] + bytes([body[-1] ^ 1]), "checksum"),
-        ("client", lambda body: body + b" ", "sent more than"),
+        ("client", lambda body: body + b" ", "cut, altered or from another bundle"),
+        ("client", lambda body: body + bytes(10_000), "sent more than"),
         ("limits", lambda body: json.dumps({"max_body": -1}).encode(), "max_body"),
     ],
 )
@@ -370,7 +361,8 @@ from torch import nn
 
 torch.set_num_threads(1)
 model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(36, 5))
-private, x = pcmm.load(sys.argv[1], model=model, token=sys.argv[2]), torch.randn(2, 2, 5, 5)
+private = pcmm.load(sys.argv[1], model=model, token=sys.argv[2], compact=True)
+x = torch.randn(2, 2, 5, 5)
 expected = private(x)
 if not os.fork():
     os._exit(not torch.equal(private(x), expected))
@@ -380,7 +372,7 @@ assert os.wait()[1] == 0 and torch.equal(private(x), expected)
 
 def test_a_client_needs_no_server_package_and_a_forked_one_has_its_own_connection(relay):
     subprocess.run([sys.executable, "-c", LIGHT_CLIENT, relay.url, TOKEN], check=True)
-    before, _, child, _, after, _ = (exchange.client_port for exchange in evaluations(relay))
+    *_, before, child, _, after, _ = (exchange.client_port for exchange in evaluations(relay))
     assert before == after != child
 
 

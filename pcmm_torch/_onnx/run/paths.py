@@ -316,20 +316,29 @@ class _Flow:
         nodes = list(all_nodes(graph.node))
         graphs = [graph, *(body for node in nodes for body in subgraphs(node))]
         tensors = [tensor for each in graphs for tensor in each.initializer]
+        sparse = [tensor.values.name for each in graphs for tensor in each.sparse_initializer]
         answers = [call.output for call in calls]
         defined = Counter([*answers, *(tensor.name for tensor in tensors)])
         defined.update(value.name for each in graphs for value in each.input)
         defined.update(name for node in nodes for name in node.output)
+        defined.update(sparse)
         self._stored = {tensor.name: tensor for tensor in tensors if defined[tensor.name] == 1}
         for tensor in tensors:
             self._raise(tensor.name, _Taint(False, (False,) * len(tensor.dims)))
+        for name in sparse:  # export writes none
+            self._raise(name, _TAINTED)
         for value in graph.input:
             if value.name not in answers:  # a client holds each input to its declared axes
                 tensor_type = value.type.tensor_type
                 known = bool(tensor_type.elem_type) and tensor_type.HasField("shape")
                 sizes = (False,) * len(tensor_type.shape.dim) if known else False
                 self._raise(value.name, _Taint(True, sizes))
-        self._settle([*map(_answered, calls), *(s for node in nodes for s in self._steps(node))])
+        steps = [*map(_answered, calls), *(step for node in nodes for step in self._steps(node))]
+        self._settle(steps)
+        # A step that never got its inputs would pass on no taint at all.
+        if unknown := {name for step in steps for name in step.inputs} - self._taints.keys():
+            self._taints |= dict.fromkeys(unknown, _TAINTED)
+            self._settle(steps)
 
     def __getitem__(self, name: str) -> _Taint:
         return self._taints.get(name, _TAINTED)
