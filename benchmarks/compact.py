@@ -18,7 +18,7 @@ import numpy as np
 
 import pcmm_torch as pcmm
 from pcmm_torch._client.product import Compactness, Layer
-from pcmm_torch._elgamal.compact import CURVE, image_hashes
+from pcmm_torch._elgamal.compact import image_hashes
 from pcmm_torch._io.limits import set_threads
 from pcmm_torch._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape
 from pcmm_torch._plan.kernel import Kernel
@@ -63,7 +63,7 @@ class Run:
         self.link = MeteredLink(compact=compact)
         self.link.kernels[name] = self.kernel
         if self.link.compact is not None and hashes:
-            self.link.compact.published = {name: hashes[CURVE]}
+            self.link.compact.published = {name: hashes[self.link.curve.name]}
 
     def call(self) -> Call:
         before, start = self.link.bytes.total(), time.process_time()

@@ -145,7 +145,7 @@ def single_point_rows(timed: Product, backend: str) -> Rows:
     one, two = in_turns([functools.partial(seconds, width) for width in (1, 2)])
     if not (results[:, :, 0] == (timed.plan @ timed.input)._cipher.reshape(rows, 2, 8)[:, 0]).all():
         raise ArithmeticError(f"a column of single points is wrong on {backend}")
-    encoded = _native.encode(cipher)
+    encoded = _native.encode(job, cipher)
     decoding = harness.median_seconds(lambda: _native.decode(job, encoded), budget=0.3)
     yield row("ns per point addition", backend, 1e9 * one / timed.plan.additions)
     yield row("one point over two", backend, one / two, most=0.6)

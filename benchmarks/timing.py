@@ -22,7 +22,8 @@ from pcmm_torch import _native
 from pcmm_torch._client.links import Link
 from pcmm_torch._client.product import Layer, Product
 from pcmm_torch._elgamal.compact import secret_steps, shared_generators
-from pcmm_torch._elgamal.points import current_backend, job
+from pcmm_torch._elgamal.keys import curve_of
+from pcmm_torch._elgamal.points import CURVES, GLS254, Curve
 from pcmm_torch._plan.geometry import LinearGeometry
 from pcmm_torch._plan.kernel import Kernel
 
@@ -40,7 +41,9 @@ def values(largest: int, count: int = VALUES) -> torch.Tensor:
     return torch.randint(-largest, largest + 1, (count,))
 
 
-def key_of(scalar: int) -> pcmm.SecretKey:
+def key_of(curve: Curve, scalar: int) -> pcmm.SecretKey:
+    if curve is GLS254:
+        return pcmm.SecretKey._on_gls254(scalar.to_bytes(32))
     return pcmm.SecretKey(ec.derive_private_key(scalar, ec.SECP256R1()))
 
 
@@ -53,34 +56,38 @@ def decrypting(key: pcmm.SecretKey, plain: torch.Tensor) -> Call:
 
 
 @functools.cache
-def identity(set_up: bool) -> tuple[Layer, Product]:
-    link, layer = Link(compact=set_up or "auto"), Layer("identity", LinearGeometry(1, 1), 1)
+def identity(curve: Curve, set_up: bool) -> tuple[Layer, Product]:
+    link = Link(compact=set_up or "auto", curve=curve.name)
+    layer = Layer("identity", LinearGeometry(1, 1), 1)
     link.kernels[layer.name] = Kernel(layer.geometry, [[1]])
     return layer, link.product_for(layer, (1, 1))
 
 
-def compact(plain: torch.Tensor, *, set_up: bool) -> Call:
+def compact(curve: Curve, plain: torch.Tensor, *, set_up: bool) -> Call:
     """Masking, a product that only copies, and unmasking."""
-    layer, product = identity(set_up)
+    layer, product = identity(curve, set_up)
     return functools.partial(product, layer, plain[:, None].numpy(), BOUND)
 
 
-def failing(place: int) -> Call:
+def failing(curve: Curve, place: int) -> Call:
     """Unmasking a reply in which one point is lost. The model itself would stop at the first."""
-    steps, g = secret_steps(current_backend()), shared_generators(1).for_samples(0)
-    reply, nonces = _native.mask(job(), steps.base, g, values(BOUND)[:, None, None].numpy(), BOUND)
+    steps, g = secret_steps(curve), shared_generators(curve, 1).for_samples(0)
+    reply, nonces = _native.mask(
+        curve.job(), steps.base, g, values(BOUND)[:, None, None].numpy(), BOUND
+    )
     reply[place] = 0
     logs, sources = steps.table_for(VALUES, BOUND), np.zeros((1, 1), np.int64)
 
     def call() -> None:
         with contextlib.suppress(_native.NoLogarithmError):
-            _native.unmask(job(), steps.base, logs, g, nonces, reply, sources, BOUND)
+            _native.unmask(curve.job(), steps.base, logs, g, nonces, reply, sources, BOUND)
 
     return call
 
 
 def trials(key: pcmm.SecretKey) -> dict[str, Callable[[bool], Call]]:
     """For each trial, what prepares a call of the first class (False) or of the second."""
+    curve = curve_of(key)
     return {
         "encrypt: zeros, or random values": lambda second: encrypting(key, values(BOUND * second)),
         "encrypt: the same, as floats": lambda second: encrypting(
@@ -93,13 +100,17 @@ def trials(key: pcmm.SecretKey) -> dict[str, Callable[[bool], Call]]:
             key, values(BOUND * second)
         ),
         "decrypt: the key 1, or random keys": lambda second: decrypting(
-            key_of(1 + second * secrets.randbits(255)), values(BOUND)
+            key_of(curve, 1 + second * secrets.randbits(253)), values(BOUND)
         ),
         "compact: zeros, or random values": lambda second: compact(
-            values(BOUND * second), set_up=False
+            curve, values(BOUND * second), set_up=False
         ),
-        "compact, set up: the same": lambda second: compact(values(BOUND * second), set_up=True),
-        "compact: a failure at the first value, or the last": lambda second: failing(-second),
+        "compact, set up: the same": lambda second: compact(
+            curve, values(BOUND * second), set_up=True
+        ),
+        "compact: a failure at the first value, or the last": lambda second: failing(
+            curve, -second
+        ),
         "control: encrypt 64 values, or 65": lambda second: encrypting(
             key, values(BOUND, VALUES + second)
         ),
@@ -135,13 +146,14 @@ def measure(what: str, prepare: Callable[[bool], Call], samples: int) -> harness
 
 
 def main() -> None:
+    curves = {backend: name for name, curve in CURVES.items() for backend in curve.backends}
     parser = harness.parser(__doc__)
     parser.add_argument("--samples", type=int, default=4000, help="calls timed in each trial")
-    parser.add_argument("--backend", choices=pcmm.backends(), default=pcmm.backends()[0])
+    parser.add_argument("--backend", choices=curves, default=pcmm.backends()[0])
     options = parser.parse_args()
     torch.set_num_threads(1)
     with pcmm.use_backend(options.backend):
-        chosen = trials(pcmm.SecretKey.generate()).items()
+        chosen = trials(pcmm.SecretKey.generate(curve=curves[options.backend])).items()
         rows = [measure(what, prepare, options.samples) for what, prepare in chosen]
     harness.report(options, {options.backend: rows})
 

@@ -12,6 +12,7 @@ from ._client.links import Link
 from ._client.opening import Build, open_bundle
 from ._client.product import Compactness, Transport, Verify
 from ._io.files import StrPath
+from ._plan.scheme import DEFAULT_CURVE
 from ._tensor.keys import BaseSecretKey
 from ._torch.client_half import restore_module, tensors_at_hand
 from ._torch.onnx_module import OnnxModule
@@ -30,6 +31,7 @@ def load(
     ca_file: StrPath | None = None,
     timeout: float = 60,
     compact: Compactness = "auto",
+    curve: str = DEFAULT_CURVE,
     verify: Verify = "auto",
     cache: Caching = True,
     insecure: bool = False,
@@ -50,7 +52,7 @@ def load(
         token, ca_file, timeout: For a URL: the bearer token, the certificates to trust, and the
             seconds to wait for a reply.
         insecure: Beyond this machine, allow plain http with a token, or without a digest.
-        compact: As in `convert`.
+        compact, curve: As in `convert`.
         verify: Every result is checked against the bundle's manifest, unless `compact=False` or a
             Paillier key rules that out. True makes either of those an error. False takes a bundle
             with no hashes too, and holds its server to the weights that it first uses.
@@ -71,6 +73,7 @@ def load(
         ca_file=ca_file,
         timeout=timeout,
         compact=compact,
+        curve=curve,
         verify=verify,
         cache=cache,
         insecure=insecure,

@@ -2,6 +2,9 @@
 
 A point is 8 words: affine x then y, least significant word first. Infinity is all zeros. A
 ciphertext is two points, C1 then C2. Long calls release the GIL and stop on Ctrl-C.
+
+Points are taken to be on the curve of the job's backend. A table or a key of the other curve is a
+`ValueError`.
 """
 
 from collections.abc import Callable
@@ -16,8 +19,8 @@ _Bytes = NDArray[np.uint8]
 
 MAX_BOUND: int
 
-def backends() -> list[str]:
-    """The backends that run on this CPU, the fastest first."""
+def backends(curve: str = "p256") -> list[str]:
+    """A curve's backends that run on this CPU, the fastest first. No two curves share a name."""
 
 def time_multiplication(backend: str) -> float:
     """The seconds that one field multiplication takes, at full throughput."""
@@ -36,12 +39,16 @@ class NoLogarithmError(ValueError): ...
 class WipedError(RuntimeError):
     """Nonces were used twice."""
 
-def encode(points: _Points) -> _Bytes: ...
+def encode(job: Job, points: _Points) -> _Bytes: ...
 def decode(job: Job, data: _Bytes) -> _Points: ...
 def sift(job: Job, candidates: bytes) -> _Points:
-    """The point with an even y for each 32 bytes that are the big-endian x of one, in order."""
+    """The finite point for each 32 bytes that name one, in order.
 
-def negate(points: _Points) -> _Points: ...
+    On P-256 they are a big-endian x, and y is even. On GLS254 they are an encoding, once its two
+    unused bits are cleared.
+    """
+
+def negate(job: Job, points: _Points) -> _Points: ...
 def add(job: Job, a: _Points, b: _Points) -> _Points: ...
 def multiply(job: Job, points: _Points, scalar: bytes) -> _Points:
     """Every point times one scalar of 32 big-endian bytes."""
@@ -84,7 +91,7 @@ class CompactKey:
     pickled or copied, and wipe their memory when they are destroyed.
     """
 
-    def __init__(self) -> None: ...
+    def __init__(self, curve: str = "p256") -> None: ...
     def table(self, backend: str) -> BaseTable:
         """A new table of H, which only `LogTable` and the calls below accept."""
 
@@ -106,7 +113,7 @@ class LayerKey:
     and one position. Threads may share a key once it is set up.
     """
 
-    def __init__(self, channels: int) -> None: ...
+    def __init__(self, channels: int, curve: str = "p256") -> None: ...
     def mask_limbs(self, job: Job, table: BaseTable, g: FixedPoints, limb_bits: int) -> _Points:
         """The limbs of r, masked as samples, of shape (limbs, channels, 8).
 

@@ -7,8 +7,8 @@ import numpy as np
 
 import pcmm_torch as pcmm
 from pcmm_torch import _native
-from pcmm_torch._elgamal import points as _p256
-from pcmm_torch._elgamal.points import current_backend
+from pcmm_torch._elgamal.points import P256, ElGamal
+from pcmm_torch._plan.scheme import Layout
 from pcmm_torch.cli.bench.survey import pi5_seconds, unsigned_weights
 from pcmm_torch.cli.bench.workloads import Matrix, inputs
 
@@ -21,9 +21,9 @@ MIRACL_ADDITIONS = 500_000
 OUR_ADDITIONS = 5_000_000
 LARGEST_STRASSEN = 32
 
-# A fixed key serves, as nothing here is secret. Its public key is the curve's generator.
+# A fixed key serves, as nothing here is secret.
 SECRET_KEY = (1).to_bytes(32)
-PUBLIC_KEY = bytes.fromhex("036b17d1f2e12c4247f8bce6e563a440f277037d812deb33a0f4a13945d898c296")
+SCHEME = ElGamal.of_secret(P256, SECRET_KEY)
 
 
 class Timing(NamedTuple):
@@ -32,17 +32,18 @@ class Timing(NamedTuple):
 
 
 def run_seconds(program: _native.Program, backend: str, values: Matrix, expected: Matrix) -> float:
-    def layout(matrix: Matrix) -> _p256.Layout:
+    def layout(matrix: Matrix) -> Layout:
         rows, columns = matrix.shape
         return np.arange(rows) * columns, np.arange(columns)
 
-    source = _p256.encrypt(PUBLIC_KEY, values, int(abs(values).max()))
+    source = SCHEME.encrypt(values, int(abs(values).max()))
     target = np.zeros((*expected.shape, 2, 8), np.uint64)
     with pcmm.use_backend(backend):
         seconds = harness.median_seconds(
-            lambda: _p256.run(program, source, layout(values), target, layout(expected)), budget=0.2
+            lambda: SCHEME.run(program, source, layout(values), target, layout(expected)),
+            budget=0.2,
         )
-    if not np.array_equal(_p256.decrypt(SECRET_KEY, target, int(abs(expected).max())), expected):
+    if not np.array_equal(SCHEME.decrypt(SECRET_KEY, target, int(abs(expected).max())), expected):
         raise ArithmeticError(f"a product of shape {expected.shape} is wrong on {backend}")
     return seconds
 
@@ -84,7 +85,7 @@ def ours(size: int, bits: int) -> Timing:
     """With the time to compile, which the paper's methods are spared."""
     weights = unsigned_weights(size, size, bits)
     compile_plan = functools.partial(_native.Program.from_dense, weights, "auto")
-    run = by_columns(compile_plan()[0], weights, current_backend(), OUR_ADDITIONS)
+    run = by_columns(compile_plan()[0], weights, P256.backend(), OUR_ADDITIONS)
     return run._replace(seconds=run.seconds + harness.median_seconds(compile_plan, budget=0.05))
 
 
@@ -94,7 +95,7 @@ def timings(size: int, bits: int) -> harness.Row:
         "t": bits,
         "n": size,
         **{f"{name}_seconds": timing.seconds for name, timing in methods.items()},
-        "our_backend": current_backend(),
+        "our_backend": P256.backend(),
         "paper_cussen_pi5_seconds": pi5_seconds(size, bits),
         "extrapolated": [name for name, timing in methods.items() if timing.extrapolated],
     }

@@ -63,6 +63,14 @@ void prefetch(const T& object) {
   if constexpr ((sizeof(T) - 1) % 64 >= alignof(T)) __builtin_prefetch(bytes + sizeof(T) - 1);
 }
 
+// The item `count` places on, which need not exist.
+template <class T>
+void prefetch_past(const T* item, size_t count) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not pass its array's end
+  __builtin_prefetch(
+      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(item) + count * sizeof(T)));
+}
+
 constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 
 }  // namespace pcmm

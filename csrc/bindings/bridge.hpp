@@ -54,6 +54,7 @@ Array<T> copy_to_array(const Shape& shape, const T* values) {
 // The array's shape with the trailing dimensions `old_tail` replaced by `new_tail`.
 Shape reshaped(const py::array& array, const Shape& old_tail, const Shape& new_tail);
 
+const Curve& curve_named(const std::string& name);
 const Backend& backend_named(const std::string& name);
 
 // Python's Job.
@@ -61,6 +62,11 @@ struct Call {
   const Backend& backend;
   size_t threads;
   py::object progress;
+
+  // A point does not show its curve, but a table or a key does.
+  void require_curve(const Curve& curve) const {
+    require(&curve == &backend.curve(), "a table or a key is of another curve than the job");
+  }
 
   // Runs `work` with the GIL released, under a job that reports progress and notices Ctrl-C.
   void run(const std::function<void(const Job&)>& work) const;

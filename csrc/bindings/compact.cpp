@@ -2,19 +2,16 @@
 #include "elgamal/compact.hpp"
 
 #include "bindings/points.hpp"
-#include "curve/encoding.hpp"
-#include "elgamal/commitment.hpp"
 #include "elgamal/random.hpp"
-#include "elgamal/setup.hpp"
 
 namespace pcmm::bindings {
 namespace {
 
 using Scalars = SecretBuffer<Scalar>;
 
-std::shared_ptr<const Scalars> drawn(size_t count) {
+std::shared_ptr<const Scalars> drawn(const Curve& curve, size_t count) {
   auto scalars = std::make_shared<Scalars>(count);
-  fill_random_scalars(scalars->all());
+  fill_random_scalars(curve.order, scalars->all());
   return scalars;
 }
 
@@ -31,16 +28,21 @@ void require_shape(const py::array& array, const Shape& shape, const char* fault
 }
 
 struct CompactKey {
-  std::unique_ptr<Base> table(const std::string& backend) const {
-    return std::make_unique<Base>(alpha.vault(),
-                                  secret_base(backend_named(backend), (*alpha.get())[0]));
+  explicit CompactKey(const std::string& name) : curve(curve_named(name)) {}
+
+  std::unique_ptr<Base> table(const std::string& name) const {
+    const Backend& backend = backend_named(name);
+    require(&backend.curve() == &curve, "the backend is of another curve than the key");
+    return std::make_unique<Base>(alpha.vault(), secret_base(backend, (*alpha.get())[0]));
   }
 
-  Held<Scalars> alpha{std::make_shared<Vault>(), drawn(1)};
+  const Curve& curve;
+  Held<Scalars> alpha{std::make_shared<Vault>(), drawn(curve, 1)};
 };
 
-std::shared_ptr<const BaseTable> secret_table(const Base& base) {
+std::shared_ptr<const BaseTable> secret_table(const Call& call, const Base& base) {
   require(base.vault() != nullptr, "compact ciphertexts need the table of a CompactKey");
+  call.require_curve(base.get()->curve());
   return base.get();
 }
 
@@ -53,68 +55,15 @@ struct SentLimbs {
 };
 
 struct LayerKey {
-  explicit LayerKey(size_t channels) : r(std::make_shared<Vault>(), drawn(channels)) {}
-
-  py::tuple request(const Call& call, const Base& generator, unsigned limb_bits) {
-    const auto keys = r.get();
-    require(d.empty(), "the layer key is set up already");
-    const auto table = public_table(generator);
-    const auto fresh = std::make_shared<const SetUp>(limb_bits);
-    Points result(Shape{extent(fresh->limbs()), extent(keys->size()), 2, kPointWords});
-    const std::span<Ciphertext> cipher = edit<Ciphertext>(result);
-    uint8_t encoded[kEncodedSize];
-    call.run([&](const Job& job) {
-      const Affine public_key = fresh->request({job, call.backend, *table}, keys->all(), cipher);
-      encode({&public_key, 1}, encoded);
-    });
-    set_up.put(fresh);
-    return py::make_tuple(py::bytes(reinterpret_cast<const char*>(encoded), kEncodedSize), result);
-  }
-
-  void learn(const Call& call, const Base& generator, const Logs& logs, const Points& reply,
-             uint64_t bound) {
-    r.get();
-    require(!set_up.empty(), "the layer key has no request that awaits a reply");
-    const auto pending = set_up.get();
-    const auto table = public_table(generator);
-    const auto steps = logs_of(generator, logs);
-    check_bound(bound);
-    require_shape(reply, {extent(pending->limbs()), kAny, kAny, 2, kPointWords},
-                  "the reply is not of shape (limbs, outputs, taps, 2, 8)");
-    const Ciphertext* cipher = view<Ciphertext>(reply).data();
-    const auto learnt = std::make_shared<ScalarMatrix>(reply.shape(1), reply.shape(2));
-    set_up.clear();
-    try {
-      call.run([&](const Job& job) {
-        pending->learn({job, call.backend, *table}, *steps, cipher, bound, learnt->entries.all());
-      });
-    } catch (const NoLogarithm&) {
-      r.vault()->wipe();
-      throw;
-    }
-    d.put(learnt);
-  }
-
-  bool matches(const Call& call, const Points& bases, const Points& commitments) const {
-    const auto keys = r.get();
-    const auto kernel = learnt();
-    require_shape(bases, {extent(kernel->rows), kPointWords},
-                  "the bases are not of shape (outputs, 8)");
-    require_shape(commitments, {extent(keys->size()), extent(kernel->columns), kPointWords},
-                  "the commitments are not of shape (channels, taps, 8)");
-    const Affine* g = view<Affine>(bases).data();
-    const Affine* k = view<Affine>(commitments).data();
-    bool matched = false;
-    call.run([&](const Job& job) {
-      matched = pcmm::matches(job, call.backend, keys->all(), *kernel, g, k) != 0;
-    });
-    return matched;
-  }
+  LayerKey(size_t channels, const std::string& name)
+      : curve(curve_named(name)), r(std::make_shared<Vault>(), drawn(curve, channels)) {}
 
   Points mask_limbs(const Call& call, const Base& base, const FixedPoints& g, unsigned limb_bits) {
     const auto keys = r.get();
-    const auto table = secret_table(base);
+    const auto table = secret_table(call, base);
     require(d.empty(), "the layer key is set up already");
+    call.require_curve(curve);
+    call.require_curve(g.curve());
     require(keys->size() <= g.size(), "there are fewer points than channels");
     const auto fresh = std::make_shared<SentLimbs>(limb_bits);
     Points result(Shape{extent(fresh->limbs.count()), extent(keys->size()), kPointWords});
@@ -128,11 +77,12 @@ struct LayerKey {
 
   void join_limbs(const Call& call, const Base& base, const Logs& logs, const FixedPoints& image,
                   const Points& reply, uint64_t bound) {
-    r.get();
     require(!sent.empty(), "the layer key has no request that awaits a reply");
     const auto pending = sent.get();
-    const auto table = secret_table(base);
-    const auto steps = logs_of(base, logs);
+    const auto table = secret_table(call, base);
+    const auto steps = logs_of(call, base, logs);
+    call.require_curve(curve);
+    call.require_curve(image.curve());
     check_bound(bound);
     require_shape(reply, {extent(pending->limbs.count()), kAny, kAny, kPointWords},
                   "the reply is not of shape (limbs, outputs, taps, 8)");
@@ -148,13 +98,12 @@ struct LayerKey {
   }
 
   std::shared_ptr<const ScalarMatrix> learnt() const {
-    r.get();
     require(!d.empty(), "the layer key is not set up yet");
     return d.get();
   }
 
+  const Curve& curve;
   Held<Scalars> r;
-  Held<SetUp> set_up{r.vault(), nullptr};
   Held<SentLimbs> sent{r.vault(), nullptr};
   Held<ScalarMatrix> d{r.vault(), nullptr};
 };
@@ -172,7 +121,7 @@ struct Nonces {
 template <class Mask>
 py::tuple masked(const Call& call, const Base& base, const std::shared_ptr<Vault>& layer,
                  const Integers& values, uint64_t bound, Mask mask) {
-  const auto table = secret_table(base);
+  const auto table = secret_table(call, base);
   const int64_t* plain = within(values, bound);
   const auto s = std::make_shared<ScalarMatrix>(values.shape(0), values.shape(2));
   Points result(reshaped(values, {}, {kPointWords}));
@@ -187,6 +136,7 @@ py::tuple mask_by_points(const Call& call, const Base& base, const FixedPoints& 
                          const Integers& values, uint64_t bound) {
   require_shape(values, {kAny, kAny, kAny}, kNotValues);
   const auto channels = static_cast<size_t>(values.shape(1));
+  call.require_curve(g.curve());
   require(channels <= g.size(), "there are fewer points than channels");
   return masked(call, base, nullptr, values, bound,
                 [&](const Compact& scheme, ScalarMatrix& s, const int64_t* plain, Affine* points) {
@@ -197,6 +147,7 @@ py::tuple mask_by_points(const Call& call, const Base& base, const FixedPoints& 
 py::tuple mask_by_key(const Call& call, const Base& base, const LayerKey& key,
                       const Integers& values, uint64_t bound) {
   const auto r = key.r.get();
+  call.require_curve(key.curve);
   require_shape(values, {kAny, extent(r->size()), kAny}, kNotValues);
   return masked(call, base, key.r.vault(), values, bound,
                 [&](const Compact& scheme, ScalarMatrix& s, const int64_t* plain, Affine* points) {
@@ -210,7 +161,7 @@ Integers unmasked(const Call& call, const Base& base, const Logs& logs, const Im
                   size_t outputs, const std::shared_ptr<Vault>& layer, Nonces& nonces,
                   const Points& reply, const Integers& sources, uint64_t bound) {
   const auto table = base.get();
-  const auto steps = logs_of(base, logs);
+  const auto steps = logs_of(call, base, logs);
   const auto s = nonces.s.get();
   require(nonces.s.vault() == layer && nonces.base == base.vault(),
           "the nonces were drawn for another key");
@@ -243,6 +194,7 @@ Integers unmask_by_points(const Call& call, const Base& base, const Logs& logs,
                           const Integers& sources, uint64_t bound) {
   require_shape(sources, {kAny, kAny}, kNotSources);
   const auto taps = static_cast<size_t>(sources.shape(1));
+  call.require_curve(image.curve());
   require(taps > 0 && image.size() % taps == 0, kNotSources);
   return unmasked(call, base, logs, image, image.size() / taps, nullptr, nonces, reply, sources,
                   bound);
@@ -271,22 +223,16 @@ std::unique_ptr<FixedPoints> fixed_points(const Call& call, const Points& points
 void bind_compact(py::module_& module) {
   py::register_exception<Wiped>(module, "WipedError", PyExc_RuntimeError);
   sealed_class<CompactKey>(module, "CompactKey")
-      .def(py::init())
-      .def("table", &CompactKey::table, py::arg("backend"))
-      .def("wipe", [](CompactKey& key) { key.alpha.vault()->wipe(); });
+      .def(py::init<const std::string&>(), py::arg("curve") = kP256.name)
+      .def("table", &CompactKey::table, py::arg("backend"));
   sealed_class<LayerKey>(module, "LayerKey")
-      .def(py::init<size_t>(), py::arg("channels"))
-      .def("request", &LayerKey::request, py::arg("job"), py::arg("generator"),
-           py::arg("limb_bits"))
-      .def("learn", &LayerKey::learn, py::arg("job"), py::arg("generator"), py::arg("logs"),
-           exact("reply"), py::arg("bound"))
+      .def(py::init<size_t, const std::string&>(), py::arg("channels"),
+           py::arg("curve") = kP256.name)
       .def("mask_limbs", &LayerKey::mask_limbs, py::arg("job"), py::arg("table"), py::arg("g"),
            py::arg("limb_bits"))
       .def("join_limbs", &LayerKey::join_limbs, py::arg("job"), py::arg("table"), py::arg("logs"),
-           py::arg("image"), exact("reply"), py::arg("bound"))
-      .def("matches", &LayerKey::matches, py::arg("job"), exact("bases"), exact("commitments"))
-      .def("wipe", [](LayerKey& key) { key.r.vault()->wipe(); });
-  sealed_class<Nonces>(module, "Nonces").def("wipe", [](Nonces& nonces) { nonces.s.clear(); });
+           py::arg("image"), exact("reply"), py::arg("bound"));
+  sealed_class<Nonces>(module, "Nonces");
   sealed_class<FixedPoints>(module, "FixedPoints")
       .def(py::init(&fixed_points), py::arg("job"), exact("points"), py::arg("tables"))
       .def("__len__", &FixedPoints::size);

@@ -7,7 +7,13 @@ namespace pcmm::bindings {
 namespace {
 
 const std::vector<const Backend*>& backends() {
-  static const std::vector<const Backend*> found = available_backends();
+  static const std::vector<const Backend*> found = [] {
+    std::vector<const Backend*> all;
+    for (const Curve* curve : kCurves) {
+      std::ranges::copy(available_backends(*curve), std::back_inserter(all));
+    }
+    return all;
+  }();
   return found;
 }
 
@@ -17,6 +23,13 @@ bool on_main_thread() {
 }
 
 }  // namespace
+
+const Curve& curve_named(const std::string& name) {
+  for (const Curve* curve : kCurves) {
+    if (curve->name == name) return *curve;
+  }
+  throw py::value_error("there is no such curve");
+}
 
 const Backend& backend_named(const std::string& name) {
   for (const Backend* backend : backends()) {
@@ -56,11 +69,17 @@ void Call::run(const std::function<void(const Job&)>& work) const {
 }
 
 void bind_jobs(py::module_& module) {
-  module.def("backends", [] {
-    py::list names;
-    for (const Backend* backend : backends()) names.append(backend->name());
-    return names;
-  });
+  module.def(
+      "backends",
+      [](const std::string& name) {
+        const Curve& curve = curve_named(name);
+        py::list names;
+        for (const Backend* backend : backends()) {
+          if (&backend->curve() == &curve) names.append(backend->name());
+        }
+        return names;
+      },
+      py::arg("curve") = kP256.name);
   module.def(
       "time_multiplication",
       [](const std::string& backend) {

@@ -7,14 +7,16 @@
 
 #include "base/buffer.hpp"
 #include "curve/encoding.hpp"
-#include "curve/map_to_curve.hpp"
 #include "elgamal/elgamal.hpp"
 
 namespace pcmm::bindings {
 namespace {
 
 constexpr py::ssize_t kScalarBytes = 32;
-constexpr auto kPointBytes = static_cast<py::ssize_t>(kEncodedSize);
+
+py::ssize_t point_bytes(const Call& call) {
+  return static_cast<py::ssize_t>(encoded_size(call.backend.curve()));
+}
 
 Points copy_of(const Points& points) {
   return copy_to_array(reshaped(points, {}, {}), points.data());
@@ -44,24 +46,29 @@ class SecretScalar {
 void bind_curve(py::module_& module) {
   py::register_exception<BadPoint>(module, "BadPointError", PyExc_ValueError);
   sealed_class<Base>(module, "BaseTable")
-      .def(py::init([](const std::string& backend, const std::optional<Points>& point) {
-             const auto base = point ? view<Affine>(*point) : std::span(&kGenerator, 1);
-             require(base.size() == 1 && base[0].y != Words{}, "a table is of one finite point");
-             return std::make_unique<Base>(nullptr, backend_named(backend).base_table(base[0]));
+      .def(py::init([](const std::string& name, const std::optional<Points>& point) {
+             const Backend& backend = backend_named(name);
+             const auto base =
+                 point ? view<Affine>(*point) : std::span(&backend.curve().generator, 1);
+             require(base.size() == 1 && !is_infinite_vartime(base[0]),
+                     "a table is of one finite point");
+             return std::make_unique<Base>(nullptr, backend.base_table(base[0]));
            }),
            py::arg("backend"), exact("point") = py::none());
   module.def(
       "encode",
-      [](const Points& points) {
-        Bytes bytes(reshaped(points, {kPointWords}, {kPointBytes}));
-        encode(view<Affine>(points), bytes.mutable_data());
+      [](const Call& call, const Points& points) {
+        Bytes bytes(reshaped(points, {kPointWords}, {point_bytes(call)}));
+        uint8_t* encoded = bytes.mutable_data();
+        const std::span<const Affine> given = view<Affine>(points);
+        call.run([&](const Job& job) { encode(job, call.backend, given, encoded); });
         return bytes;
       },
-      exact("points"));
+      py::arg("job"), exact("points"));
   module.def(
       "decode",
       [](const Call& call, const Bytes& data) {
-        Points result(reshaped(data, {kPointBytes}, {kPointWords}));
+        Points result(reshaped(data, {point_bytes(call)}, {kPointWords}));
         const std::span<Affine> points = edit<Affine>(result);
         call.run([&](const Job& job) { decode_vartime(job, call.backend, data.data(), points); });
         return result;
@@ -80,28 +87,13 @@ void bind_curve(py::module_& module) {
       },
       py::arg("job"), py::arg("candidates"));
   module.def(
-      "map_to_curve",
-      [](const Call& call, const Bytes& data) {
-        Points result(reshaped(data, {2, kScalarBytes}, {kPointWords}));
-        const std::span<Affine> points = edit<Affine>(result);
-        std::vector<Words> u(2 * points.size());
-        for (size_t i = 0; i < u.size(); ++i) {
-          u[i] = from_big_endian(data.data() + kScalarBytes * i);
-          require(is_less(u[i], kPrime), "an element is not below the prime of P-256");
-        }
-        call.run(
-            [&](const Job& job) { map_to_curve_vartime(job, call.backend, u.data(), points); });
-        return result;
-      },
-      py::arg("job"), exact("u"));
-  module.def(
       "negate",
-      [](const Points& points) {
+      [](const Call& call, const Points& points) {
         Points result = copy_of(points);
-        for (Affine& point : edit<Affine>(result)) point = negated(point);
+        for (Affine& point : edit<Affine>(result)) point = call.backend.curve().negated(point);
         return result;
       },
-      exact("points"));
+      py::arg("job"), exact("points"));
   module.def(
       "add",
       [](const Call& call, const Points& a, const Points& b) {
@@ -127,7 +119,7 @@ void bind_curve(py::module_& module) {
   module.def(
       "multiply_base",
       [](const Call& call, const Base& base, const Bytes& scalars) {
-        const auto table = public_table(base);
+        const auto table = public_table(call, base);
         Points result(reshaped(scalars, {kScalarBytes}, {kPointWords}));
         const std::span<Affine> products = edit<Affine>(result);
         const SecretBuffer<Scalar> factors(products.size());
@@ -154,6 +146,7 @@ void bind_elgamal(py::module_& module) {
   sealed_class<Logs>(module, "LogTable")
       .def(py::init([](const Call& call, const Base& base, unsigned bits) {
              const auto table = base.get();
+             call.require_curve(table->curve());
              std::shared_ptr<const LogTable> logs;
              call.run([&](const Job& job) {
                logs = std::make_shared<LogTable>(job, call.backend, *table, bits);
@@ -169,8 +162,8 @@ void bind_elgamal(py::module_& module) {
         const int64_t* plain = within(values, bound);
         Points result(reshaped(values, {}, {2, kPointWords}));
         return changed(call, std::move(result), [&](const Job& job, std::span<Ciphertext> cipher) {
-          ElGamal{job, call.backend, *public_table(generator)}.encrypt(*public_table(key), plain,
-                                                                       bound, cipher);
+          ElGamal{job, call.backend, *public_table(call, generator)}.encrypt(
+              *public_table(call, key), plain, bound, cipher);
         });
       },
       py::arg("job"), py::arg("generator"), py::arg("key"), exact("values"), py::arg("bound"));
@@ -178,8 +171,8 @@ void bind_elgamal(py::module_& module) {
       "rerandomize",
       [](const Call& call, const Base& generator, const Base& key, const Points& old) {
         return changed(call, copy_of(old), [&](const Job& job, std::span<Ciphertext> cipher) {
-          ElGamal{job, call.backend, *public_table(generator)}.rerandomize(*public_table(key),
-                                                                           cipher);
+          ElGamal{job, call.backend, *public_table(call, generator)}.rerandomize(
+              *public_table(call, key), cipher);
         });
       },
       py::arg("job"), py::arg("generator"), py::arg("key"), exact("cipher"));
@@ -190,7 +183,8 @@ void bind_elgamal(py::module_& module) {
         within(values, bound);
         const int64_t* plain = matching(values, old);
         return changed(call, copy_of(old), [&](const Job& job, std::span<Ciphertext> cipher) {
-          ElGamal{job, call.backend, *public_table(generator)}.add_plain(cipher, plain, bound);
+          ElGamal{job, call.backend, *public_table(call, generator)}.add_plain(cipher, plain,
+                                                                               bound);
         });
       },
       py::arg("job"), py::arg("generator"), exact("cipher"), exact("values"), py::arg("bound"));
@@ -209,13 +203,13 @@ void bind_elgamal(py::module_& module) {
          const Points& points, uint64_t bound) {
         check_bound(bound);
         const SecretScalar key(secret);
-        const auto steps = logs_of(generator, logs);
+        const auto steps = logs_of(call, generator, logs);
         Integers result(reshaped(points, {2, kPointWords}, {}));
         int64_t* values = result.mutable_data();
         const std::span<const Ciphertext> cipher = view<Ciphertext>(points);
         call.run([&](const Job& job) {
-          ElGamal{job, call.backend, *public_table(generator)}.decrypt(*key, *steps, cipher, bound,
-                                                                       values);
+          ElGamal{job, call.backend, *public_table(call, generator)}.decrypt(*key, *steps, cipher,
+                                                                             bound, values);
         });
         return result;
       },

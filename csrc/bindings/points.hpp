@@ -35,13 +35,16 @@ py::class_<T> sealed_class(py::module_& module, const char* name) {
 }
 
 // The table of a point that is no secret. Under H, ordinary ciphertexts would give H away.
-inline std::shared_ptr<const BaseTable> public_table(const Base& table) {
+inline std::shared_ptr<const BaseTable> public_table(const Call& call, const Base& table) {
   require(!table.vault(), "the table of a CompactKey is only for compact ciphertexts");
+  call.require_curve(table.get()->curve());
   return table.get();
 }
 
-inline std::shared_ptr<const LogTable> logs_of(const Base& table, const Logs& logs) {
+inline std::shared_ptr<const LogTable> logs_of(const Call& call, const Base& table,
+                                               const Logs& logs) {
   require(logs.vault() == table.vault(), "the logarithms are to another base");
+  call.require_curve(logs.get()->backend().curve());
   return logs.get();
 }
 

@@ -1,4 +1,5 @@
-// A backend: operations on batches of points. elgamal/ and exec/ use nothing below this.
+// A backend: operations on batches of one curve's points. elgamal/ and exec/ use nothing below
+// this.
 //
 // Methods without `_vartime` have no branch or address that depends on points or scalars, except
 // in the `miracl` backend. All may be called from many threads at once.
@@ -12,7 +13,7 @@
 #include <vector>
 
 #include "base/step.hpp"
-#include "curve/affine.hpp"
+#include "curve/curves.hpp"
 
 namespace pcmm {
 
@@ -20,6 +21,7 @@ namespace pcmm {
 class BaseTable {
  public:
   virtual ~BaseTable() = default;
+  virtual const Curve& curve() const = 0;
   // products[i] = scalars[i] * base
   virtual void multiply(std::span<const Scalar> scalars, size_t bits, Affine* products) const = 0;
   // products[i] = (scalars[i] + 1/2) * base, which for small scalars costs less. A small scalar may
@@ -57,6 +59,7 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual std::string_view name() const = 0;
+  virtual const Curve& curve() const = 0;
   // How many points one vector holds, and how many additions should share an inversion.
   virtual size_t lanes() const = 0;
   virtual size_t batch() const = 0;
@@ -67,11 +70,14 @@ class Backend {
   virtual void multiply(std::span<Affine> points, const Scalar& scalar) const = 0;
   virtual std::unique_ptr<BaseTable> base_table(const Affine& base) const = 0;
   virtual std::unique_ptr<CombTable> comb_table(size_t count) const = 0;
-  // Any width runs; a multiple of `lanes` is the fastest.
+  // The width is a multiple of `lanes`, or else less than that.
   virtual std::unique_ptr<Slots> slots(size_t count, size_t width, size_t workers) const = 0;
 
-  // Gives each x one of its two y, or y = 0 if no point has that x.
-  virtual void solve_for_y(std::span<Affine> points) const = 0;
+  // A point compresses to one element of its field. On P-256 that is x, which its opposite shares.
+  virtual void compress(std::span<const Affine> points, Words* compressed) const = 0;
+  // Takes a canonical element in each x, and leaves a point that compresses to it, or else
+  // infinity.
+  virtual void decompress_vartime(std::span<Affine> points) const = 0;
 
   // keys[2 * (j * a.size() + i) + s] is a word of the x of a[i] + b[j] (s = 0) and of a[i] - b[j]
   // (s = 1), in the backend's own form. If any a[i] is ±b[j] or infinite, the keys mean nothing.
@@ -84,7 +90,7 @@ class Backend {
 };
 
 // The backends that run on this CPU, the fastest first.
-std::vector<const Backend*> available_backends();
+std::vector<const Backend*> available_backends(const Curve& curve);
 
 // The least time per field multiplication over a few trials of `rounds` vectors.
 double seconds_per_multiplication(const Backend& backend, size_t rounds);
@@ -95,5 +101,10 @@ const Backend& avx2_backend();
 const Backend& ifma_backend();
 const Backend& neon_backend();
 const Backend& miracl_backend();
+const Backend& gls254_portable_backend();
+const Backend& gls254_pclmul_backend();
+const Backend& gls254_avx2_backend();
+const Backend& gls254_avx512_backend();
+const Backend& gls254_pmull_backend();
 
 }  // namespace pcmm

@@ -17,8 +17,8 @@ class Combs final : public CombTable {
   explicit Combs(size_t count) : combs_(Point<F>::vectors_for(count)) {
     Scalar power = {1};
     for (size_t bit = 0; bit < kFullScalar; ++bit) {
-      all_ones_ = mod_q::add(all_ones_, power);
-      power = mod_q::add(power, power);
+      all_ones_ = kOrder.add(all_ones_, power);
+      power = kOrder.add(power, power);
     }
   }
 
@@ -28,9 +28,9 @@ class Combs final : public CombTable {
     const Buffer<Point<F>> teeth(combs.size());
     Point<F>::load_all(points, teeth.data());
     // The generator stands in for infinity, so that no addition meets that.
-    const auto stand_in = Point<F>::load(&kGenerator, 1);
+    const auto stand_in = Point<F>::load(&Law<F>::kCurve.generator, 1);
     for (size_t v = 0; v < combs.size(); ++v) {
-      combs[v].infinite = F::is_zero(teeth[v].y);
+      combs[v].infinite = teeth[v].is_infinite();
       teeth[v] = Point<F>::select(combs[v].infinite, stand_in, teeth[v]);
     }
     Adder<F> adder(combs.size() * kEntries / 2);
@@ -68,6 +68,7 @@ class Combs final : public CombTable {
  private:
   using Vector = typename F::Vector;
 
+  static constexpr const Order& kOrder = Law<F>::kCurve.order;
   static constexpr size_t kBlocks = 4;
   static constexpr size_t kTeeth = 4;  // of a block
   static constexpr size_t kEntries = size_t{1} << (kTeeth - 1);
@@ -137,7 +138,7 @@ class Combs final : public CombTable {
   }
 
   Code code_of(const Scalar& scalar) const {
-    const Scalar bits = mod_q::halve(mod_q::add(mod_q::reduce(scalar), all_ones_));
+    const Scalar bits = kOrder.halve(kOrder.add(kOrder.reduce(scalar), all_ones_));
     Code code;
     for (size_t block = 0; block < kBlocks; ++block) {
       for (size_t column = 0; column < kColumns; ++column) {
@@ -184,18 +185,20 @@ class Combs final : public CombTable {
   // 2^(256 - j). Only where that passes q can an addition meet equal or opposite points.
   static void join_columns(Tile& tile, size_t count) {
     for (size_t column = kColumns - 1; column-- > 0;) {
-      for (size_t i = 0; i < count; ++i) {
-        Point<F>& sum = tile.column(i, kColumns - 1);
-        tile.adder.template push<Guard::kNone>(sum, sum, sum);
+      if (kFullScalar - column < kOrder.bits) {
+        join_column<Guard::kNone>(tile, count, column);
+      } else {
+        join_column<Guard::kComplete>(tile, count, column);
       }
-      tile.adder.flush();
+    }
+  }
+
+  template <Guard guard>
+  static void join_column(Tile& tile, size_t count, size_t column) {
+    for (const size_t term : {kColumns - 1, column}) {  // the first is a doubling
       for (size_t i = 0; i < count; ++i) {
         Point<F>& sum = tile.column(i, kColumns - 1);
-        if (column > 0) {
-          tile.adder.template push<Guard::kNone>(sum, sum, tile.column(i, column));
-        } else {
-          tile.adder.template push<Guard::kComplete>(sum, sum, tile.column(i, column));
-        }
+        tile.adder.template push<guard>(sum, sum, tile.column(i, term));
       }
       tile.adder.flush();
     }

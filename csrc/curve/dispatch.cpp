@@ -5,14 +5,19 @@
 
 #include "curve/backend.hpp"
 
-namespace pcmm {
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
-std::vector<const Backend*> available_backends() {
+namespace pcmm {
+namespace {
+
+std::vector<const Backend*> p256_backends() {
   std::vector<const Backend*> backends;
 #if defined(__x86_64__)
   // These also check that the operating system saves the wide registers.
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512ifma")) {
+      __builtin_cpu_supports("avx512ifma") && __builtin_cpu_supports("avx512vbmi")) {
     backends.push_back(&ifma_backend());
   }
   if (__builtin_cpu_supports("avx2")) backends.push_back(&avx2_backend());
@@ -29,6 +34,45 @@ std::vector<const Backend*> available_backends() {
   backends.push_back(&miracl_backend());  // not constant-time, so never first
 #endif
   return backends;
+}
+
+#if defined(__aarch64__)
+// A Raspberry Pi 5 has it, and a Pi 4 does not. Every ARM CPU of Apple's has.
+bool has_pmull() {
+#if defined(__linux__)
+  return (getauxval(AT_HWCAP) & HWCAP_PMULL) != 0;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
+std::vector<const Backend*> gls254_backends() {
+  std::vector<const Backend*> backends;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("pclmul") && __builtin_cpu_supports("avx2")) {
+    if (__builtin_cpu_supports("vpclmulqdq")) {
+      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vbmi")) {
+        backends.push_back(&gls254_avx512_backend());
+      }
+      backends.push_back(&gls254_avx2_backend());
+    }
+    backends.push_back(&gls254_pclmul_backend());
+  }
+#elif defined(__aarch64__)
+  if (has_pmull()) backends.push_back(&gls254_pmull_backend());
+#endif
+  backends.push_back(&gls254_portable_backend());
+  return backends;
+}
+
+}  // namespace
+
+std::vector<const Backend*> available_backends(const Curve& curve) {
+  return &curve == &kP256 ? p256_backends() : gls254_backends();
 }
 
 double seconds_per_multiplication(const Backend& backend, size_t rounds) {

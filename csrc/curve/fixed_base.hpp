@@ -17,16 +17,11 @@ template <class F>
 class FixedBase final : public BaseTable {
  public:
   FixedBase(const Backend& backend, const Affine& base) : table_(kRows) {
-    // The doublings are of one point, which has no use for vectors.
-    const Backend& single = portable_backend();
     const SecretBuffer<Affine> powers(kRows * kWidth);
     powers[0] = base;
-    single.multiply(powers.all().first(1), mod_q::kHalf);
-    for (size_t i = 1; i < powers.size(); ++i) {
-      powers[i] = powers[i - 1];
-      single.add({&powers[i], 1}, &powers[i]);
-    }
-    minus_half_[0] = negated(powers[0]);
+    backend.multiply(powers.all().first(1), kOrder.half);
+    fill_with_doubles(powers.all());
+    minus_half_[0] = Law<F>::kCurve.negated(powers[0]);
 
     // Each round doubles the rows' length. Entry d of all rows lies together.
     const SecretBuffer<Affine> entries(kEntries * kRows);
@@ -44,6 +39,8 @@ class FixedBase final : public BaseTable {
     }
   }
 
+  const Curve& curve() const override { return Law<F>::kCurve; }
+
   void multiply(std::span<const Scalar> scalars, size_t bits, Affine* products) const override {
     compute(scalars, bits, false, products);
   }
@@ -57,10 +54,11 @@ class FixedBase final : public BaseTable {
   using Lane = typename F::Lane;
   using Vector = typename F::Vector;
 
+  static constexpr const Order& kOrder = Law<F>::kCurve.order;
   static constexpr size_t kEntries = HiddenRows<F>::kEntries;
   static constexpr size_t kBlock = HiddenRows<F>::kBlock;
   static constexpr size_t kWidth = std::bit_width(kEntries);
-  static constexpr size_t kRows = ceil_div(kFullScalar, kWidth);
+  static constexpr size_t kRows = ceil_div(kOrder.bits, kWidth);
 
   // The codes of a vector of scalars, cut into pieces of a lane each.
   struct Codes {
@@ -102,13 +100,32 @@ class FixedBase final : public BaseTable {
     Adder<F> adder;
   };
 
+  // Makes each point after the first twice the one before.
+  static void fill_with_doubles(std::span<Affine> points) {
+    using Projective = typename Law<F>::Projective;
+    typename Projective::Points first;
+    first.fill(Point<F>::load(points.data(), 1));
+    Projective power(first);
+    const SecretBuffer<Point<F>> numerators(points.size());
+    Divider<F> reciprocals(points.size());
+    for (Point<F>& next : numerators.all()) {
+      next = power.numerators(0);
+      reciprocals.push(power.depth(0));
+      power.twice();
+    }
+    reciprocals.solve();
+    for (size_t i = 1; i < points.size(); ++i) {
+      Projective::affine(numerators[i], reciprocals.quotient(i)).store(&points[i], 1);
+    }
+  }
+
   void compute(std::span<const Scalar> scalars, size_t bits, bool plus_half,
                Affine* products) const {
     const bool full = bits == kFullScalar;
-    const size_t length = full ? bits : std::max(bits, kWidth) + 1;
+    const size_t length = full ? kOrder.bits : std::max(bits, kWidth) + 1;
     Scalar offset{};
     offset[(length - 1) / 64] = uint64_t{1} << (length - 1) % 64;
-    if (full && !plus_half) offset = mod_q::add(offset, mod_q::negate(mod_q::kHalf));
+    if (full && !plus_half) offset = kOrder.add(offset, kOrder.negate(kOrder.half));
 
     constexpr size_t kMost = F::kBatch * F::kLanes;
     for (size_t begin = 0; begin < scalars.size(); begin += kMost) {
@@ -117,7 +134,7 @@ class FixedBase final : public BaseTable {
       for (size_t i = 0; i < tile.stride * F::kLanes; ++i) {
         const Scalar& scalar = scalars[begin + std::min(i, count - 1)];
         const Words code =
-            full ? mod_q::add(mod_q::reduce(scalar), offset) : Words{scalar[0] + offset[0]};
+            full ? kOrder.add(kOrder.reduce(scalar), offset) : Words{scalar[0] + offset[0]};
         const auto pieces = std::bit_cast<std::array<Lane, Codes::kPieces>>(code);
         for (size_t j = 0; j < Codes::kPieces; ++j) {
           tile.codes[i / F::kLanes].pieces[j][i % F::kLanes] = pieces[j];
@@ -180,7 +197,7 @@ class FixedBase final : public BaseTable {
       }
       tile.adder.flush();
     }
-    if (tile.length == kFullScalar) {
+    if (tile.length == kOrder.bits) {
       add_row<Guard::kComplete>(tile, 0, 0);
     } else {
       add_row<Guard::kNone>(tile, 0, 0);

@@ -5,15 +5,16 @@
 
 namespace pcmm {
 
-// For a vector field. A byte shuffle takes one byte from any of 16 entries, for as many points as a
-// vector has bytes. So each byte of each limb is stored on its own, in groups of 16 entries.
+// For a vector field. A byte shuffle takes one byte from any of a group of 16 or 64 entries, for as
+// many points as a vector has bytes. So each byte of each limb is stored on its own, in such
+// groups.
 template <class F>
 class HiddenRows {
  public:
   using Lane = typename F::Lane;
   using Vector = typename F::Vector;
 
-  static constexpr size_t kEntries = 256;
+  static constexpr size_t kEntries = F::kRowEntries;
   static constexpr size_t kBlock = sizeof(Lane);  // the vectors that one lookup fills
 
   explicit HiddenRows(size_t rows) : groups_(rows * kLimbs * kGroups) {}
@@ -38,10 +39,12 @@ class HiddenRows {
     const size_t count = ceil_div(entries, kGroupSize);
     Vector all{};
     for (size_t v = 0; v < kBlock; ++v) all |= indices[v] << 8 * v;
+    all = by_vector(all, kEveryByte);
     Vector selectors[kGroups];
     for (size_t g = 0; g < count; ++g) {
-      const Vector distance = (all >> 4 & every_byte(15)) ^ every_byte(g);
-      selectors[g] = (all & every_byte(15)) | ((distance + every_byte(127)) & every_byte(128));
+      const Vector distance = (all / kGroupSize & every_byte(255 / kGroupSize)) ^ every_byte(g);
+      selectors[g] =
+          (all & every_byte(kGroupSize - 1)) | ((distance + every_byte(127)) & every_byte(128));
     }
     for (size_t limb = 0; limb < kLimbs; ++limb) {
       const Group* groups = &groups_[(row * kLimbs + limb) * kGroups];
@@ -53,7 +56,7 @@ class HiddenRows {
           found[byte] |= F::look_up_bytes(groups[g].bytes[byte], selectors[g]);
         }
       }
-      transpose<kBlock / 2>(found);
+      transpose(found);
 #pragma GCC unroll 8
       for (size_t v = 0; v < kBlock; ++v) {
         (limb < F::kLimbs ? points[v].x : points[v].y).limb[limb % F::kLimbs] = found[v];
@@ -64,10 +67,10 @@ class HiddenRows {
  private:
   static constexpr size_t kLimbs = 2 * F::kLimbs;
   static constexpr size_t kLimbBytes = ceil_div(std::bit_width(F::kMask), 8);
-  static constexpr size_t kGroupSize = 16;
+  static constexpr size_t kGroupSize = F::look_up_size();
   static constexpr size_t kGroups = kEntries / kGroupSize;
 
-  struct Group {
+  struct alignas(kGroupSize) Group {
     uint8_t bytes[kLimbBytes][kGroupSize];
   };
 
@@ -75,37 +78,58 @@ class HiddenRows {
     return static_cast<Lane>(~Lane{0} / 255 * value);
   }
 
-  // In each lane, byte j of vector i changes places with byte i of vector j.
-  template <size_t step>
+  // Both shuffles stay within each 16 bytes, as the CPUs' cheap ones do.
+  using Bytes [[gnu::vector_size(sizeof(Vector))]] = uint8_t;
+  static constexpr auto kEveryByte = std::make_index_sequence<sizeof(Vector)>();
+  static constexpr size_t kPartLanes = 16 / sizeof(Lane);
+
+  // Orders bytes by their place in a lane first, and by their lane second.
+  template <size_t... i>
+  [[gnu::always_inline]] static Vector by_vector(Vector a, std::index_sequence<i...>) {
+    return Vector(__builtin_shufflevector(
+        Bytes(a), Bytes(a), (i / 16 * 16 + i % kPartLanes * kBlock + i % 16 / kPartLanes)...));
+  }
+
+  // Takes 8 bytes from `first` on, of a and of b in turn.
+  template <size_t first, size_t... i>
+  [[gnu::always_inline]] static Vector interleave(Vector a, Vector b, std::index_sequence<i...>) {
+    return Vector(__builtin_shufflevector(
+        Bytes(a), Bytes(b), (i / 16 * 16 + first + i % 16 / 2 + i % 2 * sizeof(Vector))...));
+  }
+
+  // From a vector for each byte of a limb, in the order of `by_vector`, to vectors of whole limbs.
   [[gnu::always_inline]] static void transpose(Vector (&vectors)[kBlock]) {
-    constexpr Lane kLowParts = ~Lane{0} / ((Lane{1} << 8 * step) + 1);
+#pragma GCC unroll 3
+    for (size_t round = 1; round < kBlock; round *= 2) {
+      Vector mixed[kBlock];
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kBlock / 2; ++i) {
+        mixed[2 * i] = interleave<0>(vectors[i], vectors[i + kBlock / 2], kEveryByte);
+        mixed[2 * i + 1] = interleave<8>(vectors[i], vectors[i + kBlock / 2], kEveryByte);
+      }
 #pragma GCC unroll 8
-    for (size_t i = 0; i < kBlock; ++i) {
-      if ((i & step) != 0) continue;
-      const Vector change = (vectors[i] >> 8 * step ^ vectors[i + step]) & kLowParts;
-      vectors[i] ^= change << 8 * step;
-      vectors[i + step] ^= change;
+      for (size_t i = 0; i < kBlock; ++i) vectors[i] = mixed[i];
     }
-    if constexpr (step > 1) transpose<step / 2>(vectors);
   }
 
   SecretBuffer<Group> groups_;
 };
 
 // With one point at a time each entry costs far more, so rows are short.
-template <>
-class HiddenRows<Portable> {
+template <class F>
+  requires(F::kLanes == 1)
+class HiddenRows<F> {
  public:
-  static constexpr size_t kEntries = 32;
+  static constexpr size_t kEntries = F::kRowEntries;
   static constexpr size_t kBlock = 1;
 
   explicit HiddenRows(size_t rows) : entries_(rows * kEntries) {}
 
-  void write(size_t row, size_t index, const Point<Portable>& point) {
+  void write(size_t row, size_t index, const Point<F>& point) {
     entries_[row * kEntries + index] = std::bit_cast<Entry>(point);
   }
 
-  void look_up(size_t row, size_t entries, const uint64_t* index, Point<Portable>* point) const {
+  void look_up(size_t row, size_t entries, const uint64_t* index, Point<F>* point) const {
     Quarter distance = Quarter{} + static_cast<int32_t>(*index);
     Entry found{};
     for (const Entry& entry : entries_.all().subspan(row * kEntries, entries)) {
@@ -113,7 +137,7 @@ class HiddenRows<Portable> {
       for (size_t i = 0; i < 4; ++i) found.quarters[i] |= entry.quarters[i] & here;
       distance -= 1;
     }
-    *point = std::bit_cast<Point<Portable>>(found);
+    *point = std::bit_cast<Point<F>>(found);
   }
 
  private:

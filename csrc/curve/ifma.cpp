@@ -3,7 +3,7 @@
 
 #include "curve/baseline.hpp"
 
-PCMM_BEGIN_TARGET("avx512f,avx512bw,avx512ifma")
+PCMM_BEGIN_TARGET("avx512f,avx512bw,avx512ifma,avx512vbmi")
 
 #include "curve/lane_backend.hpp"
 #include "field/ifma.hpp"

@@ -1,11 +1,11 @@
-// The backend over a field F: every operation on points, written once.
+// The backend over a field F, and so for the curve that lies over it: every operation on points,
+// written once.
 #pragma once
 
 #include "curve/adder.hpp"
 #include "curve/baseline.hpp"
 #include "curve/comb.hpp"
 #include "curve/fixed_base.hpp"
-#include "curve/ordinates.hpp"
 #include "curve/slots.hpp"
 #include "curve/variable_base.hpp"
 
@@ -17,6 +17,7 @@ class LaneBackend final : public Backend {
   explicit constexpr LaneBackend(std::string_view name) : name_(name) {}
 
   std::string_view name() const override { return name_; }
+  const Curve& curve() const override { return Law<F>::kCurve; }
   size_t lanes() const override { return F::kLanes; }
   size_t batch() const override { return F::kBatch * F::kLanes; }
 
@@ -51,7 +52,13 @@ class LaneBackend final : public Backend {
     return std::make_unique<WideSlots<F>>(count, width, workers);
   }
 
-  void solve_for_y(std::span<Affine> points) const override { Ordinates<F>::solve(points); }
+  void compress(std::span<const Affine> points, Words* compressed) const override {
+    Law<F>::compress(points, compressed);
+  }
+
+  void decompress_vartime(std::span<Affine> points) const override {
+    Law<F>::decompress_vartime(points);
+  }
 
   // A sum and a difference have the same denominator, and neither needs its y.
   void sum_keys(std::span<const Affine> a, std::span<const Affine> b,
@@ -79,7 +86,7 @@ class LaneBackend final : public Backend {
   }
 
   uint64_t exercise(size_t rounds) const override {
-    const auto point = Point<F>::load(&kGenerator, 1);
+    const auto point = Point<F>::load(&curve().generator, 1);
     Element products[4] = {point.x, point.y, F::sqr(point.x), F::sqr(point.y)};
     for (size_t round = 0; round < rounds; round += 4) {
       for (Element& product : products) product = F::mul(product, point.y);
@@ -94,10 +101,8 @@ class LaneBackend final : public Backend {
 
   static void write_keys(const Point<F>& a, const Point<F>& b, const Element& reciprocal,
                          size_t lanes, uint64_t* keys) {
-    const typename F::Loose rises[2] = {F::sub(a.y, b.y), F::add(a.y, b.y)};
     for (size_t s = 0; s < 2; ++s) {
-      const Element square = F::sqr(F::mul(reciprocal, rises[s]));
-      const auto words = F::low_words(F::minus(square, a.x, b.x));
+      const auto words = Law<F>::sum_key(a, b, reciprocal, s == 1);
       for (size_t lane = 0; lane < lanes; ++lane) keys[2 * lane + s] = words[lane];
     }
   }

@@ -15,23 +15,24 @@ constexpr TileSize kMaskTile = {64, 1024};
 constexpr TileSize kSmallTile = {512, 2048};  // a few additions for each value
 
 // The mask of the output at a flat index.
-Scalar output_mask(const ScalarMatrix& d, const ScalarMatrix& s, Sources sources, size_t index) {
+Scalar output_mask(const Order& order, const ScalarMatrix& d, const ScalarMatrix& s,
+                   Sources sources, size_t index) {
   const size_t line = index / sources.places;
   const Scalar* kernel = d.row(line % d.rows);
   const Scalar* nonces = s.row(line / d.rows);
-  mod_q::ProductSum sum;
+  Order::ProductSum sum;
   for (size_t tap = 0; tap < d.columns; ++tap) {
     const int64_t position = sources.at(index % sources.places, tap);
     if (position != Sources::kPadding) sum.add(kernel[tap], {nonces[position]});
   }
-  return sum.total();
+  return order.total(sum);
 }
 
 }  // namespace
 
 std::unique_ptr<BaseTable> secret_base(const Backend& backend, const Scalar& alpha) {
   const SecretBuffer<Affine> base(1);
-  base[0] = kGenerator;
+  base[0] = backend.curve().generator;
   backend.multiply(base.all(), alpha);
   std::unique_ptr<BaseTable> table = backend.base_table(base[0]);
   wipe_stack();
@@ -51,24 +52,24 @@ void Limbs::cut(std::span<const Scalar> scalars, int64_t* limbs) const {
   }
 }
 
-void Limbs::join(const int64_t* limbs, std::span<Scalar> scalars) const {
-  std::vector<mod_q::Factor> weights(count(), mod_q::kOne);
+void Limbs::join(const Order& order, const int64_t* limbs, std::span<Scalar> scalars) const {
+  std::vector<Factor> weights(count(), order.one);
   for (size_t limb = 1; limb < count(); ++limb) {
     Scalar& weight = weights[limb].times_r = weights[limb - 1].times_r;
-    for (unsigned bit = 0; bit < bits_; ++bit) weight = mod_q::add(weight, weight);
+    for (unsigned bit = 0; bit < bits_; ++bit) weight = order.add(weight, weight);
   }
   for (size_t i = 0; i < scalars.size(); ++i) {
-    mod_q::ProductSum sum;
+    Order::ProductSum sum;
     for (size_t limb = 0; limb < count(); ++limb) {
-      sum.add(mod_q::from_integer(limbs[limb * scalars.size() + i]), weights[limb]);
+      sum.add(order.from_integer(limbs[limb * scalars.size() + i]), weights[limb]);
     }
-    scalars[i] = sum.total();
+    scalars[i] = order.total(sum);
   }
 }
 
 void Compact::mask(const FixedPoints& g, size_t channels, ScalarMatrix& s, const int64_t* values,
                    uint64_t bound, Affine* points) const {
-  fill_random_scalars(s.entries.all());
+  fill_random_scalars(backend.curve().order, s.entries.all());
   const SecretBuffer<Affine> masks(s.entries.size() * channels);  // by samples, positions, channels
   g.multiply(job, s.entries.all(), channels, masks.data());
   for_each_tile(job, masks.size(), kSmallTile, [&](size_t begin, size_t size, Worker&) {
@@ -104,7 +105,8 @@ void Compact::unmask(const LogTable& logs, const FixedPoints& image, const Scala
     base.multiply_plus_half(shifts, logs.bits(), points);
     backend.add(sums, reply + begin);
     for (size_t tap = 0; tap < sources.taps; ++tap) {
-      for (size_t i = 0; i < terms.size(); ++i) terms[i] = negated(mask_at(begin + i, tap));
+      for (size_t i = 0; i < terms.size(); ++i)
+        terms[i] = backend.curve().negated(mask_at(begin + i, tap));
       backend.add(sums, terms.data());
     }
   };
@@ -113,15 +115,16 @@ void Compact::unmask(const LogTable& logs, const FixedPoints& image, const Scala
 
 void Compact::mask(std::span<const Scalar> r, ScalarMatrix& s, const int64_t* values,
                    Affine* points) const {
-  fill_random_scalars(s.entries.all());
+  const Order& order = backend.curve().order;
+  fill_random_scalars(order, s.entries.all());
   const size_t count = r.size() * s.entries.size();
   for_each_tile(job, count, kMaskTile, [&](size_t begin, size_t size, Worker&) {
     const SecretBuffer<Scalar> scalars(size);
     for (size_t i = begin; i < begin + size; ++i) {
       const size_t line = i / s.columns;
-      const mod_q::Factor nonce = {s.row(line / r.size())[i % s.columns]};
+      const Factor nonce = {s.row(line / r.size())[i % s.columns]};
       scalars[i - begin] =
-          mod_q::add(mod_q::multiply(r[line % r.size()], nonce), mod_q::from_integer(values[i]));
+          order.add(order.multiply(r[line % r.size()], nonce), order.from_integer(values[i]));
     }
     base.multiply(scalars.all(), kFullScalar, points + begin);
   });
@@ -129,11 +132,12 @@ void Compact::mask(std::span<const Scalar> r, ScalarMatrix& s, const int64_t* va
 
 void Compact::unmask(const LogTable& logs, const ScalarMatrix& d, const ScalarMatrix& s,
                      Sources sources, const Affine* reply, uint64_t bound, int64_t* values) const {
+  const Order& order = backend.curve().order;
   const auto starts = [&](size_t begin, std::span<const Scalar> shifts, Affine* points) {
     const SecretBuffer<Scalar> scalars(shifts.size());
     for (size_t i = 0; i < shifts.size(); ++i) {
-      scalars[i] = mod_q::add(mod_q::from_small(shifts[i]),
-                              mod_q::negate(output_mask(d, s, sources, begin + i)));
+      scalars[i] = order.add(order.from_small(shifts[i]),
+                             order.negate(output_mask(order, d, s, sources, begin + i)));
     }
     base.multiply_plus_half(scalars.all(), kFullScalar, points);
     backend.add({points, shifts.size()}, reply + begin);
@@ -156,7 +160,7 @@ void Compact::learn(const LogTable& logs, const FixedPoints& image, Limbs limbs,
   const int64_t only_position = 0;
   const SecretBuffer<int64_t> values(limbs.count() * d.size());
   unmask(logs, image, s, {1, 1, &only_position}, reply, bound, values.data());
-  limbs.join(values.data(), d);
+  limbs.join(backend.curve().order, values.data(), d);
   wipe_stack();
 }
 

@@ -54,7 +54,7 @@ class Limbs {
   // `limbs` has `count` rows, the lowest first, with an entry for each scalar.
   void cut(std::span<const Scalar> scalars, int64_t* limbs) const;
   // The inverse, mod q, for limbs of any size.
-  void join(const int64_t* limbs, std::span<Scalar> scalars) const;
+  void join(const Order& order, const int64_t* limbs, std::span<Scalar> scalars) const;
 
  private:
   unsigned bits_;

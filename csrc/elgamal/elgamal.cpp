@@ -28,7 +28,7 @@ void add_plain_to_tile(const ElGamal& scheme, std::span<Ciphertext> tile, const 
 void encrypt_zeros(const ElGamal& scheme, const BaseTable& key, std::span<Ciphertext> tile) {
   const SecretBuffer<Scalar> randomness(tile.size());
   const SecretBuffer<Affine> products(tile.size());
-  fill_random_scalars(randomness.all());
+  fill_random_scalars(scheme.backend.curve().order, randomness.all());
   scheme.generator.multiply(randomness.all(), kFullScalar, products.data());
   for (size_t i = 0; i < tile.size(); ++i) tile[i].c1 = products[i];
   key.multiply(randomness.all(), kFullScalar, products.data());
@@ -70,7 +70,7 @@ void ElGamal::decrypt(const Scalar& secret, const LogTable& logs,
     const std::span<Affine> sums = {points, shifts.size()};
     const SecretBuffer<Affine> terms(sums.size());
     for (size_t i = 0; i < sums.size(); ++i) {
-      sums[i] = negated(cipher[begin + i].c1);
+      sums[i] = backend.curve().negated(cipher[begin + i].c1);
       terms[i] = cipher[begin + i].c2;
     }
     backend.multiply(sums, secret);
@@ -99,7 +99,7 @@ void scale_vartime(const Job& job, const Backend& backend, std::span<Ciphertext>
     for (uint64_t bit = std::bit_floor(all_bits); bit != 0; bit /= 2) {
       for (size_t i = 0; i < points.size(); ++i) {
         const int64_t factor = factors[begin + i / 2];
-        const Affine term = factor < 0 ? negated(points[i]) : points[i];
+        const Affine term = factor < 0 ? backend.curve().negated(points[i]) : points[i];
         terms[i] = (magnitude(factor) & bit) != 0 ? term : Affine{};
       }
       backend.add(sums, terms.data());

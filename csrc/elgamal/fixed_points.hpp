@@ -12,11 +12,12 @@ namespace pcmm {
 
 class FixedPoints {
  public:
-  // Tables take about 2.5 kB a point. They cost about one multiplication, and make each several
+  // Tables take 2 to 2.5 kB a point. They cost about one multiplication, and make each several
   // times cheaper. Without them, a call with several scalars builds its own, a tile at a time.
   FixedPoints(const Job& job, const Backend& backend, std::span<const Affine> points,
               bool keep_tables);
 
+  const Curve& curve() const { return backend_.curve(); }
   size_t size() const { return points_.size(); }
 
   // products[i * count + j] = scalars[i] * points[j], for the first `count` points.

@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <span>
 
-#include "curve/affine.hpp"
+#include "scalar/modular.hpp"
 
 namespace pcmm {
 
 void fill_random(std::span<std::byte> bytes);
 
-// Uniform below the order of the group.
-void fill_random_scalars(std::span<Scalar> scalars);
+// Uniform below the order, or for GLS254 within 2^-127 of that.
+void fill_random_scalars(const Order& order, std::span<Scalar> scalars);
 
 }  // namespace pcmm

@@ -164,7 +164,7 @@ class Execution {
       const Transfer store{word};
       for (size_t lane = 0; lane < tile.width; ++lane) {
         target_.at(store.index(), tile.first + lane) =
-            store.negates() ? negated(points[lane]) : points[lane];
+            store.negates() ? backend_.curve().negated(points[lane]) : points[lane];
       }
       points += tile.width;
     }

@@ -14,6 +14,8 @@ struct Avx2Isa {
   using Wide [[gnu::vector_size(32)]] = uint64_t;
   using Half = Vector;  // in the even lanes; the multiplier ignores the odd ones
 
+  static constexpr size_t kLookUpBytes = 16;
+
   static bool any(Vector mask) { return _mm256_movemask_epi8(__m256i(mask)) != 0; }
 
   static Vector look_up_bytes(const uint8_t* table, Vector indices) {

@@ -12,15 +12,17 @@ struct IfmaIsa {
   using Vector [[gnu::vector_size(64)]] = uint64_t;
   using Quad [[gnu::vector_size(32)]] = uint64_t;
 
+  static constexpr size_t kLookUpBytes = 64;
+
   static bool any(Vector mask) { return _mm512_test_epi64_mask(__m512i(mask), __m512i(mask)) != 0; }
 
-  // These two take the zeroing forms, for GCC 12 warns of the others' undefined operand.
   static Vector look_up_bytes(const uint8_t* table, Vector indices) {
-    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+    const __mmask64 wanted = _mm512_cmpge_epi8_mask(__m512i(indices), _mm512_setzero_si512());
     return Vector(
-        _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, bytes), __m512i(indices)));
+        _mm512_maskz_permutexvar_epi8(wanted, __m512i(indices), _mm512_load_si512(table)));
   }
 
+  // This takes the zeroing form, for GCC 12 warns of the other's undefined operand.
   static Vector join(Quad low, Quad high) {
     return Vector(
         _mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(__m256i(low)), __m256i(high), 1));

@@ -14,8 +14,8 @@
 
 namespace pcmm {
 
-// Isa gives Lane, Vector, Quad (a vector of four Lanes), `any`, `look_up_bytes` and, with eight
-// lanes, `join`, which makes a Vector of two Quads, and `part`, which undoes that.
+// Isa gives Lane, Vector, Quad (a vector of four Lanes), `any`, `look_up_bytes`, kLookUpBytes and,
+// with eight lanes, `join`, which makes a Vector of two Quads, and `part`, which undoes that.
 template <class Isa, size_t kBits>
 struct Limbs {
   using Lane = typename Isa::Lane;
@@ -25,6 +25,7 @@ struct Limbs {
   static constexpr size_t kLimbs = 256 / kBits + 1;
   static constexpr size_t kTop = kLimbs - 1;
   static constexpr Lane kMask = (Lane{1} << kBits) - 1;
+  static constexpr size_t kRowEntries = 256;
 
   struct alignas(sizeof(Vector)) Loose {
     Vector limb[kLimbs];
@@ -69,7 +70,9 @@ struct Limbs {
     return chosen;
   }
 
-  // Each byte of `indices` picks one of 16 bytes, or zero if it is 128 or more. None is between.
+  // Each byte of `indices` picks one of this many bytes, or zero if it is 128 or more. None is
+  // between.
+  static constexpr size_t look_up_size() { return Isa::kLookUpBytes; }
   static Vector look_up_bytes(const uint8_t* table, Vector indices) {
     return Isa::look_up_bytes(table, indices);
   }
@@ -136,17 +139,16 @@ struct Limbs {
   }
 
   // Fills lane i of x and y from pairs[i].
-  static void gather(const std::array<Pair*, kLanes>& pairs, Element& x, Element& y) {
-    const std::array<Pair*, kLanes> from = pairs;  // which the stores below cannot change
+  static void gather(Pair* const* pairs, Element& x, Element& y) {
 #pragma GCC unroll 5
     for (size_t q = 0; q < kQuads; ++q) {
       Vector rows[4];
 #pragma GCC unroll 4
       for (size_t i = 0; i < 4; ++i) {
         if constexpr (kLanes == 4) {
-          rows[i] = from[i]->quad[q];
+          rows[i] = pairs[i]->quad[q];
         } else {
-          rows[i] = Isa::join(from[i]->quad[q], from[i + 4]->quad[q]);
+          rows[i] = Isa::join(pairs[i]->quad[q], pairs[i + 4]->quad[q]);
         }
       }
       transpose(rows);
@@ -158,8 +160,7 @@ struct Limbs {
     }
   }
 
-  static void scatter(const Element& x, const Element& y, const std::array<Pair*, kLanes>& pairs) {
-    const std::array<Pair*, kLanes> to = pairs;
+  static void scatter(const Element& x, const Element& y, Pair* const* pairs) {
 #pragma GCC unroll 5
     for (size_t q = 0; q < kQuads; ++q) {
       const size_t next = std::min(2 * q + 1, kTop);
@@ -168,9 +169,9 @@ struct Limbs {
 #pragma GCC unroll 4
       for (size_t i = 0; i < 4; ++i) {
         if constexpr (kLanes == 4) {
-          to[i]->quad[q] = rows[i];
+          pairs[i]->quad[q] = rows[i];
         } else {
-          Isa::part(rows[i], to[i]->quad[q], to[i + 4]->quad[q]);
+          Isa::part(rows[i], pairs[i]->quad[q], pairs[i + 4]->quad[q]);
         }
       }
     }

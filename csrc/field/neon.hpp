@@ -14,6 +14,8 @@ struct NeonIsa {
   using Wide = uint64x2_t;
   using Half = uint32x2_t;
 
+  static constexpr size_t kLookUpBytes = 16;
+
   static bool any(Vector mask) { return vmaxvq_u32(mask) != 0; }
 
   static Vector look_up_bytes(const uint8_t* table, Vector indices) {

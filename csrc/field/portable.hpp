@@ -21,6 +21,8 @@ struct Portable {
   static constexpr size_t kLanes = 1;
   // Additions that share an inversion: as many as stay in the second-level cache.
   static constexpr size_t kBatch = 1024;
+  // The points in a row of a fixed base's table, all of which a lookup reads.
+  static constexpr size_t kRowEntries = 32;
 
   using Element = Words;
   using Loose = Words;

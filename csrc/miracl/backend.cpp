@@ -62,11 +62,13 @@ void store(std::span<Affine> affine, Make make) {
 class MiraclBase final : public BaseTable {
  public:
   explicit MiraclBase(const Affine& base)
-      : base_(load(base)), half_(product_of(base_, mod_q::kHalf, kFullScalar)) {}
+      : base_(load(base)), half_(product_of(base_, kP256.order.half, kFullScalar)) {}
   ~MiraclBase() override {
     wipe(&base_, sizeof base_);
     wipe(&half_, sizeof half_);
   }
+
+  const Curve& curve() const override { return kP256; }
 
   void multiply(std::span<const Scalar> scalars, size_t bits, Affine* products) const override {
     store({products, scalars.size()},
@@ -137,6 +139,7 @@ class MiraclSlots final : public Slots {
 class MiraclBackend final : public Backend {
  public:
   std::string_view name() const override { return "miracl"; }
+  const Curve& curve() const override { return kP256; }
   size_t lanes() const override { return 1; }
   size_t batch() const override { return 1; }
 
@@ -160,8 +163,15 @@ class MiraclBackend final : public Backend {
     return std::make_unique<MiraclSlots>(count, width);
   }
 
-  void solve_for_y(std::span<Affine> points) const override {
-    for (Affine& point : points) pcmm_miracl_solve_for_y(&point);
+  void compress(std::span<const Affine> points, Words* compressed) const override {
+    for (const Affine& point : points) *compressed++ = point.x;
+  }
+
+  void decompress_vartime(std::span<Affine> points) const override {
+    for (Affine& point : points) {
+      pcmm_miracl_solve_for_y(&point);
+      if (point.y == Words{}) point = {};
+    }
   }
 
   void sum_keys(std::span<const Affine> a, std::span<const Affine> b,

@@ -1,62 +1,13 @@
-// Arithmetic mod q, the order of the group, in constant time. Scalars in and out are below q.
+// Arithmetic mod q, the order of a group, in constant time. Scalars in and out are below q.
 #pragma once
 
 #include <array>
 #include <cstdint>
 
 #include "base/secret.hpp"
-#include "curve/affine.hpp"
+#include "scalar/scalar.hpp"
 
-namespace pcmm::mod_q {
-
-inline constexpr Scalar kHalf = {0x79dce5617e3192a9, 0xde737d56d38bcf42, 0x7fffffffffffffff,
-                                 0x7fffffff80000000};
-
-// The five words (top, value) less q, unless that is negative. They must be below 2q.
-inline Scalar reduce(const Words& value, uint64_t top = 0) {
-  Scalar less;
-  Carry borrow = 0;
-  for (size_t i = 0; i < 4; ++i) less[i] = sub_borrow(value[i], kOrder[i], borrow);
-  const uint64_t negative = opaque(sub_borrow(top, 0, borrow));
-  for (size_t i = 0; i < 4; ++i) less[i] ^= negative & (less[i] ^ value[i]);
-  spread_secret(&less, sizeof less);
-  return less;
-}
-
-inline Scalar add(const Scalar& a, const Scalar& b) {
-  Words sum;
-  Carry carry = 0;
-  for (size_t i = 0; i < 4; ++i) sum[i] = add_carry(a[i], b[i], carry);
-  return reduce(sum, carry);
-}
-
-inline Scalar negate(const Scalar& a) {
-  Words difference;
-  Carry borrow = 0;
-  for (size_t i = 0; i < 4; ++i) difference[i] = sub_borrow(kOrder[i], a[i], borrow);
-  return reduce(difference);
-}
-
-inline Scalar halve(const Scalar& a) {
-  const uint64_t odd = opaque(0 - (a[0] & 1));
-  std::array<uint64_t, 5> even;
-  Carry carry = 0;
-  for (size_t i = 0; i < 4; ++i) even[i] = add_carry(a[i], kOrder[i] & odd, carry);
-  even[4] = carry;
-  Scalar half;
-  for (size_t i = 0; i < 4; ++i) half[i] = even[i] >> 1 | even[i + 1] << 63;
-  return half;
-}
-
-// From a small scalar, in two's complement.
-inline Scalar from_small(Scalar sum) {
-  const uint64_t negative = opaque(sum[3]);
-  Carry carry = 0;
-  for (size_t i = 0; i < 4; ++i) sum[i] = add_carry(sum[i], kOrder[i] & negative, carry);
-  return sum;
-}
-
-inline Scalar from_integer(int64_t value) { return from_small(small_scalar(value)); }
+namespace pcmm {
 
 // A scalar times R = 2^320, which is how the second factor of a product is held. A uniform scalar
 // is just as uniform when it is read as a Factor, so a random one needs no conversion.
@@ -64,35 +15,109 @@ struct Factor {
   Scalar times_r;
 };
 
-inline constexpr Factor kOne = {
-    {0xf756a571fc632551, 0x22159165b6faae70, 0x431905529c0166cd, 0xfffffffe00000001}};
+struct Order {
+  Words q;
+  size_t bits;  // of q
+  Scalar half;
+  Factor one;
+  uint64_t minus_inverse;  // of q, mod 2^64
 
-// A sum of fewer than 2^64 products, with one Montgomery reduction for them all.
-class ProductSum {
- public:
-  void add(const Scalar& a, const Factor& b) {
-    std::array<uint64_t, 8> product{};
-    for (size_t i = 0; i < 4; ++i) product[i + 4] = add_row(&product[i], a, b.times_r[i]);
-    Carry carry = 0;
-#pragma GCC unroll 8
-    for (size_t i = 0; i < 8; ++i) words_[i] = add_carry(words_[i], product[i], carry);
-    words_[8] += carry;
+  // Of any four words.
+  Scalar reduce(Words value) const {
+    for (size_t shift = kFullScalar - bits; shift > 0; --shift) {
+      Words multiple = {q[0] << shift};
+      for (size_t i = 1; i < 4; ++i) multiple[i] = q[i] << shift | q[i - 1] >> (64 - shift);
+      value = take_off(multiple, value, 0);
+    }
+    return take_off(q, value, 0);
   }
 
-  // R has a word more than q, so the sum is below qR, and the quotient below 2q.
-  Scalar total() const {
-    std::array<uint64_t, 9> t = words_;
+  Scalar add(const Scalar& a, const Scalar& b) const {
+    Words sum;
+    Carry carry = 0;
+    for (size_t i = 0; i < 4; ++i) sum[i] = add_carry(a[i], b[i], carry);
+    return take_off(q, sum, carry);
+  }
+
+  Scalar negate(const Scalar& a) const {
+    Words difference;
+    Carry borrow = 0;
+    for (size_t i = 0; i < 4; ++i) difference[i] = sub_borrow(q[i], a[i], borrow);
+    return take_off(q, difference, 0);
+  }
+
+  Scalar halve(const Scalar& a) const {
+    const uint64_t odd = opaque(0 - (a[0] & 1));
+    std::array<uint64_t, 5> even;
+    Carry carry = 0;
+    for (size_t i = 0; i < 4; ++i) even[i] = add_carry(a[i], q[i] & odd, carry);
+    even[4] = carry;
+    Scalar halved;
+    for (size_t i = 0; i < 4; ++i) halved[i] = even[i] >> 1 | even[i + 1] << 63;
+    return halved;
+  }
+
+  // From a small scalar, in two's complement.
+  Scalar from_small(Scalar sum) const {
+    const uint64_t negative = opaque(sum[3]);
+    Carry carry = 0;
+    for (size_t i = 0; i < 4; ++i) sum[i] = add_carry(sum[i], q[i] & negative, carry);
+    return sum;
+  }
+
+  Scalar from_integer(int64_t value) const { return from_small(small_scalar(value)); }
+
+  // A sum of fewer than 2^64 products, which `total` reduces all at once.
+  class ProductSum {
+   public:
+    void add(const Scalar& a, const Factor& b) {
+      const std::array<uint64_t, 8> product = wide_product(a, b.times_r);
+      Carry carry = 0;
+#pragma GCC unroll 8
+      for (size_t i = 0; i < 8; ++i) words_[i] = add_carry(words_[i], product[i], carry);
+      words_[8] += carry;
+    }
+
+   private:
+    friend Order;
+    std::array<uint64_t, 9> words_{};
+  };
+
+  // Montgomery's reduction. R has a word more than q, so the sum is below qR, and the quotient
+  // below 2q.
+  Scalar total(const ProductSum& sum) const {
+    std::array<uint64_t, 9> t = sum.words_;
     Carry carry = 0;
 #pragma GCC unroll 5
     for (size_t i = 0; i < 5; ++i) {
-      t[i + 4] = add_carry(t[i + 4], add_row(&t[i], kOrder, t[i] * kMinusInverse), carry);
+      t[i + 4] = add_carry(t[i + 4], add_row(&t[i], q, t[i] * minus_inverse), carry);
     }
-    return reduce({t[5], t[6], t[7], t[8]}, carry);
+    return take_off(q, {t[5], t[6], t[7], t[8]}, carry);
+  }
+
+  Scalar multiply(const Scalar& a, const Factor& b) const {
+    ProductSum sum;
+    sum.add(a, b);
+    return total(sum);
+  }
+
+  static std::array<uint64_t, 8> wide_product(const Words& a, const Words& b) {
+    std::array<uint64_t, 8> product{};
+    for (size_t i = 0; i < 4; ++i) product[i + 4] = add_row(&product[i], a, b[i]);
+    return product;
   }
 
  private:
-  static constexpr uint64_t kMinusInverse = 0xccd1c8aaee00bc4f;
-  static_assert(kMinusInverse * kOrder[0] + 1 == 0);
+  // The five words (top, value) less `multiple`, unless that is negative.
+  static Words take_off(const Words& multiple, const Words& value, uint64_t top) {
+    Words less;
+    Carry borrow = 0;
+    for (size_t i = 0; i < 4; ++i) less[i] = sub_borrow(value[i], multiple[i], borrow);
+    const uint64_t negative = opaque(sub_borrow(top, 0, borrow));
+    for (size_t i = 0; i < 4; ++i) less[i] ^= negative & (less[i] ^ value[i]);
+    spread_secret(&less, sizeof less);
+    return less;
+  }
 
   // Adds a * b to four words, and returns the fifth.
   static uint64_t add_row(uint64_t* t, const Words& a, uint64_t b) {
@@ -104,14 +129,6 @@ class ProductSum {
     }
     return high;
   }
-
-  std::array<uint64_t, 9> words_{};
 };
 
-inline Scalar multiply(const Scalar& a, const Factor& b) {
-  ProductSum sum;
-  sum.add(a, b);
-  return sum.total();
-}
-
-}  // namespace pcmm::mod_q
+}  // namespace pcmm

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import weakref
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 
 from .._elgamal.compact import CompactTensor, image_of, is_image_request
+from .._elgamal.points import Curve
 from .._io.files import StrPath
 from .._io.terminal import Progress
 from .._pickles import pickled
@@ -20,7 +21,7 @@ from .upgrade import upgraded
 
 _KEPT_BLOCKS = 64
 _Request = TypeVar("_Request", EncryptedTensor, CompactTensor)
-_images: weakref.WeakKeyDictionary[Kernel, CompactTensor] = weakref.WeakKeyDictionary()
+_images: weakref.WeakKeyDictionary[Kernel, dict[Curve, CompactTensor]] = weakref.WeakKeyDictionary()
 
 
 @pickled
@@ -41,15 +42,17 @@ class Evaluator:
         """The layer's integer weights applied to `enc`. The client adds the scales and the bias."""
         self._check(name, enc)
         kernel = self._kernels[name]
-        if is_image_request(kernel.geometry, enc):
-            return cast(_Request, _image(kernel))
+        if isinstance(enc, CompactTensor) and is_image_request(kernel.geometry, enc):
+            return _image(enc._curve, kernel)
         return _applied(kernel.for_request(enc.shape), enc, progress)
 
     def _check(self, name: str, enc: EncryptedTensor | CompactTensor) -> None:
         layer = self._manifest.layer(name)
-        if not isinstance(enc, CompactTensor):
+        if isinstance(enc, CompactTensor):
+            self._manifest.check_scheme(enc._curve.scheme)
+        else:
             require_encrypted(enc, "an evaluator")
-        self._manifest.check_scheme(enc._scheme.name)
+            self._manifest.check_scheme(enc._scheme.name)
         layer.output_shape(enc.shape)
 
     def _block(self, name: str, rows: range, enc: _Request) -> _Request:
@@ -75,11 +78,12 @@ class Evaluator:
         return f"Evaluator(layers={len(self._kernels)}, digest={self._manifest.digest!r})"
 
 
-def _image(kernel: Kernel) -> CompactTensor:
+def _image(curve: Curve, kernel: Kernel) -> CompactTensor:
     """Every client asks for the same one, so it is worked out once."""
-    if kernel not in _images:
-        _images[kernel] = image_of(kernel)
-    return _images[kernel]
+    known = _images.setdefault(kernel, {})
+    if curve not in known:
+        known[curve] = image_of(curve, kernel)
+    return known[curve]
 
 
 def _applied(kernel: Kernel, enc: _Request, progress: Progress | None = None) -> _Request:

@@ -17,7 +17,7 @@ from .._io.record import REMEDY, Record
 from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import ConvGeometry, Geometry, Shape, geometry_from_json
-from .._plan.scheme import SCHEMES
+from .._plan.scheme import EC_ELGAMAL, SCHEMES, is_elgamal
 
 FORMAT = "pcmm.bundle"
 VERSION = 2
@@ -175,7 +175,9 @@ class Manifest:
     def with_images(self, images: Mapping[str, Mapping[str, str]]) -> Self:
         """The same bundle in today's version. A layer that `images` lacks gets no hashes."""
         every = {name: dict(images.get(name, {})) for name in self.layers}
-        return dataclasses.replace(self, images=every, former_digest=self.digest)
+        return dataclasses.replace(
+            self, schemes=self._served(), images=every, former_digest=self.digest
+        )
 
     def image_hashes(self, curve: str) -> dict[str, str]:
         """By layer, for those that have one."""
@@ -192,10 +194,15 @@ class Manifest:
             )
         return self.layers[name]
 
+    def _served(self) -> tuple[str, ...]:
+        """A layer that fits one curve fits the other, which version 1 did not know of."""
+        curves = EC_ELGAMAL.values() if any(map(is_elgamal, self.schemes)) else ()
+        return tuple(dict.fromkeys([*curves, *self.schemes]))
+
     def check_scheme(self, scheme: str) -> None:
-        if scheme not in self.schemes:
+        if scheme not in self._served():
             raise UnsupportedError(
-                f"the bundle serves {escape(' and '.join(self.schemes), limit=200)}, not "
+                f"the bundle serves {escape(' and '.join(self._served()), limit=200)}, not "
                 f"{escape(scheme, limit=80)}. Use a key of a scheme that it serves, or export it "
                 "with fewer bits."
             )

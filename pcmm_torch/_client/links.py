@@ -10,13 +10,15 @@ from typing import Any, Self
 import numpy as np
 
 from .._elgamal.compact import CompactTensor, image_of, is_image_request
-from .._elgamal.keys import SecretKey
+from .._elgamal.keys import SecretKey, curve_of
+from .._elgamal.points import Curve, curve_named
 from .._errors import DecryptionError, FormatError, UnsupportedError
 from .._io.limits import check_bound, check_shape, power_of_two
 from .._io.plain import INT64_MAX, Integers
 from .._pickles import find, name_of, pickled
 from .._plan.geometry import Shape
 from .._plan.kernel import Kernel
+from .._plan.scheme import DEFAULT_CURVE
 from .._tensor.keys import BasePublicKey, BaseSecretKey
 from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
@@ -80,7 +82,7 @@ class InProcess:
     def __call__(self, name: str, request: Any) -> Any:
         kernel = self._kernels[name]
         if is_image_request(kernel.geometry, request):
-            return image_of(kernel)
+            return image_of(request._curve, kernel)
         return request._through(kernel.for_request(request._shape), current_pass.get())
 
 
@@ -99,6 +101,7 @@ class Link:
         fit: Fit | None = None,
         simulate: bool = False,
         compact: Compactness = "auto",
+        curve: str = DEFAULT_CURVE,
     ) -> None:
         if not isinstance(compact, bool) and compact != "auto":
             raise ValueError(f'compact must be "auto", True or False, not {compact!r}.')
@@ -113,12 +116,17 @@ class Link:
                 f"key= must be a pcmm_torch.SecretKey or a paillier.SecretKey, not a {kind}. Read "
                 "a key file with SecretKey.load(path)."
             )
-        self.key = SecretKey.generate() if key is None else key
+        self.key = SecretKey.generate(curve=curve) if key is None else key
+        self._scheme = self.key.public_key._scheme
+        if curve is not DEFAULT_CURVE and curve_named(curve).scheme != self._scheme.name:
+            raise ValueError(
+                f'curve is "{curve}", but the key is of {self._scheme.name}. A key brings its own '
+                "curve, so leave out curve= (--curve)."
+            )
         self.kernels: dict[str, Kernel] = {}
         self.transport = InProcess(self.kernels) if transport is None else transport
         self.fit, self.simulate = fit, simulate
         self.quota: Quota | None = None
-        self._scheme = self.key.public_key._scheme
         on_curve = isinstance(self.key, SecretKey)
         if compact is True and not on_curve:
             raise UnsupportedError(
@@ -132,6 +140,12 @@ class Link:
         self.fuse = fuse
         if self.compact is not None:
             fuse.holders.add(self.compact)
+
+    @property
+    def curve(self) -> Curve:
+        """For a key of EC-ElGamal."""
+        assert isinstance(self.key, SecretKey)
+        return curve_of(self.key)
 
     @property
     def max_bound(self) -> int:
@@ -209,7 +223,8 @@ class Link:
     def _fits(self, layer: Layer, request: Any, reply: Any) -> bool:
         shape = layer.geometry.for_request(request._shape).output_shape(request._shape)
         if isinstance(request, CompactTensor):
-            return isinstance(reply, CompactTensor) and reply._shape == shape
+            same_curve = isinstance(reply, CompactTensor) and reply.curve == request.curve
+            return same_curve and reply.shape == shape
         return (
             isinstance(reply, EncryptedTensor)
             and reply.public_key == request.public_key
@@ -229,10 +244,13 @@ class Link:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle gets the kind of key and not the key: results are the same under any."""
-        kept = {"key": name_of(type(self.key)), "fuse": self.fuse.blown}
+        kept: dict[str, Any] = {"key": name_of(type(self.key)), "fuse": self.fuse.blown}
+        if isinstance(self.key, SecretKey):
+            kept["key_options"] = {"curve": self.curve.name}
         return vars(self) | kept | {"_scheme": None, "quota": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, key=find(state["key"]).generate())
+        key = find(state["key"]).generate(**state.pop("key_options", {}))
+        vars(self).update(state, key=key)
         self._scheme = self.key.public_key._scheme
         self._wire(Fuse(state["fuse"]))

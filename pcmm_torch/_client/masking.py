@@ -16,19 +16,15 @@ import numpy as np
 
 from .. import _native
 from .._bundle.manifest import COMPILING_COLUMNS
-from .._elgamal import points
 from .._elgamal.compact import (
-    CURVE,
-    POINT_BYTES,
     CompactTensor,
-    Points,
     PublicPoints,
     image_bytes,
     image_request,
     secret_steps,
     shared_generators,
 )
-from .._elgamal.points import MAX_BOUND, check_search, current_backend, job, search_cost
+from .._elgamal.points import MAX_BOUND, Curve, Points, check_search, search_cost
 from .._errors import RangeError
 from .._io.limits import check_shape
 from .._io.plain import Integers
@@ -59,19 +55,10 @@ class SetUp(NamedTuple):
     limbs: int
 
 
-def _image_size(geometry: Geometry) -> int:
-    return geometry.channel_shape[0] * geometry.taps
-
-
-def _image_multiples(geometry: Geometry, shape: Shape) -> int:
-    """Before set-up, each position of each sample multiplies the whole image by its own secret."""
-    return shape[0] * math.prod(shape[2:]) * _image_size(geometry)
-
-
 @functools.lru_cache(maxsize=1024)
 def cheapest_set_up(geometry: Geometry, gain: int) -> SetUp | None:
     """Wider limbs are fewer, and their logarithms dearer. None if none could be decrypted."""
-    inputs, outputs = math.prod(geometry.set_up_shape(1)), _image_size(geometry)
+    inputs, outputs = math.prod(geometry.set_up_shape(1)), geometry.image_size
     weights = math.prod(geometry.weight_shape)
     sample = weights + (inputs + outputs) * (_PUBLIC_MASK + _VALUE)
     fixed = _REQUEST
@@ -90,7 +77,7 @@ def cheapest_set_up(geometry: Geometry, gain: int) -> SetUp | None:
 def saving(geometry: Geometry, shape: Shape) -> int:
     """What being set up saves on a batch of `shape`."""
     inputs, outputs = math.prod(shape), math.prod(geometry.output_shape(shape))
-    before = (inputs + _image_multiples(geometry, shape)) * _PUBLIC_MASK
+    before = (inputs + geometry.image_multiples(shape)) * _PUBLIC_MASK
     return max(before - (inputs + outputs) * _SECRET_MASK, 0)
 
 
@@ -103,6 +90,9 @@ class Asker(Protocol):
     """The link, as far as it is needed here."""
 
     quota: Quota | None
+
+    @property
+    def curve(self) -> Curve: ...
 
     def ask(self, layer: Layer, request: Any) -> Any: ...
 
@@ -191,7 +181,7 @@ class Compact:
             return shape[0]
         if shape == layer.geometry.set_up_shape(shape[0]):
             shape = shape[:1]
-        return max(_MOST_MASKS * shape[0] // _image_multiples(layer.geometry, shape), 1)
+        return max(_MOST_MASKS * shape[0] // layer.geometry.image_multiples(shape), 1)
 
     def _prepared(self, link: Asker, layer: Layer, shape: Shape) -> _Masks:
         masks = self._masks.get(layer.name)
@@ -199,8 +189,9 @@ class Compact:
             return masks
         set_up = self._due_set_up(link, layer, shape)
         if masks is None:
-            image = PublicPoints(self._image(link, layer))
-            masks = self._masks[layer.name] = _Public(shared_generators(shape[1]), image)
+            image = PublicPoints(link.curve, self._image(link, layer))
+            generators = shared_generators(link.curve, shape[1])
+            masks = self._masks[layer.name] = _Public(generators, image)
         if set_up is not None and (key := _set_up(link, layer, masks, set_up)) is not None:
             masks = self._masks[layer.name] = key
         return masks
@@ -222,19 +213,20 @@ class Compact:
         if link.quota is None:
             return set_up
         # A large convolution cannot do without, as one sample's masks would not fit in memory.
-        needed = len(shape) > 2 and _image_multiples(geometry, (1, *shape[1:])) > _MOST_MASKS
+        needed = len(shape) > 2 and geometry.image_multiples((1, *shape[1:])) > _MOST_MASKS
         allowed = link.quota.allows_set_up(layer.name, set_up.limbs, self.eager or needed)
         return set_up if allowed else None
 
     def _image(self, link: Asker, layer: Layer) -> Points:
         """Nothing is decrypted with an image until it has matched its hash."""
-        size, kind = _image_size(layer.geometry), f"image-{CURVE}"
+        curve = link.curve
+        size, kind = layer.geometry.image_size, f"image-{curve.name}"
         check_shape((size,), "a layer's image, flat,")
         published = self.published.get(layer.name, "")
         cache = self.cache if published else None
-        if cache is not None and (data := cache.get(kind, published, size * POINT_BYTES)):
-            return points.decode(np.frombuffer(data, np.uint8).reshape(size, POINT_BYTES))
-        if (reply := link.ask(layer, image_request(layer.geometry))) is not None:
+        if cache is not None and (data := cache.get(kind, published, size * curve.point_bytes)):
+            return curve.decode(np.frombuffer(data, np.uint8).reshape(size, curve.point_bytes))
+        if (reply := link.ask(layer, image_request(curve, layer.geometry))) is not None:
             data = image_bytes(reply)
             found = hashlib.sha256(data).hexdigest()
             if found == (published or self._first_seen.setdefault(layer.name, found)):
@@ -248,25 +240,26 @@ class Compact:
 
 def _set_up(link: Asker, layer: Layer, public: _Public, plan: SetUp) -> _native.LayerKey | None:
     """Learn the weights times a secret vector, whose limbs go as checked samples."""
-    geometry, steps = layer.geometry, secret_steps(current_backend())
+    geometry, curve = layer.geometry, link.curve
+    job, steps = curve.job(), secret_steps(curve)
     outputs, bound = len(public.image), layer.gain << (plan.limb_bits - 1)
     _check_limits((plan.limbs, outputs), bound)
     if (running := current_pass.get()) is not None:
         running.begin(layer.name, 0, 0, " (set-up)")
-    key = _native.LayerKey(len(public.generators))
+    key = _native.LayerKey(len(public.generators), curve.name)
     # The tables of a layer that is about to be set up would not be used again.
-    limbs = key.mask_limbs(job(), steps.base, public.generators.for_samples(0), plan.limb_bits)
+    limbs = key.mask_limbs(job, steps.base, public.generators.for_samples(0), plan.limb_bits)
     replies = np.empty((plan.limbs, outputs, 8), np.uint64)
 
     def ask(part: slice) -> None:
-        request = CompactTensor(limbs[part], geometry.set_up_shape(len(limbs[part])))
+        request = CompactTensor(limbs[part], geometry.set_up_shape(len(limbs[part])), curve)
         replies[part] = _reply_points(link, layer, request)
 
     link.in_requests(layer, geometry.set_up_shape(plan.limbs), plan.limbs, ask)
     logs, image = steps.table_for(plan.limbs * outputs, bound), public.image.for_samples(0)
     by_tap = replies.reshape(plan.limbs, -1, geometry.taps, 8)
     try:
-        key.join_limbs(job(), steps.base, logs, image, by_tap, bound)
+        key.join_limbs(job, steps.base, logs, image, by_tap, bound)
     except _native.NoLogarithmError:
         link.stop()
         return None
@@ -274,7 +267,8 @@ def _set_up(link: Asker, layer: Layer, public: _Public, plan: SetUp) -> _native.
 
 
 def _product(link: Asker, masks: _Masks, layer: Layer, integers: Integers, bound: int) -> Integers:
-    geometry, steps = layer.geometry, secret_steps(current_backend())
+    geometry, curve = layer.geometry, link.curve
+    job, steps = curve.job(), secret_steps(curve)
     shape, sources = geometry.output_shape(integers.shape), _ONE_TAP
     _check_limits(shape, layer.gain * bound)
     if tables := geometry.sources(integers.shape):
@@ -283,18 +277,18 @@ def _product(link: Asker, masks: _Masks, layer: Layer, integers: Integers, bound
     generators: _native.FixedPoints | _native.LayerKey
     image: _native.FixedPoints | _native.LayerKey
     if isinstance(masks, _Public):
-        check_shape((_image_multiples(geometry, values.shape),), "one request's masks, flat,")
+        check_shape((geometry.image_multiples(values.shape),), "one request's masks, flat,")
         secrets = values.shape[0] * values.shape[2]
         generators, image = masks.generators.for_samples(secrets), masks.image.for_samples(secrets)
     else:
         generators = image = masks
-    cipher, nonces = _native.mask(job(), steps.base, generators, values, bound)
-    reply = _reply_points(link, layer, CompactTensor(cipher, integers.shape))
+    cipher, nonces = _native.mask(job, steps.base, generators, values, bound)
+    reply = _reply_points(link, layer, CompactTensor(cipher, integers.shape, curve))
     logs = steps.table_for(math.prod(shape), layer.gain * bound)
     by_place = reply.reshape(*shape[:2], -1, 8)
     try:
         found = _native.unmask(
-            job(), steps.base, logs, image, nonces, by_place, sources, layer.gain * bound
+            job, steps.base, logs, image, nonces, by_place, sources, layer.gain * bound
         )
     except _native.NoLogarithmError:
         link.stop()

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, TypeVar
 from .._bundle.folder import read_half, read_kernels, read_manifest
 from .._bundle.manifest import AtHand, Manifest, check_digest
 from .._bundle.upgrade import upgraded
-from .._elgamal.compact import CURVE
 from .._errors import UnsupportedError
 from .._io.files import StrPath
 from .._io.terminal import escape
@@ -42,6 +41,7 @@ def open_bundle(
     timeout: float,
     compact: Compactness,
     verify: Verify,
+    curve: str,
     cache: Caching = True,
     insecure: bool = False,
     at_hand: AtHand | None = None,
@@ -56,7 +56,7 @@ def open_bundle(
         )
     if not isinstance(verify, bool) and verify != "auto":
         raise ValueError(f'verify must be "auto", True or False, not {verify!r}.')
-    link = Link(key=key, transport=evaluator, simulate=simulate, compact=compact)
+    link = Link(key=key, transport=evaluator, simulate=simulate, compact=compact, curve=curve)
     if verify is True and compact is False:
         raise ValueError("verify=True checks compact ciphertexts. Leave out compact=False.")
     if verify is True and link.compact is None:
@@ -117,7 +117,7 @@ def hold_to(link: Link, manifest: Manifest, verify: Verify, cache: Cache | None)
     manifest.check_scheme(link.key.public_key._scheme.name)
     if link.compact is None:
         return
-    hashes = manifest.image_hashes(CURVE)
+    hashes = manifest.image_hashes(link.curve.name)
     if verify is not False and (unchecked := manifest.layers.keys() - hashes.keys()):
         if manifest.images is None:
             cause = "the bundle is of an earlier release, and has no hashes"

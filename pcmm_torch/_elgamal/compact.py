@@ -21,35 +21,14 @@ from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape
 from .._plan.kernel import Kernel
 from .._plan.matrix import row_blocks
 from .._plan.quantize import Limbs
-from .._plan.scheme import EC_ELGAMAL, Cipher, Indices, Summable
-from .._tensor.tensor import COMPACT_FORMAT, header_of
-from . import points
-from .points import BabySteps, job
+from .._plan.scheme import Cipher, Indices
+from .._tensor.tensor import COMPACT_FORMAT, compact_curve, header_of
+from .points import CURVES, P256, BabySteps, Curve, Points
 
-Points = NDArray[np.uint64]
-
-CURVE = "p256"
-POINT_BYTES = 33
-
-_TAG = b"PCMM-TORCH-V02-generators-P256"
+_TAG = "PCMM-TORCH-V02-generators-{curve}"
 _CANDIDATE_BYTES = 32
 _MOST_TABLED = 2**14  # points in all of a process's comb tables, at about 2.5 kB each
 _WIDEST_DIGIT = 8
-
-
-class _Points(Summable):
-    """Single points, in arrays of the shape (count, 1, 8)."""
-
-    name = EC_ELGAMAL
-    key_bits = 256
-
-    run = staticmethod(points.run)
-
-    def zeros(self, count: int) -> Cipher:
-        return np.zeros((count, 1, 8), np.uint64)
-
-
-POINTS = _Points()
 
 
 @pickled
@@ -61,10 +40,14 @@ class CompactTensor(Message):
     """
 
     _FORMAT = COMPACT_FORMAT
-    _scheme = POINTS
 
-    def __init__(self, cipher: Cipher, shape: Shape) -> None:
-        self._cipher, self._shape = cipher.reshape(-1, 1, 8), shape
+    def __init__(self, cipher: Cipher, shape: Shape, curve: Curve = P256) -> None:
+        self._curve, self._cipher, self._shape = curve, cipher.reshape(-1, 1, 8), shape
+
+    @property
+    def curve(self) -> str:
+        """The name of the curve that the points are on."""
+        return self._curve.name
 
     @property
     def shape(self) -> Shape:
@@ -76,65 +59,70 @@ class CompactTensor(Message):
     def _through(self, kernel: Kernel, progress: Progress | None = None) -> "CompactTensor":
         shape = kernel.geometry.output_shape(self._shape)
         check_shape(shape, "the product")
-        return CompactTensor(kernel.apply(POINTS, self._cipher, self._shape, progress), shape)
+        cipher = kernel.apply(self._curve, self._cipher, self._shape, progress)
+        return CompactTensor(cipher, shape, self._curve)
 
     def _picked(self, positions: Indices) -> "CompactTensor":
-        return CompactTensor(POINTS.gather(self._cipher, positions), positions.shape)
+        cipher = self._curve.gather(self._cipher, positions)
+        return CompactTensor(cipher, positions.shape, self._curve)
 
     def _store(self) -> Content:
-        return {}, {"points": points.encode(self._cipher).reshape(*self._shape, POINT_BYTES)}
+        curve = self._curve
+        data = curve.encode(self._cipher).reshape(*self._shape, curve.point_bytes)
+        return {} if curve is P256 else {"curve": curve.name}, {"points": data}
 
     @classmethod
     def _restore(cls, container: Container) -> Self:
-        shape = header_of(container).shape
-        data = container.array("points", np.uint8, (*shape, POINT_BYTES))
-        return cls(points.decode(data.reshape(-1, POINT_BYTES)), shape)
+        shape, curve = header_of(container).shape, CURVES[compact_curve(container)]
+        data = container.array("points", np.uint8, (*shape, curve.point_bytes))
+        return cls(curve.decode(data.reshape(-1, curve.point_bytes)), shape, curve)
 
     def __repr__(self) -> str:
-        return f"CompactTensor(shape={self._shape})"
+        return f"CompactTensor(shape={self._shape}, curve={self.curve!r})"
 
 
 @functools.lru_cache(maxsize=32)
-def generators(count: int) -> Points:
+def generators(curve: Curve, count: int) -> Points:
     """g_1 to g_count: the first strings in a hash's output that name points of the curve.
 
     Nobody knows a relation between them. The array is shared, so do not modify it.
     """
     candidates = 2 * count + 8 * math.isqrt(count) + 8  # every other one names a point
+    stream = hashlib.shake_256(_TAG.format(curve=curve.name.upper()).encode())
     while True:
-        found = _native.sift(job(), hashlib.shake_256(_TAG).digest(candidates * _CANDIDATE_BYTES))
+        found = _native.sift(curve.job(), stream.digest(candidates * _CANDIDATE_BYTES))
         if len(found) >= count:
             return found[:count]
         candidates *= 2
 
 
-def image_request(geometry: Geometry) -> CompactTensor:
+def image_request(curve: Curve, geometry: Geometry) -> CompactTensor:
     """g as one sample. The reply is the layer's image, with a point for each output and tap."""
     shape = geometry.set_up_shape(1)
-    return CompactTensor(generators(math.prod(shape)), shape)
+    return CompactTensor(generators(curve, math.prod(shape)), shape, curve)
 
 
 def is_image_request(geometry: Geometry, request: object) -> bool:
     if not isinstance(request, CompactTensor) or request.shape != geometry.set_up_shape(1):
         return False
-    return np.array_equal(request._cipher, image_request(geometry)._cipher)
+    return np.array_equal(request._cipher, image_request(request._curve, geometry)._cipher)
 
 
-def image_of(kernel: Kernel) -> CompactTensor:
+def image_of(curve: Curve, kernel: Kernel) -> CompactTensor:
     """The reply to `image_request`."""
-    geometry, request = kernel.geometry, image_request(kernel.geometry)
+    geometry, request = kernel.geometry, image_request(curve, kernel.geometry)
     if geometry.taps == 1 or (isinstance(geometry, ConvGeometry) and geometry.transposed):
         return request._through(kernel.for_request(request.shape))
     # By taps, the weights would need a plan of their own, which one column does not repay.
     by_tap = kernel.weights.reshape(*geometry.weight_shape[:2], -1).swapaxes(1, 2)
     channels = geometry.weight_shape[1]
     groups = request._cipher.reshape(-1, channels, 8)
-    image = _unplanned_product(by_tap.reshape(len(groups), -1, channels), groups)
+    image = _unplanned_product(curve, by_tap.reshape(len(groups), -1, channels), groups)
     shape = geometry.for_request(request.shape).output_shape(request.shape)
-    return CompactTensor(image, shape)
+    return CompactTensor(image, shape, curve)
 
 
-def _unplanned_product(blocks: NDArray[np.integer], columns: Points) -> Points:
+def _unplanned_product(curve: Curve, blocks: NDArray[np.integer], columns: Points) -> Points:
     """Each block of weights times its own column of points, by Straus's method.
 
     A weight's digits pick from the small multiples of its point, and one plan sums any row's picks.
@@ -148,7 +136,7 @@ def _unplanned_product(blocks: NDArray[np.integer], columns: Points) -> Points:
     def product(weights: NDArray[np.integer], samples: Points) -> Points:
         kernel = Kernel(LinearGeometry(*weights.shape[::-1]), weights)
         cipher = samples.reshape(-1, 1, 8)
-        return kernel.apply(POINTS, cipher, (len(cipher) // weights.shape[1], weights.shape[1]))
+        return kernel.apply(curve, cipher, (len(cipher) // weights.shape[1], weights.shape[1]))
 
     multiples = product(np.arange(-reach, reach + 1)[:, None], columns)
     zeros = (np.arange(groups * width) * (2 * reach + 1) + reach).reshape(groups, 1, width)
@@ -168,12 +156,15 @@ def _unplanned_product(blocks: NDArray[np.integer], columns: Points) -> Points:
 
 def image_bytes(image: CompactTensor) -> bytes:
     """What an image's hash is taken of: its encoded points, by outputs and then by taps."""
-    return points.encode(image._cipher).tobytes()
+    return image._curve.encode(image._cipher).tobytes()
 
 
 def image_hashes(kernel: Kernel) -> dict[str, str]:
     """What a manifest holds of a layer: the SHA-256 of its image, for each curve by name."""
-    return {CURVE: hashlib.sha256(image_bytes(image_of(kernel))).hexdigest()}
+    return {
+        name: hashlib.sha256(image_bytes(image_of(curve, kernel))).hexdigest()
+        for name, curve in CURVES.items()
+    }
 
 
 class PublicPoints:
@@ -182,9 +173,10 @@ class PublicPoints:
     From the second sample on they keep comb tables, while the process has room for those.
     """
 
-    def __init__(self, plain: Points) -> None:
+    def __init__(self, curve: Curve, plain: Points) -> None:
+        self._curve = curve
         self._points = np.ascontiguousarray(plain.reshape(-1, 8))
-        self._fixed = _native.FixedPoints(job(), self._points, tables=False)
+        self._fixed = _native.FixedPoints(self._curve.job(), self._points, tables=False)
         self._samples = 0
 
     def __len__(self) -> int:
@@ -197,25 +189,31 @@ class PublicPoints:
             others = (reference() for reference in _tabled.valuerefs())
             if len(self) + sum(len(other) for other in others if other) <= _MOST_TABLED:
                 _tabled[id(self)] = self
-                self._fixed = _native.FixedPoints(job(), self._points, tables=True)
+                self._fixed = _native.FixedPoints(self._curve.job(), self._points, tables=True)
         return self._fixed
 
 
 _tabled: weakref.WeakValueDictionary[int, PublicPoints] = weakref.WeakValueDictionary()
-_generators_in_use: weakref.WeakValueDictionary[int, PublicPoints] = weakref.WeakValueDictionary()
+_generators_in_use: weakref.WeakValueDictionary[tuple[Curve, int], PublicPoints] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def shared_generators(count: int) -> PublicPoints:
+def shared_generators(curve: Curve, count: int) -> PublicPoints:
     """All layers of one width share their g, and so its tables, until the last is set up."""
-    if (found := _generators_in_use.get(count)) is None:
-        found = _generators_in_use[count] = PublicPoints(generators(count))
+    if (found := _generators_in_use.get((curve, count))) is None:
+        found = _generators_in_use[curve, count] = PublicPoints(curve, generators(curve, count))
     return found
 
 
-_SECRET_BASE = _native.CompactKey()
+_SECRET_BASES = {curve: _native.CompactKey(curve.name) for curve in CURVES.values()}
+
+
+def secret_steps(curve: Curve) -> BabySteps:
+    """The table of H, and the logarithms to it. A process's models share one H on each curve."""
+    return _secret_steps(curve, curve.backend())
 
 
 @functools.cache
-def secret_steps(backend: str) -> BabySteps:
-    """The table of H, and the logarithms to it. All the models of a process share one H."""
-    return BabySteps(_SECRET_BASE.table(backend))
+def _secret_steps(curve: Curve, backend: str) -> BabySteps:
+    return BabySteps(backend, _SECRET_BASES[curve].table(backend))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from .._bundle.manifest import COMPILING_COLUMNS
 from .._client.layers import ClientLayer
 from .._client.masking import calls_to_repay, cheapest_set_up, saving
-from .._elgamal.compact import POINT_BYTES
 from .._io.terminal import ProgressBar
 from .._plan.geometry import Shape
 from .._plan.kernel import Kernel
@@ -118,7 +117,10 @@ def _costed(layer: ClientLayer, use: Use) -> tuple[LayerReport, list[Request]]:
             more_masks=max(geometry.image_multiples(shape) - outputs, 0),
         )
         requests.append(request)
-    size = layer.link.key.public_key._scheme.ciphertext_bytes if form == "ordinary" else POINT_BYTES
+    if form == "ordinary":
+        size = layer.link.key.public_key._scheme.ciphertext_bytes
+    else:
+        size = layer.link.curve.point_bytes
     row = dataclasses.replace(
         _described(layer, kernel),
         additions=sum(request.additions for request in requests),
@@ -156,13 +158,13 @@ def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) ->
     def seconds(of: Sequence[Request], form: Form) -> float:
         return sum(estimate(layers[0].link.key, [each._replace(form=form) for each in of])[:3])
 
-    set_up = seconds(set_ups, "compact")
+    set_up, size = seconds(set_ups, "compact"), layers[0].link.curve.point_bytes
     before, after = seconds(requests, "compact"), seconds(requests, "set up")
     return CompactCost(
         seconds=after,
-        bytes_sent=POINT_BYTES * sum(request.inputs for request in requests),
-        bytes_received=POINT_BYTES * sum(request.outputs for request in requests),
+        bytes_sent=size * sum(request.inputs for request in requests),
+        bytes_received=size * sum(request.outputs for request in requests),
         set_up_seconds=set_up,
-        set_up_bytes=POINT_BYTES * sum(each.inputs + each.outputs for each in set_ups),
+        set_up_bytes=size * sum(each.inputs + each.outputs for each in set_ups),
         calls_to_repay=calls_to_repay(set_up, before - after),
     )

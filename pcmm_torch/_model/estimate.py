@@ -10,8 +10,7 @@ from .. import _native
 from .._client.links import Link
 from .._client.product import Layer
 from .._elgamal import points
-from .._elgamal.keys import SecretKey
-from .._elgamal.points import current_backend, job
+from .._elgamal.keys import SecretKey, curve_of
 from .._io.limits import thread_count
 from .._plan.geometry import LinearGeometry
 from .._plan.kernel import Kernel
@@ -67,14 +66,14 @@ _measured: dict[object, _Rates] = {}
 def estimate(key: BaseSecretKey, requests: Sequence[Request]) -> Estimate:
     """For a warm process: compiling plans, building tables and any network are left out."""
     scheme, threads = key.public_key._scheme, thread_count()
-    backend = current_backend() if isinstance(key, SecretKey) else scheme.name
+    backend = curve_of(key).backend() if isinstance(key, SecretKey) else scheme.name
 
     def rates_of(form: Form) -> _Rates:
         if (setting := (backend, scheme.key_bits, threads, form)) not in _measured:
             if form == "ordinary":
                 _measured[setting] = _measure(key)
             else:
-                _measured[setting] = _compact(rates_of("ordinary"), set_up=form == "set up")
+                _measured[setting] = _compact(key, rates_of("ordinary"), set_up=form == "set up")
         return _measured[setting]
 
     width = sum(2 * request.bound * request.outputs for request in requests)
@@ -134,21 +133,22 @@ def _measure(key: BaseSecretKey) -> _Rates:
         return lambda: plan @ cipher, plan.additions * columns
 
     narrow = _seconds_each(lambda size: additions(size, 1))
-    on_curve = isinstance(key, SecretKey)
     return _Rates(
         _seconds_each(encryptions),
         narrow,
-        _seconds_each(lambda size: additions(size, _WIDE)) if on_curve else narrow,
+        _seconds_each(lambda size: additions(size, _WIDE))
+        if isinstance(key, SecretKey)
+        else narrow,
         _seconds_each(decryptions),
-        _giant_step_seconds() if on_curve else 0.0,
+        _giant_step_seconds(key) if isinstance(key, SecretKey) else 0.0,
     )
 
 
-def _compact(ordinary: _Rates, *, set_up: bool) -> _Rates:
+def _compact(key: BaseSecretKey, ordinary: _Rates, *, set_up: bool) -> _Rates:
     """Weights of zero cost no additions, which leaves the time for the inputs or the outputs."""
 
     def seconds_each(inputs: int, outputs: int) -> float:
-        link = Link(compact=True if set_up else "auto")
+        link = Link(key=key, compact=True if set_up else "auto")
         layer = Layer("trial", LinearGeometry(inputs, outputs), 0)
         link.kernels[layer.name] = Kernel(layer.geometry, np.zeros((outputs, inputs), np.int8))
         product = link.product_for(layer, (1, inputs))
@@ -168,16 +168,16 @@ def _compact(ordinary: _Rates, *, set_up: bool) -> _Rates:
     )
 
 
-def _giant_step_seconds() -> float:
+def _giant_step_seconds(key: SecretKey) -> float:
     """With a table of its own, since the shared one grows with use and would hide the steps."""
-    key = SecretKey.generate()
-    generator = points._generator_table(current_backend())
-    logs = _native.LogTable(job(), generator, _TRIAL_LOG_BITS)
+    curve = curve_of(key)
+    job, generator = curve.job(), points.generator_table(curve.backend())
+    logs = _native.LogTable(job, generator, _TRIAL_LOG_BITS)
     cipher = key.public_key.encrypt(np.zeros(1, np.int64), max_abs=1)._cipher
 
     def decrypt(many: points.Ciphertexts, steps: int) -> object:
         bound = steps << _TRIAL_LOG_BITS
-        return _native.decrypt(job(), generator, logs, key._scalar, many, bound)
+        return _native.decrypt(job, generator, logs, key._scalar, many, bound)
 
     def with_steps(steps: int) -> float:
         def trial(count: int) -> tuple[Callable[[], object], int]:

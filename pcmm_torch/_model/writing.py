@@ -13,7 +13,7 @@ from .._io.limits import check_limit, power_of_two
 from .._io.terminal import ProgressBar, escape
 from .._plan.kernel import Kernel
 from .._plan.matrix import Matrix
-from .._plan.scheme import EC_ELGAMAL, SCHEMES
+from .._plan.scheme import SCHEMES, is_elgamal
 from .draft import RoundedModel
 
 
@@ -32,7 +32,7 @@ def write(model: RoundedModel, folder: StrPath, *, overwrite: bool, commit: bool
         write_plans(server, plans)
         manifest = Manifest(
             model.source,
-            tuple(scheme for scheme in SCHEMES if fits_curve or scheme != EC_ELGAMAL),
+            tuple(scheme for scheme in SCHEMES if fits_curve or not is_elgamal(scheme)),
             facts,
             model.plain,
             model.exposed,

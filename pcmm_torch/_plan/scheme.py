@@ -3,7 +3,7 @@
 import abc
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,22 @@ Layout = tuple[Indices, Indices]
 Cipher = NDArray[Any]
 """A list of ciphertexts along the first axis. The dtype and any other axes are the scheme's."""
 
-EC_ELGAMAL = "ec-elgamal-p256"
+EC_ELGAMAL = {"p256": "ec-elgamal-p256", "gls254": "ec-elgamal-gls254"}
+"""The scheme's name on each curve."""
+
 PAILLIER = "paillier"
+
+
+class _Unchosen(str):
+    """Tells a default from the same name given on purpose."""
+
+
+DEFAULT_CURVE: str = _Unchosen("p256")
+"""It is in the standards. As the default of `curve=`, it gives way to a key's own curve."""
+
+
+def is_elgamal(scheme: str) -> bool:
+    return scheme in EC_ELGAMAL.values()
 
 
 class SchemeEntry(NamedTuple):
@@ -35,7 +49,7 @@ class SchemeEntry(NamedTuple):
 
 
 SCHEMES = {
-    EC_ELGAMAL: SchemeEntry("pcmm_torch._elgamal.keys", "points", 2),
+    **dict.fromkeys(EC_ELGAMAL.values(), SchemeEntry("pcmm_torch._elgamal.keys", "points", 2)),
     PAILLIER: SchemeEntry("pcmm_torch.paillier", "ciphertexts", 1),
 }
 
@@ -72,7 +86,7 @@ class Summable(abc.ABC):
 class Scheme(Summable):
     """Arithmetic on ciphertexts under one public key. Only `run` writes to an argument."""
 
-    name: ClassVar[str]
+    name: str
     key_bytes: bytes
     key_bits: int
     max_bound: int

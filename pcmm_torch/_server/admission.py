@@ -12,10 +12,10 @@ from .._bundle.manifest import LayerFacts
 from .._bundle.protocol import FRAME_BYTES, PAILLIER_BITS, Cost, Limits, cost
 from .._client.splitting import limbs_in_a_row
 from .._elgamal.compact import image_bytes, image_request
-from .._elgamal.points import MAX_BOUND
+from .._elgamal.points import CURVES, MAX_BOUND
 from .._io.container import Container, peek
 from .._io.plain import describe_integer
-from .._plan.scheme import EC_ELGAMAL, PAILLIER
+from .._plan.scheme import PAILLIER, is_elgamal
 from .._tensor import tensor
 
 RETRY_SECONDS = 1
@@ -68,7 +68,8 @@ def rows_to_pay(layer: LayerFacts, body: bytes, samples: int) -> float:
     """
     header = tensor.header_of(container := peek(body))
     if header.compact and header.shape == layer.geometry.set_up_shape(1):
-        generators = image_bytes(image_request(layer.geometry))
+        curve = CURVES[tensor.compact_curve(container)]
+        generators = image_bytes(image_request(curve, layer.geometry))
         if container.raw(header.array).data == generators:
             return 0
     return samples / limbs_in_a_row(layer)
@@ -77,7 +78,7 @@ def rows_to_pay(layer: LayerFacts, body: bytes, samples: int) -> float:
 def _check_ordinary(
     layer: LayerFacts, header: tensor.Header, container: Container, paillier: bool
 ) -> None:
-    if header.scheme != EC_ELGAMAL and not (paillier and header.scheme == PAILLIER):
+    if not is_elgamal(header.scheme) and not (paillier and header.scheme == PAILLIER):
         raise Refusal(
             422,
             f"this server does not take the scheme {header.scheme!r}. Use a pcmm_torch.SecretKey, "
@@ -93,7 +94,7 @@ def _check_ordinary(
         raise Refusal(
             422, f"the tensor has scales of shape {shape}. Send integers, and keep the scales."
         )
-    decryptable = MAX_BOUND if header.scheme == EC_ELGAMAL else 2 ** (header.key_bits - 2)
+    decryptable = MAX_BOUND if is_elgamal(header.scheme) else 2 ** (header.key_bits - 2)
     if layer.gain * header.bound > decryptable:
         raise Refusal(
             422,

@@ -17,7 +17,7 @@ from .._io.plain import Dtype, Floats, describe_integer, torch_memory, widest
 from .._io.terminal import Progress
 from .._pickles import find, pickled
 from .._plan.kernel import Kernel
-from .._plan.scheme import EC_ELGAMAL, SCHEMES, Cipher, Indices, Scheme
+from .._plan.scheme import EC_ELGAMAL, SCHEMES, Cipher, Indices, Scheme, is_elgamal
 from .key_files import Public
 from .scales import broadcasts_to, compact, describe_scale, is_valid
 
@@ -84,16 +84,21 @@ def _is_compact(container: Container) -> bool:
     return container.fields.get("format") == COMPACT_FORMAT
 
 
+def compact_curve(container: Container) -> str:
+    """Points of P-256 go without the field, as they always have."""
+    return container.choice("curve", EC_ELGAMAL) if "curve" in container.fields else "p256"
+
+
 def _header(container: Container) -> Header:
     scheme = container.text("scheme")
     if scheme not in SCHEMES:
         raise UnsupportedError(
             f"the tensor uses the scheme {scheme[:80]!r}, and this release knows only "
-            f"{' and '.join(SCHEMES)}. Upgrade pcmm-torch."
+            f"{', '.join(SCHEMES)}. Upgrade pcmm-torch."
         )
     entry = SCHEMES[scheme]
     key = int.from_bytes(container.hex("public_key"))
-    key_bits = 256 if scheme == EC_ELGAMAL else key.bit_length()
+    key_bits = 256 if is_elgamal(scheme) else key.bit_length()
     bound = container.integer("bound", 0, 1 << min(key_bits, 8192))
     return Header(scheme, container.shape(entry.array)[: -entry.wire_dims], bound, key_bits)
 
@@ -108,7 +113,7 @@ def header_of(container: Container) -> Header:
     if _is_compact(container):
         container.expect(COMPACT_FORMAT, VERSION)
         check_shape(shape := container.shape("points")[:-1], container.origin)
-        return Header(EC_ELGAMAL, shape, 0, 256, compact=True)
+        return Header(EC_ELGAMAL[compact_curve(container)], shape, 0, 256, compact=True)
     container.expect(FORMAT, VERSION)
     screen(container)
     return _header(container)
@@ -122,6 +127,8 @@ def restore(container: Container) -> Stored:
     except ValueError as error:
         raise container.error("public_key", f"is not a key of {name} ({error})") from None
     scheme = key._scheme
+    if scheme.name != name:
+        raise container.error("public_key", f"is a key of {scheme.name}, not of {name}")
     bound = container.integer("bound", 0, scheme.max_bound)
     dtype = _DTYPES[container.choice("dtype", _DTYPES)]
     scale = container.array("scale", np.float64)

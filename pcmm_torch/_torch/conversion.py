@@ -13,6 +13,7 @@ from .._io.files import StrPath
 from .._model.balancing import Balance
 from .._model.rounding import Options, choose_roundings, round_layers
 from .._model.selection import Bits, Only
+from .._plan.scheme import DEFAULT_CURVE
 from .._tensor.keys import BaseSecretKey
 from .cloning import replicate
 from .draft import draft_layers, draft_module
@@ -39,6 +40,7 @@ class _Options(TypedDict, total=False):
     key: BaseSecretKey | None
     simulate: bool
     compact: Compactness
+    curve: str
 
 
 @overload
@@ -59,6 +61,7 @@ def convert(
     key: BaseSecretKey | None = None,
     simulate: bool = False,
     compact: Compactness = "auto",
+    curve: str = DEFAULT_CURVE,
 ) -> nn.Module:
     """A copy of `model`, in eval mode, whose products with its weights run encrypted.
 
@@ -81,11 +84,14 @@ def convert(
         method: The planner, as in `Plan.compile`.
         key: The secret key. By default a fresh one, which lives as long as the copy.
         simulate: Do the same integer arithmetic with no encryption. The results are identical.
-        compact: Whether a layer sends one point for each value and not two, after a set-up. With
-            "auto" it does once its inputs so far would have paid for that. Results are identical.
+        compact: With "auto", each value is one point and every result is checked, and a layer is
+            set up, which makes it cheaper, once its inputs so far would have paid for that. True
+            sets it up at first use. False sends ordinary ciphertexts, which are not checked.
+        curve: Of the fresh key: "p256", which is in the standards, or "gls254", which is in none
+            and is faster on most CPUs. A key that is given brings its own.
     """
     options = Options(weight_bits, activation_bits, balance, method)
-    link = Link(key=key, simulate=simulate, compact=compact)
+    link = Link(key=key, simulate=simulate, compact=compact, curve=curve)
     if is_onnx(model):
         from .._onnx.export.draft import draft_graph
 

@@ -94,6 +94,19 @@ def add_quiet(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_curve(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--curve",
+        choices=["p256", "gls254"],
+        help="gls254 is faster on most CPUs, but in no standard (default: p256)",
+    )
+
+
+def curve_option(options: argparse.Namespace) -> dict[str, Any]:
+    """The keyword that --curve stands for, if it was given."""
+    return {} if options.curve is None else {"curve": options.curve}
+
+
 def add_compact(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--compact",

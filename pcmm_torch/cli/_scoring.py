@@ -22,7 +22,7 @@ from .._io.terminal import Progress
 from .._plan import matrix as stored
 from .._plan.matrix import MAX_WEIGHT, Matrix, SparseMatrix
 from .._plan.patches import layout_along, run_matrix
-from .._plan.scheme import EC_ELGAMAL, Indices
+from .._plan.scheme import Indices, is_elgamal
 from .._tensor import tensor as wire
 from .._tensor.scales import checked_scale
 from .._tensor.tensor import EncryptedTensor
@@ -162,7 +162,7 @@ class _Terms:
 def _comfortable_bound(x: EncryptedTensor, count: int) -> float:
     """The largest bound at which `count` results can be decrypted within the limit on work."""
     bound = min(x._scheme.max_bound, 2**1000)
-    if x._scheme.name == EC_ELGAMAL:
+    if is_elgamal(x._scheme.name):
         while bound > 2**24 and giant_steps(count, bound) > limit("max_giant_steps"):
             bound //= 2
     return float(bound)

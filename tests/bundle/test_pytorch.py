@@ -227,7 +227,7 @@ def test_each_party_needs_its_own_half_only(bundle, private, make_net, images):
 
 def test_a_paillier_key_runs_the_same_bundle(bundle, private, make_net, images):
     loaded = pcmm.load(bundle, model=make_net(), key=paillier.SecretKey.generate(bits=2048))
-    assert read_manifest(bundle).schemes == ("ec-elgamal-p256", "paillier")
+    assert read_manifest(bundle).schemes == ("ec-elgamal-p256", "ec-elgamal-gls254", "paillier")
     assert torch.equal(loaded(images[:1]), private(images[:1]))
 
 

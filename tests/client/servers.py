@@ -4,12 +4,13 @@ import numpy as np
 from torch import nn
 
 import pcmm_torch as pcmm
-from pcmm_torch._elgamal import points
+from pcmm_torch import _native
 from pcmm_torch._elgamal.compact import is_image_request
+from pcmm_torch._elgamal.points import P256
 from pcmm_torch._io.container import pack, peek
 from pcmm_torch._plan.kernel import Kernel
 
-G = points.decode(
+G = P256.decode(
     np.frombuffer(
         bytes.fromhex("036b17d1f2e12c4247f8bce6e563a440f277037d812deb33a0f4a13945d898c296"), "u1"
     )
@@ -70,15 +71,15 @@ def with_points(reply, change):
     """The reply with `change` applied to its points, of shape (values, 1 or 2, 8)."""
     stored = peek(reply.to_bytes())
     arrays = {name: stored.array(name) for name in stored.names}
-    decoded = points.decode(arrays["points"]).reshape(reply.numel(), -1, 8)
+    decoded = P256.decode(arrays["points"]).reshape(reply.numel(), -1, 8)
     change(decoded)
-    arrays["points"] = points.encode(decoded).reshape(arrays["points"].shape)
+    arrays["points"] = P256.encode(decoded).reshape(arrays["points"].shape)
     fields = dict(stored.fields)
     return reply.from_bytes(pack(fields.pop("format"), fields.pop("version"), fields, arrays))
 
 
 def add_g(decoded, index=0):
-    decoded[index, -1] = points.add(decoded[index, -1], G)
+    decoded[index, -1] = _native.add(P256.job(), decoded[index, -1], G)
 
 
 def swap(decoded, a=0, b=-1):

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 import pcmm_torch as pcmm
-from pcmm_torch._elgamal import points
+from pcmm_torch import _native
+from pcmm_torch._elgamal.points import P256
 from pcmm_torch._torch.surgery import client_layers
 from tests.client.servers import (
     BITS,
@@ -96,10 +97,10 @@ def test_every_altered_reply_is_an_error(bundle, count):
     random = np.random.default_rng(0)
 
     def negate(decoded, index):
-        decoded[index] = points.negate(decoded[index])
+        decoded[index] = _native.negate(P256.job(), decoded[index])
 
     def add_another(decoded, index):
-        decoded[index] = points.add(decoded[index], decoded[index - 1])
+        decoded[index] = _native.add(P256.job(), decoded[index], decoded[index - 1])
 
     def lose(decoded, index):
         decoded[index] = 0

@@ -10,6 +10,7 @@ import pytest
 
 from pcmm_torch import _native
 from pcmm_torch._elgamal.compact import generators
+from pcmm_torch._elgamal.points import P256
 from tests.elgamal.integers import combination
 
 BOUND = 2**16
@@ -50,7 +51,7 @@ class Holder:
         self.table = self.key.table(backend)
         self.logs = _native.LogTable(self.job, self.table, 14)
         self.layer = _native.LayerKey(self.weights.shape[1])
-        g = generators(self.weights.shape[1])
+        g = generators(P256, self.weights.shape[1])
         image = answer_by_taps(self.weights, g[None]).reshape(-1, 8)
         self.g, self.image = (
             _native.FixedPoints(self.job, p, form == "tables") for p in (g, image)
@@ -162,7 +163,7 @@ def test_a_reply_that_is_not_the_product_is_refused(holder, fault):
     zeros = np.zeros((1, 2, 1), int)
     points, nonces = holder.mask(zeros)
     reply = answer(holder.weights, points)
-    generator = generators(1)
+    generator = generators(P256, 1)
     altered = {
         "shifted": _native.add(holder.job, reply, np.broadcast_to(generator, reply.shape).copy()),
         "swapped": reply[:, ::-1].copy(),

@@ -1,4 +1,4 @@
-"""Every backend against published vectors, OpenSSL, MIRACL and Python's integers."""
+"""Every backend of P-256 against published vectors, OpenSSL, MIRACL and Python's integers."""
 
 import random
 import re
@@ -10,8 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import pcmm_torch as pcmm
 from pcmm_torch import _native
-from pcmm_torch._elgamal import points as _p256
-from pcmm_torch._elgamal.points import job
+from pcmm_torch._elgamal.points import P256, ElGamal
 
 P = 2**256 - 2**224 + 2**192 + 2**96 - 1
 B = 0x5AC635D8AA3A93E7B3EBBD55769886BC651D06B0CC53B0F63BCE3C3E27D2604B
@@ -59,11 +58,11 @@ def point_at(x):
 
 def fixed_base(backend, scalars):
     data = np.frombuffer(b"".join(k.to_bytes(32) for k in scalars), np.uint8).reshape(-1, 32)
-    return unpacked(_native.multiply_base(job(), _native.BaseTable(backend), data))
+    return unpacked(_native.multiply_base(P256.job(), _native.BaseTable(backend), data))
 
 
 def variable_base(points, scalar):
-    return unpacked(_native.multiply(job(), packed(points), scalar.to_bytes(32)))
+    return unpacked(_native.multiply(P256.job(), packed(points), scalar.to_bytes(32)))
 
 
 def test_multiples_of_the_generator_are_the_published_ones(backend, test_data):
@@ -99,7 +98,7 @@ def test_sums_are_right_where_a_limb_of_any_field_is_all_ones_or_zeros(backend):
     points = [point for x in [0, *range(P - 4, P), *xs] if (point := point_at(x))]
     points += [INFINITY, *((x, P - y) for x, y in points[:8])]
     left, right = zip(*((a, b) for a in points for b in points), strict=True)
-    sums = unpacked(_native.add(job(), packed(left), packed(right)))
+    sums = unpacked(_native.add(P256.job(), packed(left), packed(right)))
     assert sums == list(map(textbook_sum, left, right))
 
 
@@ -110,8 +109,8 @@ def test_points_are_compressed_as_openssl_compresses_them(backend):
         openssl_key(k).public_key().public_bytes(*form) for k in scalars
     )
     points = [INFINITY, *map(openssl_multiple, scalars)]
-    assert _p256.encode(packed(points)).tobytes() == expected
-    assert unpacked(_p256.decode(np.frombuffer(expected, np.uint8).reshape(-1, 33))) == points
+    assert P256.encode(packed(points)).tobytes() == expected
+    assert unpacked(P256.decode(np.frombuffer(expected, np.uint8).reshape(-1, 33))) == points
 
 
 @pytest.mark.parametrize(
@@ -120,13 +119,13 @@ def test_points_are_compressed_as_openssl_compresses_them(backend):
 )
 def test_bytes_that_are_no_point_are_refused(backend, prefix, x, cause):
     with pytest.raises(pcmm.FormatError, match=cause):
-        _p256.decode(np.frombuffer(bytes([prefix]) + x.to_bytes(32), np.uint8))
+        P256.decode(np.frombuffer(bytes([prefix]) + x.to_bytes(32), np.uint8))
 
 
 def test_a_ciphertext_is_textbook_elgamal(backend):
     secret, values = 0xC0FFEE**9, [0, 1, -1, 2**40, -(2**40)]
-    public_key = _p256.encode(packed([openssl_multiple(secret)])).tobytes()
-    cipher = unpacked(_p256.encrypt(public_key, np.array(values), 2**40))
+    public_key = P256.encode(packed([openssl_multiple(secret)])).tobytes()
+    cipher = unpacked(ElGamal(P256, public_key).encrypt(np.array(values), 2**40))
     for value, c1, c2 in zip(values, cipher[::2], cipher[1::2], strict=True):
         mask = textbook_sum(c2, openssl_multiple(-value))
         sender = ec.EllipticCurvePublicNumbers(*c1, ec.SECP256R1()).public_key()
@@ -144,7 +143,7 @@ def test_a_product_is_miracls_point_for_point(backend, columns):
     def product():
         target = np.empty((24, columns, 2, 8), np.uint64)
         inputs, outputs = ((np.arange(n) * columns, np.arange(columns)) for n in (40, 24))
-        _p256.run(program, source, inputs, target, outputs)
+        P256.run(program, source, inputs, target, outputs)
         return target
 
     ours = product()

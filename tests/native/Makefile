@@ -3,6 +3,8 @@ ROOT    := ../..
 BUILD   ?= $(ROOT)/build/native
 CLANG   ?= clang++-19
 FUZZ_SECONDS ?= 20
+# It has AVX2 and PCLMULQDQ. qemu warns of the features that are taken off here.
+HASWELL := Haswell-noTSX,-pcid,-x2apic,-tsc-deadline,-invpcid
 
 CORE  := $(filter-out bindings/% miracl/%,$(subst $(ROOT)/csrc/,,$(wildcard $(ROOT)/csrc/*/*.cpp)))
 TESTS := $(wildcard test_*.cpp probe_*.cpp)
@@ -42,18 +44,19 @@ native: $(BUILD)/plain/tests
 	$<
 
 arm: $(BUILD)/arm/tests
-	PCMM_EXPECT=neon,portable qemu-aarch64 -cpu cortex-a76 $<
+	PCMM_EXPECT=gls254-pmull,gls254-portable,neon,portable qemu-aarch64 -cpu cortex-a76 $<
 
 no-avx: $(BUILD)/plain/tests
-	PCMM_EXPECT=portable qemu-x86_64 -cpu Nehalem $<
+	PCMM_EXPECT=gls254-portable,portable qemu-x86_64 -cpu Nehalem $<
+	PCMM_EXPECT=avx2,gls254-pclmul,gls254-portable,portable qemu-x86_64 -cpu $(HASWELL) $< --test-case='*crrl*,*tile*'
 
 sanitizers: $(BUILD)/address/tests $(BUILD)/thread/tests
 	$(BUILD)/address/tests
 	$(BUILD)/thread/tests --test-case='*thread*'
 
 constant-time: $(BUILD)/valgrind/constant_time $(BUILD)/memory/constant_time
-	./constant_time.sh 'portable avx2' valgrind --quiet --error-exitcode=99 $(word 1,$^)
-	./constant_time.sh ifma env MSAN_OPTIONS=exitcode=99 $(word 2,$^)
+	./constant_time.sh 'portable avx2 gls254-portable gls254-pclmul' valgrind --quiet --error-exitcode=99 $(word 1,$^)
+	./constant_time.sh 'ifma gls254-avx2 gls254-avx512' env MSAN_OPTIONS=exitcode=99 $(word 2,$^)
 
 fuzz: fuzz-points fuzz-programs
 fuzz-%: $(BUILD)/address/fuzz_%

@@ -68,20 +68,21 @@ bool round_trip(const Party& party, size_t count, int64_t bound) {
   return std::ranges::equal(doubled, values, [](int64_t a, int64_t b) { return a == 2 * b; });
 }
 
-Scalar drawn() {
+Scalar drawn(const Backend& backend) {
   Scalar scalar;
-  fill_random_scalars({&scalar, 1});
+  fill_random_scalars(backend.curve().order, {&scalar, 1});
   return scalar;
 }
 
 // Each of these results derives from one secret, and all else that goes into it is public.
 void plant_on_each_alone(const Party& party, const BaseTable& base, const Scalar& r) {
   const ElGamal& scheme = party.scheme();
+  const Order& order = scheme.backend.curve().order;
   const Scalar one[] = {{1}};
   Affine point;
   base.multiply(one, kFullScalar, &point);
   leak_if_planted("secret base", point.x[0]);
-  leak_if_planted("layer key", mod_q::add(mod_q::multiply(r, mod_q::kOne), one[0])[0]);
+  leak_if_planted("layer key", order.add(order.multiply(r, order.one), one[0])[0]);
 
   const Limbs limbs(31);
   std::vector<int64_t> pieces(limbs.count());
@@ -94,7 +95,7 @@ void plant_on_each_alone(const Party& party, const BaseTable& base, const Scalar
   public_base.mask(one, s, &value, &point);
   leak_if_planted("nonce", point.x[0]);
   for (const bool tables : {false, true}) {
-    const FixedPoints g(scheme.job, scheme.backend, {&kGenerator, 1}, tables);
+    const FixedPoints g(scheme.job, scheme.backend, {&scheme.backend.curve().generator, 1}, tables);
     public_base.mask(g, 1, s, &value, 1, &point);
     leak_if_planted(tables ? "nonce, through a comb," : "nonce, with no table,", point.x[0]);
   }
@@ -135,14 +136,15 @@ bool compact_round_trip(const Backend& backend, Mask mask, Unmask unmask) {
 bool both_compact_forms(const Party& party) {
   const Job& job = party.scheme().job;
   const Backend& backend = party.scheme().backend;
-  const auto base = secret_base(backend, drawn());
-  const Scalar r[] = {drawn(), drawn()};
+  const auto base = secret_base(backend, drawn(backend));
+  const Scalar r[] = {drawn(backend), drawn(backend)};
   plant_on_each_alone(party, *base, r[0]);
   const Compact scheme = {job, backend, *base};
   const LogTable logs(job, backend, *base, 6);
 
   // With equal points, the image's second is infinite, as a row of zeros would make it.
-  const PublicPoints layer(job, backend, {kGenerator, kGenerator}, true);
+  const PublicPoints layer(job, backend, {backend.curve().generator, backend.curve().generator},
+                           true);
   ScalarMatrix d(2, 1);
   set_up(scheme, logs, layer, Limbs(9), r, d);
   leak_if_planted("set-up's result", d.entries[0][0]);
@@ -166,8 +168,8 @@ bool both_compact_forms(const Party& party) {
 }
 
 bool exercise(const Backend& backend) {
-  const Scalar secret = drawn();
-  Affine point = kGenerator;
+  const Scalar secret = drawn(backend);
+  Affine point = backend.curve().generator;
   backend.multiply({&point, 1}, secret);
   leak_if_planted("key", point.x[0]);
   const Party party(backend, 1, secret, 6);
@@ -184,8 +186,10 @@ bool exercise(const Backend& backend) {
 int main(int count, char** arguments) {
   constexpr int kNoSuchBackend = 77;
   pcmm::planting = count > 2;
-  for (const pcmm::Backend* backend : pcmm::available_backends()) {
-    if (count > 1 && backend->name() == arguments[1]) return pcmm::exercise(*backend) ? 0 : 1;
+  for (const pcmm::Curve* curve : pcmm::kCurves) {
+    for (const pcmm::Backend* backend : pcmm::available_backends(*curve)) {
+      if (count > 1 && backend->name() == arguments[1]) return pcmm::exercise(*backend) ? 0 : 1;
+    }
   }
   return kNoSuchBackend;
 }

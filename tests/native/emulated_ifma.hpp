@@ -10,6 +10,8 @@ struct EmulatedIfma {
   using Vector [[gnu::vector_size(16)]] = uint64_t;
   using Quad [[gnu::vector_size(32)]] = uint64_t;
 
+  static constexpr size_t kLookUpBytes = 16;
+
   static bool any(Vector mask) { return (mask[0] | mask[1]) != 0; }
   static Vector add_low(Vector sum, Vector a, Vector b) { return sum + part(a, b, 0); }
   static Vector add_high(Vector sum, Vector a, Vector b) { return sum + part(a, b, 52); }

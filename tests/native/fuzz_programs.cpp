@@ -44,8 +44,9 @@ std::optional<Program> parse(FuzzedDataProvider& data) {
 }
 
 // Each residue times the generator, twice over: two columns.
+template <const Curve& curve>
 std::vector<Affine> points_of(const std::vector<uint64_t>& residues) {
-  static const auto table = portable_backend().base_table(kGenerator);
+  static const auto table = available_backends(curve)[0]->base_table(curve.generator);
   std::vector<Scalar> scalars;
   for (const auto residue : residues) {
     const auto value = static_cast<int64_t>(residue);
@@ -56,13 +57,14 @@ std::vector<Affine> points_of(const std::vector<uint64_t>& residues) {
   return points;
 }
 
+template <const Curve& curve>
 void compare(const Program& program) {
-  static const auto backends = available_backends();
+  static const auto backends = available_backends(curve);
   static const std::vector<uint64_t> column = {1, kModulus - 1, 0, 2};
-  static const std::vector<Affine> source = points_of(column);
+  static const std::vector<Affine> source = points_of<curve>(column);
   static const std::vector<int64_t> rows = {0, 2, 4, 6};
   static const std::vector<int64_t> columns = {0, 1};
-  const std::vector<Affine> expected = points_of(execute_modulo(program, column, kModulus));
+  const std::vector<Affine> expected = points_of<curve>(execute_modulo(program, column, kModulus));
   for (const Backend* backend : backends) {
     std::vector<Affine> target(expected.size());
     execute_vartime({}, *backend, program, {source, rows, columns}, {target, rows, columns});
@@ -76,6 +78,9 @@ void compare(const Program& program) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider provider(data, size);
-  if (const auto program = pcmm::parse(provider)) pcmm::compare(*program);
+  if (const auto program = pcmm::parse(provider)) {
+    pcmm::compare<pcmm::kP256>(*program);
+    pcmm::compare<pcmm::kGls254>(*program);
+  }
   return 0;
 }

@@ -18,7 +18,7 @@ inline void butterfly(const Backend& backend, std::span<Affine> points) {
   std::vector<Affine> addends(points.size());
   for (size_t i = 0; i < points.size(); ++i) {
     addends[i ^ 1] = points[i];
-    if (i % 2 != 0) points[i] = negated(points[i]);
+    if (i % 2 != 0) points[i] = backend.curve().negated(points[i]);
   }
   backend.add(points, addends.data());
 }

@@ -11,7 +11,7 @@ class Party {
   Party(const Backend& backend, size_t threads, const Scalar& secret, unsigned log_bits)
       : job_{threads, nullptr},
         secret_(secret),
-        generator_(backend.base_table(kGenerator)),
+        generator_(backend.base_table(backend.curve().generator)),
         logs_(job_, backend, *generator_, log_bits),
         scheme_{job_, backend, *generator_} {
     Affine point;

@@ -2,7 +2,7 @@
 
 #include "probe.hpp"
 
-PCMM_BEGIN_TARGET("avx512f,avx512bw,avx512ifma")
+PCMM_BEGIN_TARGET("avx512f,avx512bw,avx512ifma,avx512vbmi")
 #include "field/ifma.hpp"
 #include "run_probe.hpp"
 template void pcmm::run_probe<pcmm::Ifma>(std::span<const Operands>, Outcome*);

@@ -7,15 +7,16 @@ namespace pcmm {
 namespace {
 
 // d for the layer of layer.hpp, worked out directly.
-void fill_products(std::span<const Scalar> r, ScalarMatrix& d) {
-  d.entries[0] = mod_q::add(r[0], r[1]);
-  d.entries[1] = mod_q::add(r[0], mod_q::negate(r[1]));
+void fill_products(const Order& order, std::span<const Scalar> r, ScalarMatrix& d) {
+  d.entries[0] = order.add(r[0], r[1]);
+  d.entries[1] = order.add(r[0], order.negate(r[1]));
 }
 
-TEST_CASE("set-up finds the weights times r, with the largest limbs and with none") {
+TEST_CASE_FIXTURE(EachCurve,
+                  "set-up finds the weights times r, with the largest limbs and with none") {
   const Scalar r[] = {beside_order(-1), {0x8008008008008008, 0x7ff7ff7ff7ff7ff7}};
   ScalarMatrix expected(2, 1);
-  fill_products(r, expected);
+  fill_products(order, r, expected);
   on_every_backend([&](const Backend& backend) {
     ScalarMatrix d(2, 1);
     const Job job = job_of(1);
@@ -26,15 +27,17 @@ TEST_CASE("set-up finds the weights times r, with the largest limbs and with non
   });
 }
 
-TEST_CASE("a compact point is (x + r s) alpha G, and two threads take the masks off a product") {
+TEST_CASE_FIXTURE(
+    EachCurve,
+    "a compact point is (x + r s) alpha G, and two threads take the masks off a product") {
   constexpr size_t kSamples = 70;
   auto draw = seeded();
   std::vector<int64_t> values(2 * kSamples);
   for (int64_t& value : values) value = random_within(draw, 500);
   Scalar r[2];
-  fill_random_scalars(r);
+  fill_random_scalars(order, r);
   ScalarMatrix d(2, 1);
-  fill_products(r, d);
+  fill_products(order, r, d);
   on_every_backend([&](const Backend& backend) {
     const Job job = job_of(2);
     const auto base = secret_base(backend, {3});
@@ -43,8 +46,8 @@ TEST_CASE("a compact point is (x + r s) alpha G, and two threads take the masks 
     std::vector<Affine> points(values.size());
     scheme.mask(r, s, values.data(), points.data());
     Affine last = known(3);
-    backend.multiply({&last, 1}, mod_q::add(mod_q::from_integer(values.back()),
-                                            mod_q::multiply(r[1], {*s.row(kSamples - 1)})));
+    backend.multiply({&last, 1}, order.add(order.from_integer(values.back()),
+                                           order.multiply(r[1], {*s.row(kSamples - 1)})));
     CHECK(points.back() == last);
 
     butterfly(backend, points);
@@ -55,13 +58,14 @@ TEST_CASE("a compact point is (x + r s) alpha G, and two threads take the masks 
       CHECK(results[i] == values[i] + values[i + 1]);
       CHECK(results[i + 1] == values[i] - values[i + 1]);
     }
-    backend.add({&points[77], 1}, &kGenerator);
+    backend.add({&points[77], 1}, &curve.generator);
     CHECK_THROWS_AS(scheme.unmask(logs, d, s, kLinear, points.data(), 1000, results.data()),
                     NoLogarithm);
   });
 }
 
-TEST_CASE("before set-up a point is x H + s g, and the image takes the masks off a product") {
+TEST_CASE_FIXTURE(
+    EachCurve, "before set-up a point is x H + s g, and the image takes the masks off a product") {
   auto draw = seeded();
   on_every_backend([&](const Backend& backend) {
     const Job job = job_of(1);
@@ -88,7 +92,7 @@ TEST_CASE("before set-up a point is x H + s g, and the image takes the masks off
         CHECK(results[i] == values[i] + values[i + 1]);
         CHECK(results[i + 1] == values[i] - values[i + 1]);
       }
-      backend.add({&points[1], 1}, &kGenerator);
+      backend.add({&points[1], 1}, &curve.generator);
       CHECK_THROWS_AS(
           scheme.unmask(logs, layer.image, s, kLinear, points.data(), 100, results.data()),
           NoLogarithm);
@@ -96,7 +100,8 @@ TEST_CASE("before set-up a point is x H + s g, and the image takes the masks off
   });
 }
 
-TEST_CASE("two threads multiply fixed points, infinite ones too, with tables kept or not") {
+TEST_CASE_FIXTURE(EachCurve,
+                  "two threads multiply fixed points, infinite ones too, with tables kept or not") {
   auto draw = seeded();
   std::vector<Affine> points(139);
   for (Affine& point : points) point = known(random_within(draw, 5));

@@ -11,7 +11,8 @@ Affine times(const Backend& backend, Affine point, const Scalar& scalar) {
   return point;
 }
 
-TEST_CASE("equal, opposite and infinite points add correctly in one batch with the rest") {
+TEST_CASE_FIXTURE(EachCurve,
+                  "equal, opposite and infinite points add correctly in one batch with the rest") {
   std::vector<Affine> left;
   std::vector<Affine> right;
   std::vector<Affine> expected;
@@ -29,9 +30,9 @@ TEST_CASE("equal, opposite and infinite points add correctly in one batch with t
   });
 }
 
-TEST_CASE("scalars next to zero and to the order give the known multiples") {
-  on_every_backend([](const Backend& backend) {
-    const auto table = backend.base_table(kGenerator);
+TEST_CASE_FIXTURE(EachCurve, "scalars next to zero and to the order give the known multiples") {
+  on_every_backend([&](const Backend& backend) {
+    const auto table = backend.base_table(curve.generator);
     for (int64_t k = -kKnown; k <= kKnown; ++k) {
       CAPTURE(k);
       const Scalar scalars[] = {beside_order(k), small_scalar(std::abs(k))};
@@ -41,20 +42,22 @@ TEST_CASE("scalars next to zero and to the order give the known multiples") {
       CHECK(products[1] == known(std::abs(k)));
       table->multiply(std::array<Scalar, 1>{small_scalar(k)}, 5, products);
       CHECK(products[0] == known(k));
-      CHECK(times(backend, kGenerator, scalars[0]) == known(k));
-      CHECK(times(backend, kGenerator, scalars[1]) == known(std::abs(k)));
+      CHECK(times(backend, curve.generator, scalars[0]) == known(k));
+      CHECK(times(backend, curve.generator, scalars[1]) == known(std::abs(k)));
     }
   });
 }
 
-TEST_CASE("both kinds of multiplication agree, across backends, wherever a last step can collide") {
+TEST_CASE_FIXTURE(
+    EachCurve,
+    "both kinds of multiplication agree, across backends, wherever a last step can collide") {
   auto draw = seeded();
   std::vector<Scalar> scalars = {{~0ULL, ~0ULL, ~0ULL, ~0ULL}, {0, 0, 0, 1ULL << 63}};
   for (int64_t k = kKnown + 1; k <= 64; ++k)
     scalars.insert(scalars.end(), {beside_order(k), beside_order(-k)});
   for (int i = 0; i < 8; ++i) scalars.push_back(random_words(draw));
   std::vector<Affine> expected(scalars.size());
-  portable_backend().base_table(known(3))->multiply(scalars, kFullScalar, expected.data());
+  portable.base_table(known(3))->multiply(scalars, kFullScalar, expected.data());
   on_every_backend([&](const Backend& backend) {
     std::vector<Affine> products(scalars.size());
     backend.base_table(known(3))->multiply(scalars, kFullScalar, products.data());
@@ -64,12 +67,13 @@ TEST_CASE("both kinds of multiplication agree, across backends, wherever a last 
   });
 }
 
-TEST_CASE("a comb agrees with a table of one point, also next to zero and to the order") {
+TEST_CASE_FIXTURE(EachCurve,
+                  "a comb agrees with a table of one point, also next to zero and to the order") {
   auto draw = seeded();
   std::vector<Scalar> scalars = {{~0ULL, ~0ULL, ~0ULL, ~0ULL}, random_words(draw)};
   for (int64_t k = -kKnown; k <= kKnown; ++k) scalars.push_back(beside_order(k));
   std::vector<Affine> expected(scalars.size());
-  portable_backend().base_table(known(3))->multiply(scalars, kFullScalar, expected.data());
+  portable.base_table(known(3))->multiply(scalars, kFullScalar, expected.data());
   on_every_backend([&](const Backend& backend) {
     const auto comb = backend.comb_table(1);
     comb->write(0, std::array{known(3)});
@@ -80,8 +84,8 @@ TEST_CASE("a comb agrees with a table of one point, also next to zero and to the
 }
 
 // Checks a table of the generator against additions alone.
-void check_small_products(const BaseTable& table) {
-  const Backend& backend = *available_backends().front();
+void check_small_products(const EachCurve& on, const BaseTable& table) {
+  const Backend& backend = on.fastest;
   // Every entry of the first row, and more than one tile.
   constexpr int64_t kReach = 1040;
   std::vector<Scalar> scalars;
@@ -92,7 +96,7 @@ void check_small_products(const BaseTable& table) {
   table.multiply_plus_half(scalars, 11, halves.data());
   CHECK(whole[kReach] == Affine{});
   std::vector<Affine> next = whole;
-  backend.add(next, std::vector(next.size(), kGenerator).data());
+  backend.add(next, std::vector(next.size(), on.curve.generator).data());
   CHECK(std::equal(whole.begin() + 1, whole.end(), next.begin()));
   backend.add(halves, halves.data());
   backend.add(next, whole.data());
@@ -100,7 +104,7 @@ void check_small_products(const BaseTable& table) {
 
   // Among these are all the full scalars whose last addition is a doubling.
   std::vector<Scalar> around_order;
-  for (int64_t k = -512; k < 512; ++k) around_order.push_back(beside_order(k));
+  for (int64_t k = -512; k < 512; ++k) around_order.push_back(on.beside_order(k));
   table.multiply(around_order, kFullScalar, next.data());
   CHECK(std::equal(next.begin(), next.begin() + 1024, whole.begin() + kReach - 512));
 
@@ -109,7 +113,7 @@ void check_small_products(const BaseTable& table) {
     CAPTURE(bits);
     const int64_t end = int64_t{1} << bits;
     const Scalar small[] = {small_scalar(-end), small_scalar(end - 1)};
-    const Scalar full[] = {beside_order(-end), small_scalar(end - 1)};
+    const Scalar full[] = {on.beside_order(-end), small_scalar(end - 1)};
     std::array<Affine, 2> products;
     std::array<Affine, 2> expected;
     table.multiply_plus_half(small, bits, products.data());
@@ -118,17 +122,19 @@ void check_small_products(const BaseTable& table) {
   }
 }
 
-TEST_CASE("small scalars, with a half and without, give the points that additions reach") {
-  on_every_backend(
-      [](const Backend& backend) { check_small_products(*backend.base_table(kGenerator)); });
+TEST_CASE_FIXTURE(EachCurve,
+                  "small scalars, with a half and without, give the points that additions reach") {
+  on_every_backend([&](const Backend& backend) {
+    check_small_products(*this, *backend.base_table(curve.generator));
+  });
 }
 
-TEST_CASE("a table's products do not depend on how many are asked for at once") {
+TEST_CASE_FIXTURE(EachCurve, "a table's products do not depend on how many are asked for at once") {
   auto draw = seeded();
   std::vector<Scalar> scalars(200);
   for (Scalar& scalar : scalars) scalar = random_words(draw);
   std::vector<Affine> expected(scalars.size());
-  portable_backend().base_table(kGenerator)->multiply(scalars, kFullScalar, expected.data());
+  portable.base_table(curve.generator)->multiply(scalars, kFullScalar, expected.data());
   const auto check = [&](const BaseTable& table) {
     for (const size_t count : {1, 33, 90, 200}) {
       std::vector<Affine> products(count);
@@ -136,8 +142,8 @@ TEST_CASE("a table's products do not depend on how many are asked for at once") 
       CHECK(std::equal(products.begin(), products.end(), expected.begin()));
     }
   };
-  on_every_backend([&](const Backend& backend) { check(*backend.base_table(kGenerator)); });
-  check(FixedBase<Radix52<EmulatedIfma>>(*available_backends().front(), kGenerator));
+  on_every_backend([&](const Backend& backend) { check(*backend.base_table(curve.generator)); });
+  if (&curve == &kP256) check(FixedBase<Radix52<EmulatedIfma>>(fastest, curve.generator));
 }
 
 TEST_CASE("an element's low word is the same with p added") {
@@ -156,8 +162,9 @@ TEST_CASE("an element's low word is the same with p added") {
   }
 }
 
-TEST_CASE("infinity among the points of a multiplication stays so, and spoils no other") {
-  on_every_backend([](const Backend& backend) {
+TEST_CASE_FIXTURE(EachCurve,
+                  "infinity among the points of a multiplication stays so, and spoils no other") {
+  on_every_backend([&](const Backend& backend) {
     for (const size_t count : {1, 9, 17, 41}) {
       std::vector<Affine> points(count);
       for (size_t i = 0; i < count; ++i) points[i] = known(static_cast<int64_t>(i % 5));
@@ -168,23 +175,32 @@ TEST_CASE("infinity among the points of a multiplication stays so, and spoils no
   });
 }
 
-TEST_CASE("points survive encoding, and bytes that are no point are refused") {
-  std::vector<Affine> points(300);
-  for (int64_t k = 0; k < 300; ++k) points[k] = known(k % (2 * kKnown) - kKnown);
-  std::vector<uint8_t> bytes(points.size() * kEncodedSize);
-  encode(points, bytes.data());
+TEST_CASE_FIXTURE(EachCurve, "points survive encoding, over several batches and two threads") {
+  std::vector<Affine> points(2100);
+  for (int64_t k = 0; k < std::ssize(points); ++k) points[k] = known(k % (2 * kKnown) - kKnown);
   on_every_backend([&](const Backend& backend) {
-    std::vector<Affine> decoded(points.size());
+    const auto some = std::span(points).first(&curve == &kP256 ? 300 : points.size());
+    std::vector<uint8_t> bytes(some.size() * encoded_size(curve));
+    encode(job_of(2), backend, some, bytes.data());
+    std::vector<Affine> decoded(some.size());
     decode_vartime(job_of(2), backend, bytes.data(), decoded);
-    CHECK(decoded == points);
-    // No point has x = 1. One has x = 0, which p must not stand for.
-    const std::pair<uint8_t, Words> faults[] = {
-        {2, {1}}, {2, kPrime}, {4, kGenerator.x}, {0, kGenerator.x}};
+    CHECK(std::ranges::equal(decoded, some));
+  });
+}
+
+TEST_CASE("bytes that are no point of P-256 are refused") {
+  std::vector<Affine> points(300, kP256.generator);
+  std::vector<uint8_t> bytes(points.size() * encoded_size(kP256));
+  encode({}, portable_backend(), points, bytes.data());
+  uint8_t* last = &bytes[299 * encoded_size(kP256)];
+  // No point has x = 1. One has x = 0, which p must not stand for.
+  const std::pair<uint8_t, Words> faults[] = {
+      {2, {1}}, {2, kPrime}, {4, kP256.generator.x}, {0, kP256.generator.x}};
+  on_every_backend(kP256, [&](const Backend& backend) {
     for (const auto& [prefix, x] : faults) {
-      std::vector<uint8_t> damaged = bytes;
-      damaged[299 * kEncodedSize] = prefix;
-      to_big_endian(x, &damaged[299 * kEncodedSize + 1]);
-      CHECK_THROWS_AS(decode_vartime(job_of(2), backend, damaged.data(), decoded), BadPoint);
+      *last = prefix;
+      to_big_endian(x, last + 1);
+      CHECK_THROWS_AS(decode_vartime(job_of(2), backend, bytes.data(), points), BadPoint);
     }
   });
 }

@@ -8,7 +8,8 @@ namespace {
 
 constexpr Scalar kSecret = {0x0123456789abcdef, 0xfedcba9876543210, 0x0f1e2d3c4b5a6978, 0x8796a5b4};
 
-TEST_CASE("every value within a bound decrypts, across many giant steps and two threads") {
+TEST_CASE_FIXTURE(EachCurve,
+                  "every value within a bound decrypts, across many giant steps and two threads") {
   std::vector<int64_t> values(201);
   std::iota(values.begin(), values.end(), -100);
   on_every_backend([&](const Backend& backend) {
@@ -17,7 +18,8 @@ TEST_CASE("every value within a bound decrypts, across many giant steps and two 
   });
 }
 
-TEST_CASE("the ends of a wide range decrypt, with a table that two threads built") {
+TEST_CASE_FIXTURE(EachCurve,
+                  "the ends of a wide range decrypt, with a table that two threads built") {
   constexpr int64_t kBound = int64_t{1} << 27;
   const std::vector<int64_t> values = {kBound, -kBound, 0, kBound - 1, 1};
   on_every_backend([&](const Backend& backend) {
@@ -26,8 +28,8 @@ TEST_CASE("the ends of a wide range decrypt, with a table that two threads built
   });
 }
 
-TEST_CASE("a value just past the bound, or under another key, is refused") {
-  on_every_backend([](const Backend& backend) {
+TEST_CASE_FIXTURE(EachCurve, "a value just past the bound, or under another key, is refused") {
+  on_every_backend([&](const Backend& backend) {
     const Party party(backend, 1, kSecret, 6);
     for (const int64_t value : {101, -101}) {
       CHECK_THROWS_AS(party.decrypt(party.encrypt({5, value}, 101), 100), NoLogarithm);
@@ -36,8 +38,10 @@ TEST_CASE("a value just past the bound, or under another key, is refused") {
   });
 }
 
-TEST_CASE("decryption finds the values of every tile before it reports a failure in the first") {
-  const Party party(*available_backends().front(), 1, kSecret, 6);
+TEST_CASE_FIXTURE(
+    EachCurve,
+    "decryption finds the values of every tile before it reports a failure in the first") {
+  const Party party(fastest, 1, kSecret, 6);
   std::vector<Ciphertext> cipher(1030, {{}, known(7)});
   cipher[0].c2 = known(9);
   std::vector<int64_t> values(cipher.size());
@@ -46,10 +50,11 @@ TEST_CASE("decryption finds the values of every tile before it reports a failure
   CHECK(std::ranges::count(values, 7) == cipher.size() - 1);
 }
 
-TEST_CASE("hits by chance cost another try, and never a wrong value or a refusal") {
-  const Backend& backend = *available_backends().front();
+TEST_CASE_FIXTURE(EachCurve,
+                  "hits by chance cost another try, and never a wrong value or a refusal") {
+  const Backend& backend = fastest;
   const Job job = job_of(1);
-  const auto base = backend.base_table(kGenerator);
+  const auto base = backend.base_table(curve.generator);
   const LogTable table(job, backend, *base, 6, 6);  // with tags so short, many lookups hit
   size_t tries = 0;
   for (int64_t m = -kKnown; m <= kKnown; ++m) {
@@ -66,7 +71,8 @@ TEST_CASE("hits by chance cost another try, and never a wrong value or a refusal
   CHECK(tries > 2 * kKnown + 1);
 }
 
-TEST_CASE("scaling, adding plain values and re-randomising act on the values as they should") {
+TEST_CASE_FIXTURE(
+    EachCurve, "scaling, adding plain values and re-randomising act on the values as they should") {
   const std::vector<int64_t> factors = {0, -3, 7, 1};
   const std::vector<int64_t> addends = {0, 6, 1, -9};
   on_every_backend([&](const Backend& backend) {

@@ -8,7 +8,7 @@ using oracle::Number;
 
 std::vector<const Probe*> probes() {
   std::vector<const Probe*> found = {&kPortableProbe, &kEmulatedIfmaProbe};
-  for (const Backend* backend : available_backends()) {
+  for (const Backend* backend : available_backends(kP256)) {
 #if defined(__x86_64__)
     if (backend->name() == "avx2") found.push_back(&kAvx2Probe);
     if (backend->name() == "ifma") found.push_back(&kIfmaProbe);

@@ -11,7 +11,9 @@
 
 int main(int count, char** arguments) {
   std::set<std::string_view> names;
-  for (const pcmm::Backend* backend : pcmm::available_backends()) names.insert(backend->name());
+  for (const pcmm::Curve* curve : pcmm::kCurves) {
+    for (const auto* backend : pcmm::available_backends(*curve)) names.insert(backend->name());
+  }
   std::string listed;
   for (const std::string_view name : names) listed.append(listed.empty() ? "" : ",").append(name);
   std::cout << "backends: " << listed << "\n";

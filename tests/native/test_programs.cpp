@@ -21,8 +21,10 @@ Integers offsets(size_t count, size_t stride) {
   return values;
 }
 
-std::vector<Affine> times_generator(const Integers& values) {
-  static const auto table = portable_backend().base_table(kGenerator);
+std::vector<Affine> times_generator(const Curve& curve, const Integers& values) {
+  static const auto on_p256 = portable_backend().base_table(kP256.generator);
+  static const auto on_gls254 = available_backends(kGls254)[0]->base_table(kGls254.generator);
+  const auto& table = &curve == &kP256 ? on_p256 : on_gls254;
   std::vector<Scalar> scalars(values.size());
   std::ranges::transform(values, scalars.begin(), small_scalar);
   std::vector<Affine> points(values.size());
@@ -51,15 +53,17 @@ void check_product(const Case& sizes, std::string_view method, size_t threads) {
     }
   }
   const Program program = compile(DenseMatrix(rows, inner, weights.data()), method).program;
-  const std::vector<Affine> source = times_generator(inputs);
-  const std::vector<Affine> expected = times_generator(product);
-  on_every_backend([&](const Backend& backend) {
-    std::vector<Affine> target(expected.size(), kGenerator);
-    execute_vartime(job_of(threads), backend, program,
-                    {source, offsets(inner, columns), offsets(columns, 1)},
-                    {target, offsets(rows, columns), offsets(columns, 1)});
-    CHECK(target == expected);
-  });
+  for (const Curve* curve : kCurves) {
+    const std::vector<Affine> source = times_generator(*curve, inputs);
+    const std::vector<Affine> expected = times_generator(*curve, product);
+    on_every_backend(*curve, [&](const Backend& backend) {
+      std::vector<Affine> target(expected.size(), curve->generator);
+      execute_vartime(job_of(threads), backend, program,
+                      {source, offsets(inner, columns), offsets(columns, 1)},
+                      {target, offsets(rows, columns), offsets(columns, 1)});
+      CHECK(target == expected);
+    });
+  }
 }
 
 TEST_CASE("every planner's program gives the integer product, at every width of tile") {

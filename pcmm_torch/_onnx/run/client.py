@@ -15,6 +15,7 @@ from ..._client.product import Compactness, Transport, Verify
 from ..._io.files import StrPath
 from ..._pickles import pickled
 from ..._plan.geometry import Geometry
+from ..._plan.scheme import DEFAULT_CURVE
 from ..._tensor.keys import BaseSecretKey
 from ..graphs import named
 from .calls import Step
@@ -139,6 +140,7 @@ class Client:
         ca_file: StrPath | None = None,
         timeout: float = 60,
         compact: Compactness = "auto",
+        curve: str = DEFAULT_CURVE,
         verify: Verify = "auto",
         cache: Caching = True,
         insecure: bool = False,
@@ -156,6 +158,7 @@ class Client:
             ca_file=ca_file,
             timeout=timeout,
             compact=compact,
+            curve=curve,
             verify=verify,
             cache=cache,
             insecure=insecure,

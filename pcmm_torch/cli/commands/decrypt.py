@@ -67,12 +67,12 @@ def _decrypt(key: BaseSecretKey, x: EncryptedTensor) -> NDArray[Any]:
     import numpy as np
 
     from ..._elgamal.points import check_search
-    from ..._plan.scheme import EC_ELGAMAL
+    from ..._plan.scheme import is_elgamal
     from ..._tensor.scales import from_fixed_point
     from .._samples import chunk_size
 
     count, size = x.numel(), chunk_size(x.public_key)
-    if x._scheme.name == EC_ELGAMAL:
+    if is_elgamal(x._scheme.name):
         check_search(count, x.bound)
         size //= max(x.bound >> 32, 1)
     parts = []

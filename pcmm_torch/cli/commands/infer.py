@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--digest", metavar="HEX", help="refuse any bundle but this one (see `pcmm inspect`)"
     )
     _options.add_compact(parser)
+    _options.add_curve(parser)
     parser.add_argument(
         "--verify",
         action=argparse.BooleanOptionalAction,
@@ -221,7 +222,7 @@ def _load(options: argparse.Namespace) -> Any:
 
     names = ("simulate", "digest", "compact", "verify", "cache", "reveal_path")
     keywords = {name: getattr(options, name) for name in names}
-    keywords |= server_keywords(options.bundle, options)
+    keywords |= server_keywords(options.bundle, options) | _options.curve_option(options)
     if is_url(options.bundle):
         if options.simulate:
             raise ValueError("--simulate needs the weights at hand. Give a folder, not a URL.")

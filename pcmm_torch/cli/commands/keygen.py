@@ -16,6 +16,7 @@ SUMMARY = "make a secret key and its public key"
 EXAMPLES = """
 pcmm keygen -o owner.pem
 pcmm keygen -o owner.pem --password-file password.txt
+pcmm keygen -o owner.pem --curve gls254
 """
 
 
@@ -29,10 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="elgamal",
         help="paillier is far slower, but its results may pass 2**40 (default: elgamal)",
     )
+    _options.add_curve(parser)
     _options.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.curve and options.scheme != "elgamal":
+        raise ValueError(f"a key of {options.scheme} has no curve. Leave out --curve or --scheme.")
     secret: Path = options.output
     check_folder(secret)
     check_folder(public := public_path(secret))
@@ -46,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
 
     from ..._io.files import write_atomically
 
-    key = key_types(options.scheme).SecretKey.generate()
+    key = key_types(options.scheme).SecretKey.generate(**_options.curve_option(options))
     # The public key goes first, as it is the one that can be put back.
     before = public.read_bytes() if public.is_file() else None
     key.public_key.save(public)

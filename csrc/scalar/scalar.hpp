@@ -1,35 +1,13 @@
-// Points and scalars of P-256 in the form that every backend takes and gives.
+// Scalars, and their signed digits.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "field/portable.hpp"
+#include "base/secret.hpp"
 #include "field/words.hpp"
 
 namespace pcmm {
-
-// Plain coordinates below p. Infinity is (0, 0): no point of the curve has y = 0.
-struct Affine {
-  Words x;
-  Words y;
-};
-
-// The curve is y^2 = x^3 - 3x + b (FIPS 186-4, D.1.2.3).
-inline constexpr Words kCurveB = {0x3bce3c3e27d2604b, 0x651d06b0cc53b0f6, 0xb3ebbd55769886bc,
-                                  0x5ac635d8aa3a93e7};
-inline constexpr Words kOrder = {0xf3b9cac2fc632551, 0xbce6faada7179e84, 0xffffffffffffffff,
-                                 0xffffffff00000000};
-inline constexpr Affine kGenerator = {
-    {0xf4a13945d898c296, 0x77037d812deb33a0, 0xf8bce6e563a440f2, 0x6b17d1f2e12c4247},
-    {0xcbb6406837bf51f5, 0x2bce33576b315ece, 0x8ee7eb4a7c0f9e16, 0x4fe342e2fe1a7f9b}};
-
-inline Affine negated(const Affine& point) { return {point.x, Portable::sub({}, point.y)}; }
-
-// `mask` has all bits set, or none.
-inline Affine select(uint64_t mask, const Affine& yes, const Affine& no) {
-  return {Portable::select(mask, yes.x, no.x), Portable::select(mask, yes.y, no.y)};
-}
 
 // Any 256-bit unsigned integer, or a small signed one in two's complement. Which it is, and how
 // small, is public, and is passed beside it as `bits`: kFullScalar, or else |scalar| < 2^bits.
