@@ -1,16 +1,49 @@
-"""What the benchmarks share: the `--json` option, and results as tables or as one object."""
+"""What the benchmarks share: the backends, fresh processes, and results as tables or as JSON."""
 
 import argparse
 import json
-from collections.abc import Mapping, Sequence
+import multiprocessing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from pcmm_torch._elgamal.points import CURVES
+from pcmm_torch._io.limits import set_threads
 from pcmm_torch._io.terminal import format_bytes, format_seconds, format_table
 from pcmm_torch.cli.bench.workloads import hardware, median_seconds
 
-__all__ = ["Row", "median_seconds", "parser", "report"]
+__all__ = [
+    "CURVE_OF",
+    "FAST_BACKENDS",
+    "Row",
+    "in_fresh_process",
+    "median_seconds",
+    "parser",
+    "report",
+]
+
+CURVE_OF = {backend: curve for curve in CURVES.values() for backend in curve.backends}
+FAST_BACKENDS = [
+    backend
+    for backend, curve in CURVE_OF.items()
+    if backend == curve.backends[0] or not backend.endswith(("portable", "miracl"))
+]
+"""Each curve's default, and the others that use vector instructions."""
 
 Row = Mapping[str, object]
 """A key that ends in `seconds` or `bytes` has that unit. `None` is a figure not measured."""
+
+
+def _on_one_thread(function: Callable[..., Any], *arguments: object) -> Any:
+    set_threads(1)
+    return function(*arguments)
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """On one thread, in a process that has imported the function's module and built no table."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([function.__module__])
+    with context.Pool(1) as pool:
+        return pool.apply(_on_one_thread, (function, *arguments))
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -1,31 +1,36 @@
 """This package beside two variants of packed SEAL: one core, bytes in to bytes out.
 
-They take turns, so that a busy machine slows all alike, and every result is checked. SEAL runs
-without HEXL, and needs the extra `packed` and a C compiler. HEU, TenSEAL and phe, which --all adds,
-need an environment of their own:
+They take turns, so that a busy machine slows all alike, and every result is checked. Our rows are
+of a layer that is set up, on each curve and backend. A last table has its earlier calls, and
+`EncryptedLinear` by hand.
+
+SEAL runs without HEXL, and needs the extra `packed` and a C compiler. HEU, TenSEAL and phe, which
+--all adds, need an environment of their own:
 
     python3 -m venv .venv-peers && .venv-peers/bin/pip install -r benchmarks/peers/requirements.txt
 """
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import pkgutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pcmm_torch as pcmm
 from pcmm_torch._io.extras import require
 from pcmm_torch._io.limits import set_threads
-from pcmm_torch.cli.bench.elgamal import Compact, ElGamal
+from pcmm_torch.cli.bench.elgamal import Compact
 from pcmm_torch.cli.bench.workloads import WORKLOADS, Cost, Matrix, Shape, measure
 
 from .. import harness
+from .calls import calls
 from .worker import PEERS
 
 ROOT = Path(__file__).parents[2]
@@ -74,9 +79,10 @@ def measure_peer(peer: str, workload: str, options: argparse.Namespace) -> Cost:
 def compare(workload: str, options: argparse.Namespace) -> dict[str, Cost]:
     """The cost of each scheme, with ours on the first backend first."""
     shape, fastest = WORKLOADS[workload], options.backends[0]
-    here = {f"pcmm {name}": Contender(Compact, shape, name) for name in options.backends}
-    if options.all:
-        here[f"pcmm {fastest}, not compact"] = Contender(ElGamal, shape, fastest)
+    here = {}
+    for name in options.backends:
+        prepare = functools.partial(Compact, curve=harness.CURVE_OF[name].name)
+        here[f"pcmm {name}"] = Contender(prepare, shape, name)
     for name in filter(SEALS.get, options.peers):
         prepare = pkgutil.resolve_name(f"benchmarks.peers.{SEALS[name]}")
         here[name] = Contender(prepare, shape, fastest)
@@ -95,10 +101,15 @@ def rows(costs: dict[str, Cost]) -> list[harness.Row]:
     ]
 
 
-def ratios(workload: str, costs: dict[str, Cost]) -> harness.Row:
-    ours, seals = next(iter(costs.values())), filter(SEALS.get, costs)
-    times = {f"over_{name}": ours.total_seconds / costs[name].total_seconds for name in seals}
-    return {"workload": workload, **times, "after_a_set_up_of_seconds": ours.set_up_seconds}
+def ratios(workload: str, costs: dict[str, Cost], backends: list[str]) -> Iterator[harness.Row]:
+    for backend in backends:
+        ours, seals = costs[f"pcmm {backend}"], filter(SEALS.get, costs)
+        yield {
+            "workload": workload,
+            "backend": backend,
+            **{f"over_{name}": ours.total_seconds / costs[name].total_seconds for name in seals},
+            "after_a_set_up_of_seconds": ours.set_up_seconds,
+        }
 
 
 def main() -> None:
@@ -106,7 +117,7 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="every peer and backend; takes minutes")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=[*SEALS, *PEERS])
-    parser.add_argument("--backends", nargs="+", choices=pcmm.backends())
+    parser.add_argument("--backends", nargs="+", choices=harness.CURVE_OF)
     parser.add_argument(
         "--seconds", type=float, default=2, help="how long to repeat each round trip (default: 2)"
     )
@@ -118,8 +129,8 @@ def main() -> None:
     if options.peers is None:
         options.peers = [*SEALS, *PEERS] if options.all else list(SEALS)
     if options.backends is None:
-        fast = [name for name in pcmm.backends() if name != "miracl"]  # its set-ups take minutes
-        options.backends = fast if options.all else fast[:1]
+        every = [name for name in harness.CURVE_OF if name != "miracl"]  # its set-ups take minutes
+        options.backends = every if options.all else harness.FAST_BACKENDS
     if PEERS.keys() & options.peers and not options.python.exists():
         parser.error(f"{options.python} is absent. --help shows how to install the peers.")
     if SEALS.keys() & options.peers:
@@ -128,9 +139,13 @@ def main() -> None:
     set_threads(1)
     # HEU sizes its thread pool by the affinity, which workers inherit.
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    costs = {name: compare(name, options) for name in options.workloads}
-    tables = {name: rows(found) for name, found in costs.items()}
-    harness.report(options, {**tables, "our time": [ratios(*item) for item in costs.items()]})
+    tables, ours, ways = {}, [], []
+    for workload in options.workloads:
+        costs = compare(workload, options)
+        tables[workload] = rows(costs)
+        ours += ratios(workload, costs, options.backends)
+        ways += calls(workload, options.seconds / TURNS)
+    harness.report(options, {**tables, "our time": ours, "each way to call it": ways})
 
 
 if __name__ == "__main__":

@@ -6,15 +6,13 @@ import numpy as np
 from heu import numpy as hnp
 from heu import phe
 
-from pcmm_torch.cli.bench.workloads import Matrix
+from pcmm_torch.cli.bench.workloads import Matrix, Stepwise
 
 # HEU is several times slower on negative weights, so it is given none.
 SHIFT = 128
 
 
-class HeuElGamal:
-    tolerance = 0.0
-
+class HeuElGamal(Stepwise):
     def __init__(self, weights: Matrix, columns: int) -> None:
         self._kit = hnp.setup(phe.SchemaType.ElGamal)
         self._encoder = self._kit.integer_encoder(scale=1)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 import numpy as np
 from tenseal import sealapi as seal
 
-from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, Matrix, Shape
+from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, Matrix, Shape, Stepwise
 
 from .bfv import Bfv, Words
 
@@ -27,9 +27,7 @@ def blocks(matrix: Matrix, height: int, width: int) -> Matrix:
     return padded.reshape(len(padded) // height, height, -1, width).swapaxes(1, 2)
 
 
-class PackedSeal:
-    tolerance = 0.0
-    key_bytes = 0
+class PackedSeal(Stepwise):
     degree = 2048
     _decrypt_reply = "decrypt_packed_reply"
 

@@ -3,15 +3,14 @@
 import numpy as np
 import phe
 
-from pcmm_torch.cli.bench.workloads import Matrix
+from pcmm_torch.cli.bench.workloads import Matrix, Stepwise
 
 KEY_BITS = 3072
 # A negative weight costs `phe` a modular inversion, so it is given none.
 SHIFT = 128
 
 
-class PythonPaillier:
-    tolerance = 0.0
+class PythonPaillier(Stepwise):
     key_bytes = KEY_BITS // 8
 
     def __init__(self, weights: Matrix, columns: int) -> None:

@@ -3,14 +3,14 @@
 import numpy as np
 import tenseal
 
-from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, Matrix, Scheme
+from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, Matrix, Scheme, Stepwise
 
 
 def prepare(weights: Matrix, columns: int) -> Scheme:
     return CkksVector(weights) if columns == 1 else BfvBatch(weights)
 
 
-class CkksVector:
+class CkksVector(Stepwise):
     """The input in the slots of one ciphertext, multiplied by diagonals and rotations."""
 
     DEGREE = 8192
@@ -43,12 +43,11 @@ class CkksVector:
         return np.concatenate(blocks)[:, None] * self._unit * LARGEST_INPUT
 
 
-class BfvBatch:
+class BfvBatch(Stepwise):
     """A ciphertext for each row of the input, with the batch in its slots. Needs no rotation."""
 
     DEGREE = 4096
     PLAIN_MODULUS = 33538049  # a prime that is 1 modulo 2 * DEGREE, and holds every result
-    tolerance = 0.0
 
     def __init__(self, weights: Matrix) -> None:
         self._context = tenseal.context(

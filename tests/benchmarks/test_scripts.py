@@ -60,13 +60,19 @@ def test_peers_are_measured_here_and_in_another_process_and_plotted(run, tmp_pat
     names = ["packed SEAL", "sound SEAL", "phe"]
     results = tmp_path / "peers.json"
     arguments = "--json", "--workloads", "layer", "--seconds", 0, "--python", sys.executable
-    results.write_text(run(peers, *arguments, "--peers", *names))
+    backends = [pcmm.backends(curve=curve)[0] for curve in ("p256", "gls254")]
+    results.write_text(run(peers, *arguments, "--peers", *names, "--backends", *backends))
     tables = json.loads(results.read_text())
-    ours, _, sound, _ = rows = tables["layer"]
-    assert [row["scheme"] for row in rows] == [f"pcmm {pcmm.backends()[0]}", *names]
-    assert [row["largest_error"] for row in rows] == [0, 0, 0, 0]
-    assert [row["set_up_seconds"] > 0 for row in rows] == [True, False, False, False]
+    ours, _, _, sound, _ = rows = tables["layer"]
+    assert [row["scheme"] for row in rows] == [f"pcmm {name}" for name in backends] + names
+    assert [row["largest_error"] for row in rows] == [0, 0, 0, 0, 0]
+    assert [row["set_up_seconds"] > 0 for row in rows] == [True, True, False, False, False]
     assert sound["times_ours"] == sound["total_seconds"] / ours["total_seconds"]
     assert tables["our time"][0]["over_sound SEAL"] == pytest.approx(1 / sound["times_ours"])
+    converted, by_hand, *on_gls254 = tables["each way to call it"]
+    assert (converted["way"], by_hand["way"]) == ("convert", "EncryptedLinear")
+    assert [row["curve"] for row in on_gls254] == ["gls254", "gls254"]
+    assert converted["traffic_bytes"] == pytest.approx(33 * (784 + 128), rel=0.05)
+    assert by_hand["traffic_bytes"] == pytest.approx(66 * (784 + 128), rel=0.05)
     run(plots, results, "--output", tmp_path)
     assert (tmp_path / "peers.png").read_bytes().startswith(b"\x89PNG")

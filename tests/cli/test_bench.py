@@ -41,6 +41,11 @@ def test_bench_reports_every_backend_workload_and_size(capsys):
     layer = results["workloads"]["layer"]
     assert layer["up_bytes"] == pytest.approx(784 * 33, rel=0.02)
     assert min(layer["set_up_seconds"], layer["ordinary_seconds"]) > 0
+    on_gls254 = results["curves"]["gls254"]["point_addition_seconds"]
+    assert list(on_gls254) == pcmm.backends(curve="gls254")
+    assert layer["seconds_by_curve"]["p256"] == layer["total_seconds"]
+    layer["seconds_by_curve"] = {"p256": 0.005, "gls254": 0.002}
+    assert " 2.5×" in bench._describe(results)
     assert "calls that repay it" in bench._describe(results)
     assert {row["n"]: row["paper_pi5_seconds"] for row in results["paper"]}[128] == 20.96
     results["paper"][-1]["extrapolated"] = True

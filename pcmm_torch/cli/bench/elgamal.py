@@ -12,9 +12,10 @@ from ..._elgamal.keys import SecretKey
 from ..._io.plain import Integers
 from ..._plan.geometry import LinearGeometry, Shape
 from ..._plan.kernel import Kernel
+from ..._plan.scheme import DEFAULT_CURVE
 from ..._tensor.products import Plan
 from ..._tensor.tensor import EncryptedTensor
-from .workloads import LARGEST_INPUT, Matrix, Trip
+from .workloads import LARGEST_INPUT, Matrix, Scheme, Stepwise, Trip
 
 Post = Callable[[str, bytes], bytes]
 """From a layer's name and a request's bytes to the reply's bytes."""
@@ -27,9 +28,14 @@ class MeteredLink(Link):
     """
 
     def __init__(
-        self, post: Post | None = None, fit: Fit | None = None, *, compact: Compactness = "auto"
+        self,
+        post: Post | None = None,
+        fit: Fit | None = None,
+        *,
+        compact: Compactness = "auto",
+        curve: str = DEFAULT_CURVE,
     ) -> None:
-        super().__init__(transport=self._exchange, fit=fit, compact=compact)
+        super().__init__(transport=self._exchange, fit=fit, compact=compact, curve=curve)
         self._post, self._clock, self._setting_up = post, 0.0, False
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.bytes: Counter[str] = Counter()
@@ -79,14 +85,11 @@ class MeteredLink(Link):
         return request.from_bytes(reply)
 
 
-class ElGamal:
-    """Ordinary ciphertexts, through the public interface."""
+class ElGamal(Stepwise):
+    """Ordinary ciphertexts, through the public interface. The public key is in each request."""
 
-    tolerance = 0.0
-    key_bytes = 0  # the public key is part of each request
-
-    def __init__(self, weights: Matrix, columns: int) -> None:
-        self._key = SecretKey.generate()
+    def __init__(self, weights: Matrix, columns: int, curve: str = DEFAULT_CURVE) -> None:
+        self._key = SecretKey.generate(curve=curve)
         self._plan = Plan.compile(weights)
 
     def encrypt(self, values: Matrix) -> list[bytes]:
@@ -103,17 +106,14 @@ class ElGamal:
         return self._key.decrypt_to_numpy(EncryptedTensor.from_bytes(reply[0]))
 
 
-class Compact:
-    """Compact ciphertexts, through the seam. The first trip does the set-up."""
+class Compact(Scheme):
+    """Compact ciphertexts, as a model sends them. The first trip does the set-up."""
 
-    tolerance = 0.0
-    key_bytes = 0
-
-    def __init__(self, weights: Matrix, columns: int) -> None:
+    def __init__(self, weights: Matrix, columns: int, curve: str = DEFAULT_CURVE) -> None:
         kernel = Kernel(LinearGeometry(*weights.shape[::-1]), weights)
         kernel.matrix.compiled()
         self._layer = Layer("workload", kernel.geometry, kernel.gain)
-        self._link = MeteredLink(compact=True)
+        self._link = MeteredLink(compact=True, curve=curve)
         self._link.kernels[self._layer.name] = kernel
 
     def trip(self, values: Matrix) -> Trip:

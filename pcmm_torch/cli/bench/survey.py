@@ -4,6 +4,7 @@ It has the matrices that Ramapragada and Banerjee timed, and their results (IACR
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -11,9 +12,10 @@ import numpy as np
 
 from ..._client.masking import calls_to_repay
 from ..._elgamal.keys import SecretKey
-from ..._elgamal.points import backends, current_backend, use_backend
+from ..._elgamal.points import CURVES, Curve, curve_named, use_backend
 from ..._io.limits import thread_count
 from ..._io.terminal import ProgressBar
+from ..._plan.scheme import DEFAULT_CURVE
 from ..._tensor.products import Plan
 from .elgamal import Compact, ElGamal
 from .workloads import (
@@ -51,11 +53,14 @@ def unsigned_weights(rows: int, columns: int, bits: int) -> Matrix:
 class Product:
     """`weights`, compiled, and an encrypted input of `columns` columns."""
 
-    def __init__(self, weights: Matrix, columns: int, *, method: str = "auto") -> None:
+    def __init__(
+        self, weights: Matrix, columns: int, *, method: str = "auto", curve: str = DEFAULT_CURVE
+    ) -> None:
         self._weights, self._values = weights, inputs(weights.shape[1], columns)
-        self._key = SecretKey.generate()
+        self._key = SecretKey.generate(curve=curve)
+        self._fastest = curve_named(curve).backends[0]
         self.plan = Plan.compile(weights, method=method)
-        with use_backend(backends()[0]):
+        with use_backend(self._fastest):
             self.input = self._key.public_key.encrypt(self._values, max_abs=LARGEST_INPUT)
         self.point_additions = 2 * columns * self.plan.additions
 
@@ -64,7 +69,7 @@ class Product:
 
     def check(self) -> None:
         """Decrypt the last run's result, and compare it with the plain product."""
-        with use_backend(backends()[0]):
+        with use_backend(self._fastest):
             result = self._key.decrypt_to_numpy(self._output)
         if not np.array_equal(result, self._weights @ self._values):
             raise ArithmeticError(f"the product with {self.plan!r} is wrong")
@@ -84,37 +89,57 @@ _ADDITIONS_PER_OUTPUT = 600
 _SET_UP_COLUMNS = 22
 
 
-def survey(seconds: float) -> dict[str, Any]:
-    """Each backend's point addition, the standard workloads, and the paper's products."""
-    share = seconds / (1 + len(WORKLOADS) + len(_PAPER_SIZES))
+def survey(seconds: float, *, curve: str = DEFAULT_CURVE) -> dict[str, Any]:
+    """The standard workloads on both curves, and on one of them the rest.
+
+    That is each backend's point addition, the workloads' set-ups, and the paper's products.
+    """
+    chosen = curve_named(curve)
+    rounds = len(CURVES) * len(WORKLOADS) + len(_PAPER_SIZES)
+    share = seconds / (1 + rounds)
+    additions = {each: _point_additions(each, share / 8) for each in CURVES.values()}
+    affordable = {each: share / additions[each][each.backend()] for each in CURVES.values()}
     results: dict[str, Any] = {
         "hardware": hardware(),
-        "backend": current_backend(),
+        "curve": chosen.name,
+        "backend": chosen.backend(),
         "threads": thread_count(),
-        "point_addition_seconds": _point_additions(share / 4),
+        "point_addition_seconds": additions[chosen],
+        "curves": {
+            each.name: {"backend": each.backend(), "point_addition_seconds": additions[each]}
+            for each in CURVES.values()
+        },
         "workloads": {},
         "paper": [],
     }
-    affordable = share / results["point_addition_seconds"][current_backend()]
-    with ProgressBar("Measuring", len(WORKLOADS) + len(_PAPER_SIZES), unit="products") as bar:
+    with ProgressBar("Measuring", rounds, unit="products") as bar:
         for name, shape in WORKLOADS.items():
-            results["workloads"][name] = _workload(shape, affordable, share / 6)
-            bar.advance()
+            # Both curves run the same part, so that their ratio owes nothing to scaling.
+            results["workloads"][name] = _workload(
+                chosen, shape, min(affordable.values()), share / 6
+            )
+            bar.advance(len(CURVES))
         for size in _PAPER_SIZES:
-            results["paper"].append(_paper_product(size, affordable, share / 3))
+            results["paper"].append(_paper_product(chosen, size, affordable[chosen], share / 3))
             bar.advance()
     return results
 
 
-def _workload(shape: Shape, affordable: float, budget: float) -> dict[str, Any]:
+def _workload(curve: Curve, shape: Shape, affordable: float, budget: float) -> dict[str, Any]:
     """The cost of a call on compact ciphertexts, and what their set-up takes and saves."""
-    ordinary = measure(ElGamal, shape, part=_part(shape, affordable / 2), budget=budget)
+    plain = functools.partial(ElGamal, curve=curve.name)
+    ordinary = measure(plain, shape, part=_part(shape, affordable / 2), budget=budget)
     rows = _part((*shape[:2], 1), 2 * affordable / _SET_UP_COLUMNS)[0]
     part = _part((rows, *shape[1:]), affordable)
-    cost = measure(Compact, shape, part=part, budget=budget)
+    costs = {
+        name: measure(functools.partial(Compact, curve=name), shape, part=part, budget=budget)
+        for name in CURVES
+    }
+    cost = costs[curve.name]
     return {
         "shape": shape,
         **dataclasses.asdict(cost),
+        "seconds_by_curve": {name: each.total_seconds for name, each in costs.items()},
         "ordinary_seconds": ordinary.total_seconds,
         "calls_to_repay": calls_to_repay(
             cost.set_up_seconds, ordinary.total_seconds - cost.total_seconds
@@ -122,12 +147,12 @@ def _workload(shape: Shape, affordable: float, budget: float) -> dict[str, Any]:
     }
 
 
-def _point_additions(budget: float) -> dict[str, float]:
-    product = Product(signed_weights(*_PROBE[:2]), _PROBE[2])
+def _point_additions(curve: Curve, budget: float) -> dict[str, float]:
+    product = Product(signed_weights(*_PROBE[:2]), _PROBE[2], curve=curve.name)
     costs = {}
-    for backend in backends():
+    for backend in curve.backends:
         with use_backend(backend):
-            costs[backend] = product.seconds(budget / len(backends())) / product.point_additions
+            costs[backend] = product.seconds(budget / len(curve.backends)) / product.point_additions
     return costs
 
 
@@ -140,9 +165,9 @@ def _part(shape: Shape, affordable: float) -> Shape:
     return math.ceil(outputs), inner, 1
 
 
-def _paper_product(size: int, affordable: float, budget: float) -> dict[str, Any]:
+def _paper_product(curve: Curve, size: int, affordable: float, budget: float) -> dict[str, Any]:
     rows, _, columns = _part((size, size, size), affordable)
-    product = Product(unsigned_weights(rows, size, _PAPER_BITS), columns)
+    product = Product(unsigned_weights(rows, size, _PAPER_BITS), columns, curve=curve.name)
     return {
         "n": size,
         "t": _PAPER_BITS,

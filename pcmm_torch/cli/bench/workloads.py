@@ -1,5 +1,6 @@
 """Four standard products, how a scheme is timed on one, and on what machine. Needs numpy alone."""
 
+import abc
 import contextlib
 import math
 import platform
@@ -9,9 +10,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,20 +85,6 @@ def inputs(rows: int, columns: int) -> Matrix:
     return np.random.default_rng(1).integers(-LARGEST_INPUT, LARGEST_INPUT + 1, (rows, columns))
 
 
-class Scheme(Protocol):
-    """A client and a server that exchange bytes. Keys and weights are prepared beforehand."""
-
-    key_bytes: int
-    """What the server must be sent once, beyond what comes with each request."""
-    tolerance: float
-    """How far a result may be from the true product: 0 if the scheme is exact."""
-
-    def encrypt(self, values: Matrix) -> list[bytes]: ...
-    def receive(self, request: list[bytes]) -> Any: ...
-    def multiply(self, received: Any) -> list[bytes]: ...
-    def decrypt(self, reply: list[bytes]) -> NDArray[Any]: ...
-
-
 @dataclass(frozen=True)
 class Cost:
     """One round trip. Every phase includes its own reading and writing of bytes."""
@@ -116,7 +102,7 @@ class Cost:
 
 
 class Trip(NamedTuple):
-    """A round trip's result, the seconds of each phase of `Scheme`, and the bytes each way."""
+    """A round trip's result, the seconds of each phase of `Stepwise`, and the bytes each way."""
 
     result: NDArray[Any]
     seconds: dict[str, float]
@@ -124,30 +110,48 @@ class Trip(NamedTuple):
     down: int
 
 
-class Metered(Protocol):
-    """A scheme that runs its own phases, and times them."""
+class Scheme(abc.ABC):
+    """A client and a server that exchange bytes. Keys and weights are prepared beforehand."""
 
-    key_bytes: int
-    tolerance: float
+    key_bytes = 0
+    """What the server must be sent once, beyond what comes with each request."""
+    tolerance = 0.0
+    """How far a result may be from the true product: 0 if the scheme is exact."""
 
+    @abc.abstractmethod
     def trip(self, values: Matrix) -> Trip: ...
 
 
-def _by_phases(scheme: Any, values: Matrix) -> Trip:
-    watch = Stopwatch()
-    with watch("encrypt"):
-        request = scheme.encrypt(values)
-    with watch("receive"):
-        received = scheme.receive(request)
-    with watch("multiply"):
-        reply = scheme.multiply(received)
-    with watch("decrypt"):
-        result = scheme.decrypt(reply)
-    return Trip(result, watch.seconds, sum(map(len, request)), sum(map(len, reply)))
+class Stepwise(Scheme):
+    """A scheme whose phases are separate calls."""
+
+    @abc.abstractmethod
+    def encrypt(self, values: Matrix) -> list[bytes]: ...
+
+    @abc.abstractmethod
+    def receive(self, request: list[bytes]) -> Any: ...
+
+    @abc.abstractmethod
+    def multiply(self, received: Any) -> list[bytes]: ...
+
+    @abc.abstractmethod
+    def decrypt(self, reply: list[bytes]) -> NDArray[Any]: ...
+
+    def trip(self, values: Matrix) -> Trip:
+        watch = Stopwatch()
+        with watch("encrypt"):
+            request = self.encrypt(values)
+        with watch("receive"):
+            received = self.receive(request)
+        with watch("multiply"):
+            reply = self.multiply(received)
+        with watch("decrypt"):
+            result = self.decrypt(reply)
+        return Trip(result, watch.seconds, sum(map(len, request)), sum(map(len, reply)))
 
 
 def measure(
-    prepare: Callable[[Matrix, int], Scheme | Metered],
+    prepare: Callable[[Matrix, int], Scheme],
     shape: Shape,
     *,
     part: Shape | None = None,
@@ -164,7 +168,7 @@ def measure(
     trips: list[dict[str, float]] = []
     start = time.perf_counter()
     while not trips or time.perf_counter() < start + trips[0].get("set_up", 0.0) + budget:
-        result, seconds, up, down = getattr(scheme, "trip", partial(_by_phases, scheme))(values)
+        result, seconds, up, down = scheme.trip(values)
         error = float(np.abs(result - expected).max())
         if not error <= scheme.tolerance:
             raise ArithmeticError(f"{type(scheme).__name__} is off by {error} at the size {shape}")

@@ -14,6 +14,7 @@ SUMMARY = "measure this machine, beside the paper's Raspberry Pi 5"
 EXAMPLES = """
 pcmm bench
 pcmm bench --threads 4 --json
+pcmm bench --curve gls254
 PCMM_BACKEND=portable pcmm bench
 """
 
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="about how long to measure for; with more, less is extrapolated (default: 30)",
     )
+    _options.add_curve(parser)
     _options.add_json(parser)
 
 
@@ -41,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
     from ..bench.survey import survey
 
     set_threads(options.threads)
-    results = survey(options.seconds)
+    results = survey(options.seconds, **_options.curve_option(options))
     print(json.dumps(results) if options.json else _describe(results))
 
 
@@ -49,9 +51,12 @@ def _describe(results: dict[str, Any]) -> str:
     def marked(label: str, row: dict[str, Any]) -> str:
         return f"{label} *" if row["extrapolated"] else label
 
-    additions = ", ".join(
-        f"{backend} {format_seconds(seconds)}"
-        for backend, seconds in results["point_addition_seconds"].items()
+    additions = "\n".join(
+        ", ".join(
+            f"{backend} {format_seconds(seconds)}"
+            for backend, seconds in curve["point_addition_seconds"].items()
+        )
+        for curve in results["curves"].values()
     )
     phases = ("encrypt", "evaluate", "decrypt", "total")
     workloads = format_table(
@@ -82,6 +87,21 @@ def _describe(results: dict[str, Any]) -> str:
             for name, cost in results["workloads"].items()
         ),
     )
+    gains = format_table(
+        [
+            "workload",
+            *(f"{name} ({curve['backend']})" for name, curve in results["curves"].items()),
+            "gls254's speed",
+        ],
+        (
+            [
+                marked(name, cost),
+                *map(format_seconds, cost["seconds_by_curve"].values()),
+                f"{cost['seconds_by_curve']['p256'] / cost['seconds_by_curve']['gls254']:.1f}×",
+            ]
+            for name, cost in results["workloads"].items()
+        ),
+    )
     products = format_table(
         ["n", "here", "the paper's Pi 5", "ratio"],
         (
@@ -96,10 +116,11 @@ def _describe(results: dict[str, Any]) -> str:
     )
     threads = f"{results['threads']} thread{'' if results['threads'] == 1 else 's'}"
     sections = [
-        f"{results['hardware']}\nBackend {results['backend']}, {threads}",
-        f"One point addition: {additions}",
+        f"{results['hardware']}\nCurve {results['curve']}, backend {results['backend']}, {threads}",
+        f"One point addition, on each backend of each curve\n{additions}",
         f"Round trips, bytes in to bytes out (8-bit weights m × n, times l columns)\n{workloads}",
         f"Those use compact ciphertexts, which are set up once for each layer\n{set_ups}",
+        f"The same round trips on each curve. GLS254 is in no standard\n{gains}",
         f"The product alone, n × n × n, beside Ramapragada and Banerjee's (8 bits)\n{products}",
     ]
     if any(row["extrapolated"] for row in (*results["workloads"].values(), *results["paper"])):

@@ -30,6 +30,7 @@ SUMMARY = "classify encrypted MNIST digits"
 EXAMPLES = """
 pcmm demo
 pcmm demo --model mlp --bits 4 --count 200
+pcmm demo --curve gls254
 pcmm demo --data ~/mnist --count 10000 --json
 pcmm demo --serve --host 0.0.0.0 --token-file token
 pcmm demo --server http://raspberrypi.local:8000 --token-file token --insecure
@@ -64,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _options.add_method(parser)
     _options.add_compact(parser)
+    _options.add_curve(parser)
     _options.add_json(parser)
     parser.set_defaults(method=None)
 
@@ -102,7 +104,9 @@ def _check_role(options: argparse.Namespace) -> None:
     if options.serve and options.compact != "auto":
         raise ValueError("--compact is the client's to give")
     if options.serve:
-        idle = dict.fromkeys(("count", "data", "json", *_CONNECTING), "is the client's to give")
+        idle = dict.fromkeys(
+            ("count", "data", "curve", "json", *_CONNECTING), "is the client's to give"
+        )
     elif options.server is not None:
         idle = dict.fromkeys((*_DEFAULT_MODEL, *_LISTENING), "is the server's to give")
     else:
@@ -122,7 +126,7 @@ def _rounded(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[st
     from ..mnist.networks import Private
 
     chosen = {name: getattr(options, name) or default for name, default in _DEFAULT_MODEL.items()}
-    link = MeteredLink(compact=options.compact)
+    link = MeteredLink(compact=options.compact, **_options.curve_option(options))
     return Private.rounded(chosen["model"], link, chosen["bits"], chosen["method"]), link, chosen
 
 
@@ -157,7 +161,9 @@ def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[
             f"the server at {remote.url} has another model than the demo's. Start it with "
             "`pcmm demo --serve`, or use `pcmm infer`."
         )
-    link = MeteredLink(remote.post, remote.fit, compact=options.compact)
+    link = MeteredLink(
+        remote.post, remote.fit, compact=options.compact, **_options.curve_option(options)
+    )
     link.quota = remote.quota
     hold_to(link, remote.manifest, "auto", cache=None)
     facts = {
@@ -172,7 +178,6 @@ def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[
 def _classify(options: argparse.Namespace) -> None:
     images, labels = _digits(options.data, options.count)  # first, so that a mistake shows at once
 
-    from ..._elgamal.points import current_backend
     from ..._io.limits import thread_count
     from .._feeds import is_dark_on_light
     from ..mnist.digits import side_by_side
@@ -190,7 +195,8 @@ def _classify(options: argparse.Namespace) -> None:
     results = {
         **facts,
         **run_trial(private, link, images, labels),
-        "backend": current_backend(),
+        "curve": link.curve.name,
+        "backend": link.curve.backend(),
         "threads": thread_count(),
     }
     print(json.dumps(results) if options.json else _describe(results))
