@@ -1,4 +1,4 @@
-"""`pcmm infer` on tables and photographs: agreement with scikit-learn, and how its cost grows.
+"""`pcmm infer` on tables and photographs: agreement with scikit-learn, and what a file may cost.
 
 Run it from the project's root. Each figure of time and memory is from a process of its own.
 """
@@ -17,13 +17,18 @@ from PIL import Image
 
 import pcmm_torch as pcmm
 from tests.cli.pipelines import KINDS, as_fitted, customers, fitted
+from tests.data import swollen
 
 from .harness import Row, parser, report
 
 # Linux counts a parent's memory in its child's ru_maxrss, but not in VmHWM.
-_MEASURED = """import sys, pcmm_torch.cli
+_MEASURED = """import resource, sys, time, pcmm_torch.cli
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 status = pcmm_torch.cli.main(sys.argv[1:])
-print(status, next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])"""
+peak = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
+print(status, peak, round(1000 * time.process_time()))"""
+_PAIR_MODEL = """<ir_version: 9, opset_import: ["": 18]>
+g (float[N, 2] x) => (float[N, 1] y) <float[2, 1] w = {1, 2}> { y = MatMul(x, w) }"""
 _PHOTO_MODEL = """<ir_version: 9, opset_import: ["": 18]>
 g (float[1, 3, 224, 224] x) => (float[1, 1] y) <float[3, 1] w = {1, 2, 3}>
 { p = GlobalAveragePool(x) f = Flatten(p) y = MatMul(f, w) }"""
@@ -32,11 +37,12 @@ g (float[1, 3, 224, 224] x) => (float[1, 1] y) <float[3, 1] w = {1, 2, 3}>
 def infer(*arguments: object, refused: bool = False) -> dict[str, float]:
     command = [sys.executable, "-c", _MEASURED, "infer", *map(str, arguments)]
     start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    status, kilobytes = map(int, done.stdout.split()[-2:])
-    if status != refused:
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=600)
+    status, kilobytes, milliseconds = map(int, done.stdout.split()[-3:])
+    if status != refused or "MemoryError" in done.stderr:
         raise RuntimeError(done.stderr)
-    return {"wall_seconds": time.perf_counter() - start, "peak_bytes": 1024 * kilobytes}
+    times = {"wall_seconds": time.perf_counter() - start, "cpu_seconds": milliseconds / 1000}
+    return {**times, "peak_bytes": 1024 * kilobytes}
 
 
 def against_first(rows: list[dict[str, float]]) -> list[Row]:
@@ -82,17 +88,50 @@ def photographs(folder: Path) -> list[Row]:
     return against_first(rows)
 
 
+def swollen_files(folder: Path) -> list[Row]:
+    """Each must give a result or a refusal within 3 s and 500 MB."""
+    pcmm.export(onnx.parser.parse_model(_PAIR_MODEL), folder / "pair")
+    far, text = range(2, 20_002), swollen.repeated_text(4_000_000, 5000)
+    delta = {"use_dictionary": False, "column_encoding": {"b": "DELTA_BYTE_ARRAY"}}
+    files = {
+        "workbook, row 2,000,000,000": (swollen.with_rows([2, 2_000_000_000]), False),
+        "workbook, row 1,048,576": (swollen.with_rows([2, 1_048_576]), False),
+        "workbook, 20,000 empty cells in XFD": (swollen.with_rows(far, '<c r="XFD{0}"/>'), False),
+        "workbook, 20,000 values in XFD": (
+            swollen.with_rows(far, '<c r="XFD{0}"><v>1</v></c>'),
+            True,
+        ),
+        "workbook, a row of 50 million cells": (swollen.with_rows([2], "<c/>" * 50_000_000), True),
+        "Parquet, a list of 200 million zeros": (swollen.list_of_zeros(200_000_000), True),
+        "Parquet, 4 MB of text 5,000 times": (swollen.parquet(text), True),
+        "Parquet, the same 100 times, as deltas": (
+            swollen.parquet(text[:100].cast("string"), **delta),
+            True,
+        ),
+        "PNG of 1 × 100 million": (swollen.tall_png(100_000_000), True),
+    }
+    rows = []
+    for what, (data, refused) in files.items():
+        (folder / "file").write_bytes(data)
+        cost = infer(folder / "pair", folder / "file", "--simulate", refused=refused)
+        met = cost["cpu_seconds"] <= 3 and cost["peak_bytes"] <= 500e6
+        rows.append({"file": what, "file_bytes": len(data), "refused": refused, **cost, "met": met})
+    return rows
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    arguments.add_argument("--swollen", action="store_true", help="only files that unpack to much")
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        tables = {
-            "labels equal to scikit-learn's": agreement(folder := Path(name)),
-            "rows": growth(folder, options.rows),
-            "a header of empty columns": empty_header(folder),
-            "photographs": photographs(folder),
-        }
+        folder = Path(name)
+        tables = {"small files that describe much": swollen_files(folder)}
+        if not options.swollen:
+            tables["labels equal to scikit-learn's"] = agreement(folder)
+            tables["rows"] = growth(folder, options.rows)
+            tables["a header of empty columns"] = empty_header(folder)
+            tables["photographs"] = photographs(folder)
     report(options, tables)
 
 

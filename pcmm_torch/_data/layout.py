@@ -3,6 +3,7 @@
 Only lines above the first row are ever left out. What could be either is refused.
 """
 
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -320,27 +321,34 @@ def read_lines(
 ) -> Iterator[_Prepared]:
     """Prepare the rows in each chunk of whole lines, as it comes. The first row sets the layout."""
     lines, notes, done = list[str](), list[str](), 0
-    layout, waiting = None, None
+    layout, problem = None, None
     for chunk in chunks:
         lines += split_lines(decode(chunk, name, options.encoding, notes), name)
+        if layout is None:
+            dialect = Dialect(lines, options, names)
+        records, problem = list[Record](), None
         try:
-            if layout is None:
-                dialect = Dialect(lines, options, names)
-                head = dialect.records(lines, name)
-                layout = Layout(head, name, options, names, dialect.delimiter)
-            records, waiting = list(dialect.records(lines, name, done)), None
-        except UnfinishedError as error:
-            waiting = error
-            if len(lines) > _MOST_WAITING_LINES:
-                break
-            continue
-        if rows := [r for r in records if r.filled and r.line >= layout.rows[0].line]:
+            for record in dialect.records(lines, name, done):
+                records.append(record)
+        except FormatError as error:
+            problem = error
+        with contextlib.suppress(UnfinishedError):
+            layout = layout or Layout(records, name, options, names, dialect.delimiter)
+        if layout and (rows := [r for r in records if r.filled and r.line >= layout.rows[0].line]):
             try:
                 whole = prepare(Rows(layout, records, notes))
             except FormatError:  # the rows before a bad one are answered, however they arrived
                 yield from (prepare(Rows(layout, [row], notes)) for row in rows)
                 raise
             yield whole
-        lines, notes, done = [], [], done + len(lines)
-    if waiting:
-        raise waiting
+        if layout and records:
+            used = records[-1].last_line - done
+            lines, notes, done = lines[used:], [], done + used
+        if len(lines) > _MOST_WAITING_LINES or (
+            problem and not isinstance(problem, UnfinishedError)
+        ):
+            break
+    if problem:
+        raise problem
+    if layout is None:
+        Layout(records, name, options, names, dialect.delimiter)  # which says what is lacking

@@ -1,5 +1,6 @@
 """Finds a table's columns by name, however a person or an exporter has respelled them."""
 
+import collections
 import itertools
 import re
 import unicodedata
@@ -42,7 +43,8 @@ def candidates(names: Sequence[str], wanted: Sequence[str]) -> list[list[int]]:
     """For each wanted name, the columns whose names are closest to it, if any are close."""
     found: list[list[int]] = [[] for _ in wanted]
     titles = [name or f"Unnamed: {index}" for index, name in enumerate(names)]  # as in pandas
-    for compare, respell in itertools.product(_COMPARISONS, _RESPELLINGS):
+    respellings = _RESPELLINGS[:2] if "".join(names).isascii() else _RESPELLINGS
+    for compare, respell in itertools.product(_COMPARISONS, respellings):
         if all(found) or not names:
             break
         columns: dict[str, list[int]] = {}
@@ -56,7 +58,8 @@ def best_header(lines: Iterable[Sequence[str]], wanted: Sequence[str]) -> tuple[
     """How many of the wanted names the best line has, and the index of the first such line."""
     most = best = 0
     for index, cells in enumerate(lines if wanted else ()):
-        if (hits := sum(map(bool, candidates([*dict.fromkeys(cells)], wanted)))) > most:
+        names = as_numbered([*dict.fromkeys(cells)], wanted)
+        if (hits := sum(map(bool, candidates(names, wanted)))) > most:
             most, best = hits, index
         if most == len(wanted):
             break
@@ -94,15 +97,16 @@ def as_numbered(names: list[str], inputs: Sequence[str]) -> list[str]:
     It makes `age_30` and `age_301` of `age<30` and `age>30`, and numbers a `variable` too. Only
     their order tells such columns apart, so the table must keep the order of the inputs.
     """
-    renamed, groups = list(names), grouped(range(len(names)), lambda i: _as_input(names[i]))
-    for base, columns in groups.items():
-        if len(columns) > 1 or base == "variable":
-            own = [name for name in inputs if re.fullmatch(re.escape(base) + "[0-9]*", name)]
-            own = [name for name in own if name == base or name not in groups]
-            if len(own) == len(columns):
-                for column, name in zip(columns, own, strict=True):
-                    renamed[column] = name
-    if renamed == names or len(groups) == len(names):
-        return renamed
-    order = [column for found in candidates(renamed, inputs) for column in found]
-    return renamed if order == sorted(order) else names
+    exported, counts = dict[str, None](), collections.Counter[str]()
+    for base in map(_as_input, names):
+        while (name := f"{base}{counts[base] or ''}") in exported:
+            counts[base] += 1
+        exported[name] = None
+    renamed, wanted = list(names), set(inputs)
+    numbered = wanted.intersection(exported).difference(map(_as_input, names))
+    if numbered and [name for name in exported if name in wanted] == list(inputs):
+        renamed = list(exported)
+    spare = [name for name in inputs if re.fullmatch("variable[0-9]+", name) and name not in names]
+    if len(spare) == 1 and "variable" in names and "variable" not in inputs:
+        renamed[names.index("variable")] = spare[0]
+    return renamed

@@ -19,7 +19,7 @@ from .text import CsvOptions, Record
 
 _USUAL_PACKING = 100  # few real files unpack to more times their size
 _CELL_BYTES = 32  # in memory, for a cell or for a byte of XML
-_BATCH_BYTES = 2**26
+_BATCH_BYTES = 2**24
 # Strict workbooks differ in their namespaces, which openpyxl does not know.
 _STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(spreadsheetml|officeDocument)/")
 
@@ -67,6 +67,8 @@ def read_workbook(
     rows = [row for row in _rows(chosen[0], stale, hidden) if row[0] > (options.skip_lines or 0)]
     width = max((max(cells) for _, cells in rows), default=0)
     _check_unpacked(name, packed, len(rows) * width, f"cells, in {width} columns,", _CELL_BYTES)
+    text = sum(len(v) for _, cells in rows for v in cells.values() if isinstance(v, str))
+    _check_unpacked(name, packed, text, "characters")
     columns = range(1, width + 1)
     records = [Record(line, [cells.get(column, "") for column in columns]) for line, cells in rows]
     notes = [f"in {name}, also read the hidden or filtered rows {listed(hidden)}"] if hidden else []
@@ -99,7 +101,7 @@ def _rows(sheet: Any, stale: bool, hidden: list[int]) -> Iterator[tuple[int, dic
         dates = book.epoch, book._date_formats, book._timedelta_formats
         parser = Parser(source, sheet._shared_strings, True, *dates)
         for line, cells in parser.parse():
-            if values := {i: v for i, v in cells if v is not None and str(v).strip()}:
+            if values := {i: v for i, v in cells if v not in (None, "") and not str(v).isspace()}:
                 if parser.row_dimensions.get(str(line), {}).get("hidden") in ("1", "true"):
                     hidden.append(line)
                 yield line, values

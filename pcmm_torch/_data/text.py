@@ -93,8 +93,10 @@ def split_lines(text: str, name: str) -> list[str]:
 class Record:
     """A line of a CSV file, whose `values` are text, or a row of a sheet, whose are typed."""
 
-    def __init__(self, line: int, values: list[Any], text: str | None = None) -> None:
-        self.line, self.values, self._text = line, values, text
+    def __init__(
+        self, line: int, values: list[Any], text: str | None = None, last_line: int = 0
+    ) -> None:
+        self.line, self.values, self._text, self.last_line = line, values, text, last_line
         self.width = len(values)  # less the empty cells at the end
         while self.width and not str(values[self.width - 1]).strip():
             self.width -= 1
@@ -140,11 +142,12 @@ class Dialect:
         )
         try:
             for values in reader:
-                yield Record(before + index + 1, values, lines[index])
-                index = first + reader.line_num
+                end = first + reader.line_num
+                yield Record(before + index + 1, values, lines[index], before + end)
+                index = end
         except csv.Error as error:
-            kind = UnfinishedError if "end of data" in str(error) else FormatError
             record = Record(before + index + 1, [], lines[index])
+            kind = UnfinishedError if "end of data" in str(error) else FormatError
             raise kind(f"in {name}, {record} has bad quotes ({error})") from None
 
 
