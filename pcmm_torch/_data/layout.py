@@ -82,13 +82,13 @@ class Layout:
             start = 1
         above, self.rows, self.notes = head[:start], head[start:], list[str]()
         if not self.rows:
-            content = f"only text, such as {head[-1]}" if head else "nothing"
+            content = "only text" if head else "nothing"
             raise UnfinishedError(f"{name} has no rows of numbers: it holds {content}")
         self.may_be_one_column = bool(delimiter) and all(is_number(r.text) for r in self.rows)
         self.header = above.pop() if named or (above and self._ends_in_header(above)) else None
         if self.header is None and len(self.rows) > 1 and self._starts_with_header():
             self.header = self.rows.pop(0)
-        self.notes += [f"took {title} as a title" for title in above]
+        self.notes += [f"took {title.quoted()} as a title" for title in above]
         if self.may_be_one_column and (not self.header or delimiter == " "):
             self._doubt_split()
         self.widest = self.header or max(self.rows, key=lambda record: record.width)
@@ -264,7 +264,7 @@ class Rows(Table):
             notes.append(f"passed over the blank line{'s' if blank[1:] else ''} {listed(blank)}")
         self.notes = assumed + [f"in {self.name}, {note}" for note in notes]
         if layout.header:
-            self.header_note = f"in {self.name}, took {layout.header} as the header"
+            self.header_note = f"in {self.name}, took {layout.header.quoted()} as the header"
 
     def _store(self, block: list[list[Any]]) -> None:
         """Empty the block. Text is joined, as a string for each cell takes far more memory."""

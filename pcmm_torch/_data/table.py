@@ -1,6 +1,7 @@
 """A table's columns of typed cells, from any file or frame, and the choice and reading of them.
 
-A column is converted only when it is asked for, and only its text is ever parsed.
+A column is converted only when it is asked for, and only its text is ever parsed. Cells are
+private, so a message gives their places and never their values.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ GAPS = ("", "na", "n/a", "nan", "-nan", "<na>", "#n/a", "#na", "null", "none")
 """How files spell a missing value, in lower case. pandas reads these so too."""
 
 _WORDS = {"true": 1, "false": 0, **dict.fromkeys(GAPS, math.nan)}
+_MARKS = {".": "point", ",": "comma"}
 _BLOCK_CELLS = 2**13
 _EXACT_IN_FLOATS = 2**53
 
@@ -146,50 +148,41 @@ class Table:
 
     def _find_mark(self, columns: Sequence[int]) -> str:
         """The first cell that fits only one mark shows it. Failing that, 1.234 is refused."""
-        doubt = None
+        decimal, doubt = self.decimal, None
         for column in columns:
             for row, cell in enumerate(self.cells(column)):
                 if not isinstance(cell, str) or not ("." in cell or "," in cell):
                     continue
-                point, comma = _number(cell, "."), _number(cell, ",")
-                if (point is None) != (comma is None):
-                    self.decimal.mark, kind = (".", "point") if comma is None else (",", "comma")
-                    self.decimal.shown_by = (
-                        f"{self._quote(row, column, cell)}, with a decimal {kind}"
-                    )
-                    return self.decimal.mark
-                if (
-                    not doubt
-                    and point != comma
-                    and (not self.decimal.point_is_usual or "," in cell)
-                ):
-                    doubt = f"{self._quote(row, column, cell)}, which may mean {point} or {comma}"
+                if len(marks := [m for m in _MARKS if _number(cell, m) is not None]) == 1:
+                    decimal.mark, decimal.shown_by = marks[0], self.place(row, column)
+                    return decimal.mark
+                if marks and ("," in cell or not decimal.point_is_usual):
+                    doubt = doubt or self.place(row, column)
         if doubt:
             raise FormatError(
-                f"{doubt}. Give --decimal point for the first, or --decimal comma for the second."
+                f"{doubt} has a mark that may be decimal or group thousands, as 1.234 may mean "
+                "1.234 or 1234. Give --decimal point or --decimal comma."
             )
         return "."
 
-    def _quote(self, row: int, column: int, cell: Any) -> str:
-        shown = repr(cell[:60]) if isinstance(cell, str) else as_text(cell)[:60]
-        return f"{self.place(row, column)} is {shown if as_text(cell).strip() else 'empty'}"
-
     def _misfit(self, row: int, column: int) -> FormatError:
-        cells = self.cells(column)
-        quote, text = self._quote(row, column, cells[row]), as_text(cells[row]).strip()
-        if is_number(text) and self.decimal.shown_by:
-            kind = "comma" if self.decimal.mark == "." else "point"
-            return FormatError(f"{self.decimal.shown_by}, but {quote}, with a decimal {kind}")
-        if is_number(text):
+        texts, place, mark = self.texts(column), self.place(row, column), self.decimal.mark
+        text, remedy = texts[row].strip(), "Correct it, or remove the row"
+        if mark and is_number(text):
+            reason = f"{self.decimal.shown_by} has" if self.decimal.shown_by else "--decimal is"
+            other = "comma" if mark == "." else "point"
             return FormatError(
-                f"{quote}, not with the mark {self.decimal.mark!r}. Correct it, or --decimal."
+                f"{reason} a decimal {_MARKS[mark]}, but {place} has a decimal {other}"
             )
-        remedy = "remove the row"
-        if not any(is_number(as_text(cell).strip()) for cell in cells):
-            remedy = "choose the columns to read with --columns"
+        if not any(is_number(text.strip()) for text in texts):
+            remedy = "Correct it, or choose the columns to read with --columns"
         elif row == 0 and not self.names:
             remedy += f", or give --skip-lines {self.lines[0]} if it is a heading"
-        return FormatError(f"{quote}, where a number belongs. Correct it, or {remedy}.")
+        is_placeholder = text.lower() in GAPS or re.fullmatch("#[A-Z/0]{3,6}[!?]", text)
+        kind = repr(text) if is_placeholder else "text"
+        return FormatError(
+            f"{place} is {kind if text else 'empty'}, where a number belongs. {remedy}."
+        )
 
     def refuse_totals(self, values: NDArray[Any], read: Sequence[int]) -> None:
         """People add rows of totals to their tables. Programs do not."""
@@ -237,10 +230,11 @@ class DataFile(NamedTuple):
         return self.table.place(index[0], self.columns[index[1]], titled=False)
 
     def refuse_any(self, wrong: NDArray[np.bool_], problem: str) -> None:
-        """Raise for the first value that `wrong` marks."""
+        """Raise for the first value that `wrong` marks. It is private, unless it is no number."""
         if wrong.any():
-            index = first_index(wrong)
-            raise FormatError(f"{self.place(index)} is {str(self.values[index])[:60]}, {problem}")
+            value = self.values[index := first_index(wrong)]
+            shown = value if value != value or abs(value) == math.inf else "a number"
+            raise FormatError(f"{self.place(index)} is {shown}, {problem}")
 
 
 class Frame(Table):
@@ -263,5 +257,6 @@ class Frame(Table):
         return [None if isinstance(cell, str) else _number(cell, ".") for cell in cells]
 
     def _misfit(self, row: int, column: int) -> FormatError:
-        quote = self._quote(row, column, self.cells(column)[row])
-        return FormatError(f"{quote}, where a number belongs. Convert it first.")
+        cell = self.cells(column)[row]
+        kind = "missing" if is_missing(cell) else f"a {type(cell).__name__}"
+        return FormatError(f"{self.place(row, column)} is {kind}, where a number belongs.")

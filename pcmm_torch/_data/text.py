@@ -112,8 +112,11 @@ class Record:
         return ",".join(self.cells) if self._text is None else self._text.strip(" ")
 
     def __str__(self) -> str:
-        more = "..." if len(self.text) > 40 else ""
-        return f"line {self.line} ({self.text[:40]!r}{more})"
+        return f"line {self.line}"
+
+    def quoted(self) -> str:
+        """For a title or a header. A row's text is private."""
+        return f"{self} ({self.text[:40]!r}{'...' if self.text[40:] else ''})"
 
 
 class Dialect:
@@ -146,9 +149,8 @@ class Dialect:
                 yield Record(before + index + 1, values, lines[index], before + end)
                 index = end
         except csv.Error as error:
-            record = Record(before + index + 1, [], lines[index])
             kind = UnfinishedError if "end of data" in str(error) else FormatError
-            raise kind(f"in {name}, {record} has bad quotes ({error})") from None
+            raise kind(f"in {name}, line {before + index + 1} has bad quotes ({error})") from None
 
 
 def _guess_delimiter(lines: list[str], decimal: str | None, names: Sequence[str]) -> str:

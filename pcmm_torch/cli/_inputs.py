@@ -10,22 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from onnx import ModelProto
 
 from .._data.arrays import Picture, is_image
 from .._data.layout import read_lines
-from .._data.names import candidates, listed
-from .._data.sources import (
-    STDIN,
-    Content,
-    header_names,
-    name_of,
-    order_by_title,
-    read_data,
-    read_input,
-    titles_of,
-)
+from .._data.names import candidates, folded, listed
+from .._data.sources import STDIN, Content, header_names, name_of, read_data, read_input
 from .._data.table import DataFile, Table
 from .._io.limits import check_limit, read_rest
 from .._onnx.run.client_half import Metadata
@@ -108,7 +98,7 @@ class Inputs:
         self._model, self._csv, stated = model, csv_options(options), stated_pixels(options)
         self._stated = PixelOptions(**stated)
         self._pixels = PixelOptions(**{**model.metadata.pixels, **stated})
-        self._leader: DataFile | None = None  # the first table with a header
+        self._leader: tuple[str, list[str]] | None = None  # the first file with a header
         self._parts: list[_Part] = []
         self.notes: list[str] = []
         names, held = [port.name for port in model.inputs], 0
@@ -182,20 +172,20 @@ class Inputs:
 
     def _in_order(self, table: Table, chosen: list[int]) -> list[int]:
         """For a model with no names, the first file that has a header sets the columns' order."""
-        source = DataFile(table.name, np.empty(0), table, chosen)
-        if self._csv.columns or len(chosen) < 2 or not (titles := titles_of(source)):
+        if self._csv.columns or len(chosen) < 2 or not table.names:
             return chosen
-        self._leader = leader = self._leader or source
-        if titles == (wanted := titles_of(leader) or ()) or len(titles) != len(wanted):
+        names = [folded(table.names[column]) for column in chosen]
+        leader, wanted = self._leader = self._leader or (table.name, names)
+        if names == wanted or len(names) != len(wanted):
             return chosen
-        if (order := order_by_title(titles, table.name, wanted, leader.name)) is None:
-            column = next(chosen[i] for i, title in enumerate(titles) if title != wanted[i])
+        places = dict(zip(names, chosen, strict=True))
+        if sorted(places) != sorted(wanted):
             raise ValueError(
-                f"column {column + 1} of {table.name} has another name than in {leader.name}. Give "
-                "both the same names, or choose by number with --columns."
+                f"{table.name} has the columns {listed(names)}, but {leader} has {listed(wanted)}. "
+                "Give both the same names, or choose by number with --columns."
             )
-        table.notes.append(f"put the columns of {table.name} in the order that {leader.name} has")
-        return [chosen[index] for index in order]
+        table.notes.append(f"put the columns of {table.name} in the order that {leader} has")
+        return [places[name] for name in wanted]
 
     def _together(self, files: Sequence[InputFile], read: dict[InputFile, Content]) -> _Part:
         ports = self._model.inputs

@@ -206,7 +206,8 @@ def present(
         return outputs, classes
     arrays = {name: by_sample(name, array, count) for name, array in outputs.items()}
     if top:
-        arrays, classes = _best(arrays, classes, metadata, top), {}
+        arrays = _best(arrays, classes, metadata, top)
+        classes = {"class_1": ["class_1"]} if as_csv and len(arrays) == 1 else {}  # for a header
     elif lone:
         label = "class" if "label" in arrays else "label"
         arrays = {label: _best(arrays, classes, metadata, 1)["class_1"], **arrays}
@@ -217,6 +218,19 @@ def present(
     if any(len(cells) != count for cells in copied.values()):
         raise ValueError("--keep needs a model that takes each row of the table as one sample")
     return copied | arrays, classes
+
+
+def without(arrays: Arrays, bad: NDArray[np.bool_], kept: int) -> Arrays:
+    """NaN or empty text in place of the `bad` samples' results, so that each row keeps its place.
+
+    The first `kept` arrays are the user's own columns.
+    """
+    blanked = dict(arrays)
+    for name, array in list(arrays.items())[kept:]:
+        is_text = array.dtype.kind == "U"
+        blanked[name] = array.copy() if array.dtype.kind in "Uf" else array.astype(np.float64)
+        blanked[name][bad if array.shape[:1] == bad.shape else ...] = "" if is_text else np.nan
+    return blanked
 
 
 def by_sample(name: str, array: NDArray[Any], count: int) -> NDArray[Any]:
@@ -237,8 +251,8 @@ def _best(
 
     A model's own label comes first, as its scores need not rank its classes.
     """
-    names = next(iter(metadata.classes.values()), ())
-    own = _own_choices(arrays, names)
+    names = next(iter(metadata.classes.values()), metadata.labels)
+    own = _own_choices(arrays, metadata.labels or names)
     if own is not None and not classes:
         return {"class_1": np.array(names)[own]}
     wide = (name for name, array in arrays.items() if array.dtype.kind == "f" and array[0].size > 1)

@@ -85,11 +85,11 @@ def test_a_table_gives_one_result_however_it_is_saved(sh, bundles, form):
     [
         (FEW.drop(columns="age"), "", "no column 'age', which the model takes; it has 'id'"),
         (FEW.assign(Plan=1, PLAN=2).drop(columns="plan"), "", "2 columns that could be"),
-        (FEW.replace("plus", "gold"), "", r"column 3 \('plan'\) .* 'gold', but .* 'basic'"),
-        (FEW.assign(age="old"), "", r"line 2, column 2 \('age'\) .* 'old'"),
+        (FEW.replace("plus", "gold"), "", r"column 3 \('plan'\) .* is text, but .* 'basic'"),
+        (FEW.assign(age="old"), "", r"line 2, column 2 \('age'\) .* is text"),
         (FEW.assign(**{"2nd visits": None}), "", "line 2, column 6 .* missing, but"),
         (FEW.assign(**{"2nd visits": 0.5}), "", "line 2, column 6 .* whole numbers"),
-        (FEW.replace("C29", "Total"), "", "line 31 .* totals"),
+        (FEW.replace("C29", "Total"), "", "line 31 .*totals"),
         (FEW, "--columns age", "takes 5: 'age', 'plan'"),
         (FEW, "--keep name", "no column 'name'"),
         (FEW, "--keep id -o y.npy", "Write CSV"),
@@ -107,7 +107,7 @@ def test_a_new_category_goes_to_an_encoder_that_ignores_it_with_a_note(sh, bundl
     np.testing.assert_allclose(
         predictions(sh, bundles / "logistic").iloc[:, 1:], expected, atol=0.01
     )
-    assert re.search("'gold' .* not a category that the model knows", sh.notes)
+    assert re.search("line 3, column 3 .* not a category that the model knows", sh.notes)
 
 
 def test_columns_with_other_names_can_be_given_in_the_models_order(sh, bundles):
@@ -152,9 +152,9 @@ def test_the_torch_module_takes_a_frame_and_encrypts_it(bundles):
     ("frame", "words"),
     [
         (FEW.drop(columns="plan"), "the frame has no column 'plan'"),
-        (FEW.assign(age="40"), "position 0 of the frame's column 'age' is '40'"),
-        (FEW.assign(**{"2nd visits": 1.5}), "1.5, but the model takes whole"),
-        (FEW.assign(plan="Basic"), "'Basic', but the model takes only"),
+        (FEW.assign(age="40"), "position 0 of the frame's column 'age' is a str"),
+        (FEW.assign(**{"2nd visits": 1.5}), "is a number, but the model takes only whole"),
+        (FEW.assign(plan="Basic"), "is text, but the model takes only"),
     ],
     ids=range(4),
 )

@@ -117,3 +117,18 @@ def test_quiet_prints_results_alone(sh, feed):
     assert (sh("infer m.pcmm - --quiet"), sh.notes) == (loud, "")
     assert (sh("infer m.pcmm file -q -o y.npy"), sh.notes) == ("", "")
     assert np.load("y.npy").shape == (1, 3)
+
+
+def test_encrypt_reads_standard_input(sh, feed):
+    feed("temp;rain\n21,5;0\n")
+    sh("keygen -o key.pem")
+    assert (sh("encrypt - --key key.pub.pem --max-abs 50 -o x.enc -q"), sh.notes) == ("", "")
+    assert sh("decrypt x.enc --key key.pem") == "21.5,0\n"
+
+
+def test_a_decoders_cache_may_be_empty(sh):
+    ports = "(float[1, N, 1] x, float[1, P, 1] past) => (float[1, T, 1] y)"
+    text = f"g {ports} <float[1, 1] w = {{2}}> {{ z = MatMul(x, w) y = Concat<axis = 1>(past, z) }}"
+    pcmm.export(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]>{text}'), "m.pcmm")
+    np.savez("x.npz", x=np.ones((1, 1, 1)), past=np.ones((1, 0, 1)))
+    assert float(sh("infer m.pcmm x.npz")) == pytest.approx(2)

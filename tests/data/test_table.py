@@ -89,30 +89,30 @@ def test_a_bad_cell_is_refused_by_line_and_column_even_in_the_first_row(row, cel
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        ("1,2,3\n4,5\n", "line 2 .* has 2 cells, but line 1 .* has 3"),
-        ("a,b\n1,2,3\n", "line 2 .* has 3 cells, but line 1 .* has 2"),
+        ("1,2,3\n4,5\n", "line 2 .*has 2 cells, but line 1 has 3"),
+        ("a,b\n1,2,3\n", "line 2 .*has 3 cells, but line 1 has 2"),
         ("1,2\n3,\n", "line 2, column 2 .* is empty"),
         ("NA,NA\n1,2\n", "line 1, column 1 .* 'NA'"),
-        ("1,2\nx,y\n3,4\n", "line 2, column 1 .* 'x'"),
+        ("1,2\nx,y\n3,4\n", "line 2, column 1 .* is text"),
         ('v\n1\n""\n2\n', "line 3, column 1 .* is empty"),
-        ("1\nabout 2\n3\n", "line 2, column 1 .* 'about 2'"),
-        ("about 1\n2\n3\n", "line 1 .* may be a header"),
-        ("a,b\nkg,m\n1,2\n", "line 2 .* --skip-lines 2"),
+        ("1\nabout 2\n3\n", "line 2, column 1 .* is text"),
+        ("about 1\n2\n3\n", "line 1 .*may be a header"),
+        ("a,b\nkg,m\n1,2\n", "line 2 .*--skip-lines 2"),
         ("1.234;5\n", "may mean 1.234 or 1234"),
-        ("1,234\t5\n", "may mean 1234 or 1.234"),
+        ("1,234\t5\n", "line 1, column 1 .* --decimal comma"),
         ("1,5;2\n2.5;3\n", "line 1.* decimal comma, but line 2.* decimal point"),
-        ("weight\n1,5\n2,5\n", "line 2 .* may be one number under the header"),
-        ("1,5\n2,05\n", "line 2 .* may be one number or 2"),
+        ("weight\n1,5\n2,5\n", "line 2 .*may be one number under the header"),
+        ("1,5\n2,05\n", "line 2 .*may be one number or 2"),
         (",a,b\n0,1,2\n", "index that pandas"),
         ("0,1,2\n.5,.6,.7\n", "may number the columns"),
-        ('1,"2\n3,4\n', "line 1 .* quotes"),
+        ('1,"2\n3,4\n', "line 1 .*quotes"),
         ("0,1\n7.5,8.25\n", "may number the columns"),
         ("2021,2022\n7,8\n", "may number the columns"),
         ("400,410,420,430\n.1,.2,.3,.4\n", "may number the columns"),
-        ("a b\n1.200 3\n2.500 4\n", "may mean 1.2 or 1200"),
-        ("1.200|3\n", "may mean 1.2 or 1200"),
-        ("1 200,5\n2 300,25\n", "line 1 .* may be one number or 2"),
-        ("300,25\n1\u00a0200,5\n", "line 2 .* may be one number or 2"),
+        ("a b\n1.200 3\n2.500 4\n", "line 2, column 1 .* group thousands"),
+        ("1.200|3\n", "line 1, column 1 .* group thousands"),
+        ("1 200,5\n2 300,25\n", "line 1 .*may be one number or 2"),
+        ("300,25\n1\u00a0200,5\n", "line 2 .*may be one number or 2"),
         ("1'200,5\n", "may be one number or 2"),
         ("a\n1\x002\n", "line 2 holds"),
         ("1,1e999\n", "line 1, column 2 .* no float can hold"),
@@ -166,7 +166,7 @@ def test_a_header_of_numbers_is_no_sample(text, columns):
 
 
 def test_a_word_above_a_column_of_numbers_casts_doubt_though_it_is_not_read():
-    with pytest.raises(pcmm.FormatError, match=r"line 1 .* may be data"):
+    with pytest.raises(pcmm.FormatError, match=r"line 1 .*may be data"):
         read("id,25,50\n1,7,8\n", columns=("2", "3"))
 
 
@@ -191,7 +191,7 @@ def test_a_lesser_doubt_is_a_note_that_names_the_option(text):
     ],
 )
 def test_a_row_of_totals_is_refused_though_its_label_is_not_read(rows, line):
-    with pytest.raises(pcmm.FormatError, match=f"line {line} .* totals"):
+    with pytest.raises(pcmm.FormatError, match=f"line {line} .*totals"):
         read("site,a,b\n" + rows.replace("/", "\n"), columns=("a", "b"))
 
 
@@ -294,3 +294,12 @@ def test_any_text_gives_the_wanted_columns_or_a_format_error(text, header):
         return
     assert values.shape == (len(table.lines), 1)
     assert len(texts) == len(table.lines)
+
+
+@pytest.mark.parametrize(
+    "rows", ["77,77x", "77", "7,7,77", '"77,5",77.5', '"7,777",7', '77,"77', "7,7e777", "a77,b77"]
+)
+def test_an_error_never_quotes_a_row(rows):
+    with pytest.raises(pcmm.FormatError) as caught:
+        read(f"a,b\n{rows}\n", delimiter=",")
+    assert "77" not in str(caught.value)

@@ -36,12 +36,19 @@ def make_metadata(source: FlatModel, stated: Stated) -> Metadata:
     ports = [Port.of(value) for value in source.inputs]
     features = [] if stated.features is None else _features(stated.features, ports)
     classes = _own_classes(source)
+    own = next(iter(classes.values()), [])
     if stated.classes is not None:
         labels = _labels(stated.classes, "classes")
         classes = {_scores_for(source, labels, classes): labels}
+    if any(_scores_pairs(source, name) for name in classes):
+        # The first of a lone pair's two scores is high for the second class.
+        classes = {name: labels[::-1] for name, labels in classes.items() if len(labels) == 2}
+        own = own[::-1]
+    if own in classes.values() or any(len(labels) != len(own) for labels in classes.values()):
+        own = []
     classical = any(node.domain == ML for node in source.nodes)
     by_row = classical or all(_keeps_rows_apart(source, node) for node in source.nodes)
-    return Metadata(features, classes, _pixels(stated.pixels or {}), by_row)
+    return Metadata(features, classes, _pixels(stated.pixels or {}), by_row, own)
 
 
 def _labels(given: Iterable[object], option: str) -> list[Label]:
@@ -102,6 +109,17 @@ def _own_classes(source: FlatModel) -> dict[str, list[Label]]:
     if not by_value and last and "probabilities" in outputs:
         return {"probabilities": last}
     return {name: by_value[name] for name in outputs if name in by_value}
+
+
+def _scores_pairs(source: FlatModel, output: str) -> bool:
+    """Whether the output has a support vector machine's decisions between pairs of classes."""
+    for node in reversed(source.nodes):
+        if output in node.output and node.op_type in ("ZipMap", "Cast", "Identity"):
+            output = node.input[0]
+        elif output in node.output and node.op_type == "SVMClassifier":
+            given = attributes(node)
+            return bool(given.get("vectors_per_class")) and not given.get("prob_a")
+    return False
 
 
 def _scores_for(source: FlatModel, labels: list[Label], own: Mapping[str, list[Label]]) -> str:

@@ -57,12 +57,16 @@ def pixels_problem(pixels: Mapping[str, object]) -> str | None:
 
 
 class Metadata(NamedTuple):
-    """`classes` is by output. `by_row` says that no sample's result depends on another sample."""
+    """`classes` is by output. `by_row` says that no sample's result depends on another sample.
+
+    `labels` has what the model itself calls each class, if `classes` does not.
+    """
 
     features: Sequence[str]
     classes: Mapping[str, Sequence[Label]]
     pixels: Mapping[str, Any]
     by_row: bool
+    labels: Sequence[Label] = ()
 
     @classmethod
     def of(cls, model: ModelProto) -> Self:
@@ -73,11 +77,13 @@ class Metadata(NamedTuple):
             return cls((), {}, {}, False)
         record = Record.parse(text, "the metadata of the client half")
         classes, pixels = record.map_of("classes", list), record.get("pixels", dict)
-        if not all(type(label) in (str, int) for labels in classes.values() for label in labels):
+        own = record.get("labels", list) if "labels" in record.fields else []
+        if not all(type(label) in (str, int) for label in itertools.chain(own, *classes.values())):
             raise record.error("classes", "are not text or integers")
         if problem := pixels_problem(pixels):
             raise record.error("pixels", problem)
-        return cls(record.list_of("features", str), classes, pixels, record.get("by_row", bool))
+        features, by_row = record.list_of("features", str), record.get("by_row", bool)
+        return cls(features, classes, pixels, by_row, own)
 
     def add_to(self, model: ModelProto) -> None:
         model.metadata_props.add(

@@ -96,13 +96,13 @@ class Port(NamedTuple):
             )
             with np.errstate(invalid="ignore"):
                 huge = ((values > most) | (values < -most)).reshape(values.shape)
-            source.refuse_any(huge, f"but the model takes {dtype}, which ends at {most[0]:g}")
+            source.refuse_any(huge, f"but past the model's {dtype}, which ends at {most[0]:g}")
         elif not text and values.dtype != dtype:
             low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             exact = values.astype(object)  # Python compares floats with integers exactly
             with np.errstate(invalid="ignore"):
                 wrong = (exact < low) | (exact > high) | (exact % 1 != 0)
-            source.refuse_any(wrong, f"but the model takes whole numbers from {low} to {high}")
+            source.refuse_any(wrong, f"but the model takes only whole numbers from {low} to {high}")
         return source._replace(values=values.astype(dtype, copy=False))
 
 
@@ -169,8 +169,7 @@ class Column:
             with np.errstate(over="ignore"):
                 known = np.isin(values.astype(np.float32) if narrow else values, [*self.known])
             if (rows := np.flatnonzero(~known & (values == values))).size:
-                first = f"{table.place(rows[0], column)} is {values[rows[0]]}"
-                self._unknown(first, len(rows), table)
+                self._unknown(f"{table.place(rows[0], column)} is a number", len(rows), table)
         if not gaps.size:
             return values
         missing = f"{table.place(gaps[0], column)} is missing"
@@ -193,7 +192,7 @@ class Column:
             table.notes.append(f"{place} is missing{_more(count)}, which the model allows")
         texts = [(self.gap or "") if text is None else text for text in found]
         if self.known and (rows := [i for i, text in enumerate(texts) if text not in self.known]):
-            shown = "missing" if found[rows[0]] is None else repr(texts[rows[0]][:60])
+            shown = "missing" if found[rows[0]] is None else "text"
             self._unknown(f"{table.place(rows[0], column)} is {shown}", len(rows), table)
         return texts
 
@@ -212,9 +211,7 @@ class Column:
         for key in (_value if typed else _bare, _loose):
             if len(alike := self._alike[key].get(key(text), [])) == 1:
                 if key is _loose and not typed:
-                    table.notes.append(
-                        f"{place} is {text[:60]!r}, taken as the category {alike[0][:60]!r}"
-                    )
+                    table.notes.append(f"{place} is taken as the category that it nearly spells")
                 return alike[0]
             if text.strip().lower() in GAPS:
                 return None

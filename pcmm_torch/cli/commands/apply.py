@@ -44,10 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _options.add_method(parser)
     _options.add_json(parser)
+    _options.add_quiet(parser)
     add_csv_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    ProgressBar.hidden = options.quiet
     check_output(options.output, [options.weights, *options.samples], ciphertext=True)
 
     from .._samples import Samples, in_one_order, merge, named_otherwise, require_summable, sum_rows
@@ -70,7 +72,9 @@ def run(options: argparse.Namespace) -> None:
         scores = score(weights, samples, options.bits, options.method, bar)
         scores.tensor.save(options.output)
 
-    print_notes(notes)
+    if options.quiet and not options.json:
+        return
+    print_notes([] if options.quiet else notes)
     size = options.output.stat().st_size
     rounding = f"rounded to {scores.bits} bits, at most {100 * scores.error:.2g}% of a range off"
     print_report(

@@ -10,7 +10,6 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..._io.limits import read_file
 from ..._io.terminal import ProgressBar, format_bytes
 from .. import _options
 from .._options import add_csv_options, csv_options
@@ -21,12 +20,18 @@ SUMMARY = "encrypt a table of numbers with a public key"
 EXAMPLES = """
 pcmm encrypt counts.npy --key owner.pub.pem --max-abs 1000 --step 1 -o counts.enc
 pcmm encrypt readings.csv --key owner.pub.pem --max-abs 60,100,1100 -o readings.enc
+echo 21.5,40 | pcmm encrypt - --key owner.pub.pem --max-abs 100 -o now.enc --quiet
 pcmm encrypt log.csv --columns price --key owner.pub.pem --max-abs 1e6 --step 0.01 -o prices.enc
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=Path, metavar="DATA", help="a CSV, .npy or .npz file")
+    parser.add_argument(
+        "data",
+        type=Path,
+        metavar="DATA",
+        help="a table, a .npy or .npz file, or - for standard input",
+    )
     parser.add_argument(
         "--key", type=Path, required=True, metavar="KEY.pub.pem", help="the public key"
     )
@@ -48,14 +53,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--clip", action="store_true", help="clamp values past --max-abs, instead of refusing them"
     )
     _options.add_json(parser)
+    _options.add_quiet(parser)
     add_csv_options(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from ..._data.sources import read_numbers
+    from ..._data.sources import read_input, read_numbers
 
+    ProgressBar.hidden = options.quiet
     check_output(options.output, [options.data], ciphertext=True)
-    source = read_numbers(read_file(options.data), options.data, csv_options(options))
+    source = read_numbers(read_input(options.data), options.data, csv_options(options))
     key = load_public_key(options.key)
 
     from ..._data.sources import titles_of
@@ -66,7 +73,10 @@ def run(options: argparse.Namespace) -> None:
         samples = encrypt_samples(rounded, key, bar)
         samples._replace(titles=titles_of(source)).save(options.output)
 
-    print_notes(notes := source.notes + rounded.notes)
+    if options.quiet and not options.json:
+        return
+    notes = source.notes + rounded.notes
+    print_notes([] if options.quiet else notes)
     steps = None if rounded.steps is None else rounded.steps.tolist()
     size = options.output.stat().st_size
     print_report(
