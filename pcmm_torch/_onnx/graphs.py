@@ -17,6 +17,51 @@ _Step = TypeVar("_Step")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
+def _of_onnxruntime(names: str) -> set[str]:
+    return {f"{MICROSOFT}.{name}" for name in names.split()}
+
+
+CONTROL = ("If", "Loop", "Scan")
+"""The operators in whose subgraphs a client can stop for an encrypted layer."""
+
+OPSET_OF_SCAN = 9
+"""Before it, `Scan` had a batch axis and other inputs."""
+
+RECURRENT = ("LSTM", "GRU", "RNN", f"{MICROSOFT}.DynamicQuantizeLSTM")
+
+# onnxruntime's own operators are listed one by one, because some that are left out, such as
+# EPContext, load files. These compute on their inputs and do nothing else.
+_OWN_MULTIPLYING = _of_onnxruntime(
+    """Attention AttnLSTM CDist CausalConvWithState ConvTransposeWithDynamicPads
+    DecoderMaskedMultiHeadAttention DynamicQuantizeLSTM DynamicQuantizeMatMul FusedConv FusedGemm
+    FusedMatMul GatedDeltaNet GroupQueryAttention Inverse LinearAttention MatMulBnb4 MatMulInteger16
+    MatMulIntegerToFloat MatMulNBits MoE MultiHeadAttention QAttention QGemm QLinearConv QMoE
+    SparseAttention TransposeMatMul WordConvEmbedding"""
+)
+_OWN = _OWN_MULTIPLYING | _of_onnxruntime(
+    """BiasGelu CropAndResize DequantizeLinear DynamicTimeWarping EmbedLayerNormalization ExpandDims
+    FastGelu GatedRMSNorm GatherBlockQuantized GatherND Gelu GridSample MRotaryEmbedding
+    MaxpoolWithMask MurmurHash3 NGramRepeatBlock NhwcMaxPool Pad QEmbedLayerNormalization QLinearAdd
+    QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
+    QLinearSigmoid QLinearSoftmax QLinearWhere QuantizeLinear QuickGelu Range RotaryEmbedding
+    SkipLayerNormalization SkipSimplifiedLayerNormalization Tokenizer Trilu UnfoldTensor Unique"""
+)
+_OWN |= {  # which it keeps in the standard domain
+    *("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh"),
+    "SimplifiedLayerNormalization",
+}
+
+MULTIPLYING = {
+    *("Conv", "ConvInteger", "ConvTranspose", "DeformConv", "QLinearConv", "CausalConvWithState"),
+    *("Einsum", "Gemm", "GroupedMatMul", "MatMul", "MatMulInteger", "QLinearMatMul"),
+    *("Attention", "LinearAttention", "DFT", "STFT", "Det", *RECURRENT),
+    *("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor"),
+    *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
+    *_OWN_MULTIPLYING,
+}
+"""All that does a model's real work, as against the steps that take each value by itself."""
+
+
 def named(name: object) -> str:
     """A name from a model, in quotes, for a message."""
     return f"'{escape(name, limit=120)}'"
@@ -158,51 +203,6 @@ def in_order(
             "defines. Export the model again from its framework."
         )
     return ordered
-
-
-def _of_onnxruntime(names: str) -> set[str]:
-    return {f"{MICROSOFT}.{name}" for name in names.split()}
-
-
-CONTROL = ("If", "Loop", "Scan")
-"""The operators in whose subgraphs a client can stop for an encrypted layer."""
-
-OPSET_OF_SCAN = 9
-"""Before it, `Scan` had a batch axis and other inputs."""
-
-RECURRENT = ("LSTM", "GRU", "RNN", f"{MICROSOFT}.DynamicQuantizeLSTM")
-
-# onnxruntime's own operators are listed one by one, because some that are left out, such as
-# EPContext, load files. These compute on their inputs and do nothing else.
-_OWN_MULTIPLYING = _of_onnxruntime(
-    """Attention AttnLSTM CDist CausalConvWithState ConvTransposeWithDynamicPads
-    DecoderMaskedMultiHeadAttention DynamicQuantizeLSTM DynamicQuantizeMatMul FusedConv FusedGemm
-    FusedMatMul GatedDeltaNet GroupQueryAttention Inverse LinearAttention MatMulBnb4 MatMulInteger16
-    MatMulIntegerToFloat MatMulNBits MoE MultiHeadAttention QAttention QGemm QLinearConv QMoE
-    SparseAttention TransposeMatMul WordConvEmbedding"""
-)
-_OWN = _OWN_MULTIPLYING | _of_onnxruntime(
-    """BiasGelu CropAndResize DequantizeLinear DynamicTimeWarping EmbedLayerNormalization ExpandDims
-    FastGelu GatedRMSNorm GatherBlockQuantized GatherND Gelu GridSample MRotaryEmbedding
-    MaxpoolWithMask MurmurHash3 NGramRepeatBlock NhwcMaxPool Pad QEmbedLayerNormalization QLinearAdd
-    QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
-    QLinearSigmoid QLinearSoftmax QLinearWhere QuantizeLinear QuickGelu Range RotaryEmbedding
-    SkipLayerNormalization SkipSimplifiedLayerNormalization Tokenizer Trilu UnfoldTensor Unique"""
-)
-_OWN |= {  # which it keeps in the standard domain
-    *("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh"),
-    "SimplifiedLayerNormalization",
-}
-
-MULTIPLYING = {
-    *("Conv", "ConvInteger", "ConvTranspose", "DeformConv", "QLinearConv", "CausalConvWithState"),
-    *("Einsum", "Gemm", "GroupedMatMul", "MatMul", "MatMulInteger", "QLinearMatMul"),
-    *("Attention", "LinearAttention", "DFT", "STFT", "Det", *RECURRENT),
-    *("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor"),
-    *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
-    *_OWN_MULTIPLYING,
-}
-"""All that does a model's real work, as against the steps that take each value by itself."""
 
 
 def operator_of(node: NodeProto) -> str:

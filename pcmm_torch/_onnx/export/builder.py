@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..._io.limits import check_limit
 from ..._io.plain import peak
 from ..._model.draft import DraftLayer, Quantized
 from ..._plan.geometry import Geometry
-from ..graphs import all_nodes, attributes, named, optional_input, subgraphs
+from ..graphs import all_nodes, attributes, optional_input, subgraphs
 from ..run.calls import Call
 from .constants import Array, Constants
 from .reading import FlatModel
@@ -26,6 +26,9 @@ INTEGER_BITS = {
     if hasattr(TensorProto, f"{sign}INT{bits}")
 }
 FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+
+CALL = "pcmm.Call"
+"""The operator that holds a call's place among the nodes, until the graph is written."""
 
 # Each value that one of these gives is a value of its first input, or zero.
 _SELECTING = {
@@ -78,9 +81,8 @@ def dequantizer(name: str, source: FlatModel, constants: Constants) -> tuple[Nod
     """The `DequantizeLinear` whose values `name` holds, and the bits of its integers."""
     while (node := constants.producers.get(name)) is not None and node.input:
         if node.op_type == "DequantizeLinear":
-            kind = source.element_type(node.input[0]) or source.element_type(
-                optional_input(node, 2)
-            )
+            zero_point = optional_input(node, 2)
+            kind = source.element_type(node.input[0]) or source.element_type(zero_point)
             return (node, INTEGER_BITS[kind]) if kind in INTEGER_BITS else None
         widened = node.op_type == "Cast" and attributes(node).get("to") in FLOATS[2:]
         if node.op_type not in _SELECTING and not widened:
@@ -104,10 +106,6 @@ def read_weights(name: str, source: FlatModel, constants: Constants) -> Weights:
     steps = constants.evaluate(name, [probe], {node.input[0]: ones})
     ratios = np.divide(values, steps, np.zeros(values.shape), where=steps != 0, dtype=np.float64)
     return Weights(ratios.round().astype(np.int64), steps, bits)
-
-
-CALL = "pcmm.Call"
-"""The operator that holds a call's place among the nodes, until the graph is written."""
 
 
 class Builder:
@@ -230,59 +228,3 @@ def _float64(name: str, rank: int | None) -> ValueInfoProto:
     return helper.make_tensor_value_info(
         name, TensorProto.DOUBLE, None if rank is None else [None] * rank
     )
-
-
-# The parameters that each takes, with onnxruntime's defaults for these nodes.
-_PARAMETERS: Mapping[str, Mapping[str, float]] = {
-    **{name: {} for name in ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
-    "Affine": {"alpha": 0.0, "beta": 0.0},
-    "Clip": {"low": -np.inf, "high": np.inf},
-    "Elu": {"alpha": 1.0},
-    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
-    "HardSwish": {},
-    "LeakyRelu": {"alpha": 0.01},
-    "ParametricSoftplus": {"alpha": 1.0, "beta": 1.0},
-    "ScaledTanh": {"alpha": 0.0, "beta": 0.0},
-    "Selu": {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875},
-    "ThresholdedRelu": {"alpha": 0.0},
-}
-_NAMES = {name.lower(): name for name in _PARAMETERS}
-
-
-class Named:
-    """An activation on float32. It takes its parameters from the first lists that it needs."""
-
-    def __init__(self, name: str, lists: Sequence[Iterator[float]]) -> None:
-        if name.lower() not in _NAMES:
-            raise ValueError(f"it has the unknown activation {named(name)}")
-        self._name = _NAMES[name.lower()]
-        pairs = zip(_PARAMETERS[self._name].items(), lists, strict=False)
-        self._options: dict[str, Any] = {
-            key: next(given, default) for (key, default), given in pairs
-        }
-
-    def emit(self, build: Builder, x: str) -> str:
-        def number(key: str) -> str:
-            return build.constant(self._options[key], np.float32)
-
-        match self._name:
-            case "Affine":
-                return build.emit("Add", build.emit("Mul", x, number("alpha")), number("beta"))
-            case "Clip":
-                return clipped(build, x, self._options["low"], self._options["high"])
-            case "HardSwish":
-                return build.emit("Mul", x, build.emit("HardSigmoid", x, alpha=1 / 6))
-            case "ParametricSoftplus" | "ScaledTanh":
-                inner = "Tanh" if self._name == "ScaledTanh" else "Softplus"
-                y = build.emit(inner, build.emit("Mul", x, number("beta")))
-                return build.emit("Mul", y, number("alpha"))
-            case "ThresholdedRelu":
-                above = build.emit("Greater", x, number("alpha"))
-                return build.emit("Where", above, x, build.constant(0, np.float32))
-        return build.emit(self._name, x, **self._options)
-
-
-def clipped(build: Builder, x: str, low: float, high: float) -> str:
-    if build.source.opsets[""] < 11:
-        return build.emit("Clip", x, min=low, max=high)
-    return build.emit("Clip", x, *(build.constant(end, np.float32) for end in (low, high)))

@@ -25,7 +25,10 @@ def weights_of(build: Builder, node: NodeProto) -> list[str]:
 
 
 def replace(build: Builder, node: NodeProto) -> None:
-    (_replace_machine if node.op_type.startswith("SVM") else _replace_linear)(build, node)
+    if node.op_type.startswith("SVM"):
+        _replace_machine(build, node)
+    else:
+        _replace_linear(build, node)
 
 
 def _scores(build: Builder, node: NodeProto, weights: Array, intercepts: Any = ()) -> str:
@@ -85,10 +88,8 @@ def _replace_machine(build: Builder, node: NodeProto) -> None:
         stand_ins = {"coefficients": [sign], "support_vectors": [1.0], "n_supports": 1}
     else:
         identity = _identity(build, node, classes * (classes - 1) // 2)
-        vectors, duals = (
-            np.reshape(options["support_vectors"], (count, -1)),
-            coefficients.reshape(-1, count),
-        )
+        vectors = np.reshape(options["support_vectors"], (count, -1))
+        duals = coefficients.reshape(-1, count)
         ends = itertools.pairwise([0, *itertools.accumulate(options["vectors_per_class"])])
         own = [slice(*pair) for pair in ends]
         pairs = list(itertools.combinations(range(classes), 2))

@@ -179,20 +179,15 @@ class Constants:
         shapes = {}
         for output in within_limits(_inferred, model).graph.output:
             tensor = output.type.tensor_type
-            known = tensor.HasField("shape") and all(
-                d.HasField("dim_value") for d in tensor.shape.dim
-            )
-            if (
-                not known
-                or len(tensor.shape.dim) > MOST_AXES
-                or tensor.elem_type == TensorProto.STRING
-            ):
+            axes = tensor.shape.dim
+            known = tensor.HasField("shape") and all(axis.HasField("dim_value") for axis in axes)
+            if not known or len(axes) > MOST_AXES or tensor.elem_type == TensorProto.STRING:
                 raise UnsupportedError(
                     f"weights come from the {named(node.op_type)} node {named(node.name)}, whose "
                     "size cannot be known before it is run. Export the model with its constants "
                     "folded, or name the layer in exclude=."
                 )
-            shapes[output.name] = [abs(size.dim_value) for size in tensor.shape.dim]
+            shapes[output.name] = [abs(size.dim_value) for size in axes]
         found = {name: math.prod(shape) for name, shape in shapes.items()}
         for name in reads(node):
             if name in tensors:

@@ -48,7 +48,7 @@ def _equation(build: Builder, node: NodeProto) -> tuple[list[str], str]:
         raise ValueError(f"its equation {named(text)} does not fit {len(node.input)} inputs")
     if not arrow:
         once = sorted(c for c in left if c.isalpha() and left.count(c) == 1)
-        result = _REST * (_REST in left) + "".join(once)
+        result = (_REST if _REST in left else "") + "".join(once)
     dotted = {
         index: build.constants[name].ndim - len(term) + len(_REST)
         for index, (name, term) in enumerate(zip(node.input, terms, strict=True))
@@ -59,7 +59,8 @@ def _equation(build: Builder, node: NodeProto) -> tuple[list[str], str]:
         term.replace(_REST, spare[len(spare) - dotted[i] :] if i in dotted else _REST + spare)
         for i, term in enumerate(terms)
     ]
-    return terms, result.replace(_REST, _REST * any(_REST in term for term in terms) + spare)
+    rest = _REST if any(_REST in term for term in terms) else ""
+    return terms, result.replace(_REST, rest + spare)
 
 
 def _plan(build: Builder, node: NodeProto) -> _Plan:
@@ -115,10 +116,8 @@ def _weights(build: Builder, node: NodeProto, plan: _Plan) -> Weights:
 
 def replace(build: Builder, node: NodeProto) -> None:
     plan = _plan(build, node)
-    weights, kind = (
-        _weights(build, node, plan),
-        element_type(build, node.input[min(plan.constants)]),
-    )
+    weights = _weights(build, node, plan)
+    kind = element_type(build, node.input[min(plan.constants)])
 
     def sizes(letters: str) -> str:
         return build.constant([plan.sizes[letter] for letter in letters], np.int64)

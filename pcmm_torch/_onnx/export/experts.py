@@ -15,7 +15,7 @@ from onnx import NodeProto
 from ..._io.limits import limit
 from ..graphs import attributes
 from .builder import Activation, Builder, Obstacle, read_weights
-from .products import cast_back, element_type, float_product, matmul
+from .products import cast_back, element_type, float_product, matmul, weights_first
 
 OPERATORS = ("MatMul",)
 
@@ -64,13 +64,19 @@ def _last_two(build: Builder, name: str) -> list[int]:
 
 def _picking(build: Builder, node: NodeProto) -> _Picking:
     for left in (False, True):
-        name, steps, swapped = node.input[not left], list[NodeProto](), False
+        name, variable = weights_first(node.input, left)
+        steps: list[NodeProto] = []
+        swapped = False
         while name not in build.constants and (step := build.constants.producers.get(name)):
             if not step.input or not _keeps_matrices(build, step):
                 break
-            order = attributes(step).get("perm", [1, 0]) if step.op_type == "Transpose" else [0, 1]
-            name, steps, swapped = step.input[0], [step, *steps], swapped != (order[-1] < order[-2])
-        if steps and name in build.constants and (build.rank(node.input[left]) or 0) > 1:
+            if step.op_type == "Transpose":
+                order = attributes(step).get("perm", [1, 0])
+                if order[-1] < order[-2]:
+                    swapped = not swapped
+            name = step.input[0]
+            steps.insert(0, step)
+        if steps and name in build.constants and (build.rank(variable) or 0) > 1:
             count = math.prod(build.constants[name].shape[:-2])
             if 0 < count <= limit("max_layers") and build.source.opsets[""] >= _OPSET_OF_EINSUM:
                 return _Picking(left, name, steps, swapped)
@@ -115,11 +121,13 @@ def replace(build: Builder, node: NodeProto) -> None:
             positions.append(build.reshape(build.emit("NonZero", mine), [-1]))
             own = dataclasses.replace(x, name=build.emit("Gather", rows, positions[-1]), rank=2)
             matrix = weights.arranged(operator.itemgetter(index))
-            parts.append(matmul(build, node.name + f".{index}" * (count > 1), own, matrix))
+            name = f"{node.name}.{index}" if count > 1 else node.name
+            parts.append(matmul(build, name, own, matrix))
         y = build.emit("Concat", *parts, axis=0)
         order = build.reshape(build.emit("Concat", *positions, axis=0), [-1, 1])
         shape = build.emit("Concat", places, sizes(outputs), axis=0)
         return turned(build.emit("Reshape", build.emit("ScatterND", y, order, y), shape))
 
-    y = float_product(build, node.input[left], weights, kind, multiply)
+    _, variable = weights_first(node.input, left)
+    y = float_product(build, variable, weights, kind, multiply)
     cast_back(build, y, kind, node.output[0])

@@ -7,7 +7,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ..graphs import MICROSOFT, attributes, optional_input
-from . import builder, products
+from . import products
+from .activations import NamedActivation
 from .builder import Activation, Builder, Obstacle, Weights, read_weights
 from .constants import Array
 from .products import check_stored, element_type, matmul, product
@@ -39,7 +40,10 @@ def weights_of(build: Builder, node: NodeProto) -> list[str]:
         return products.weights_of(build, _plain(node, operator, node.input[:2], ""))
     if node.input[0] in build.constants:
         raise Obstacle("has a constant where its input should be")
-    check_stored(build, *node.input[1 : 5 if node.op_type == "MatMulNBits" else 2])
+    if node.op_type == "MatMulNBits":  # with its scales, zero points and groups
+        check_stored(build, *node.input[1:5])
+    else:
+        check_stored(build, *node.input[1:2])
     if attributes(node).get("weight_prepacked"):
         raise Obstacle("has weights that are laid out for a GPU")
     return [node.input[1]]
@@ -68,7 +72,10 @@ def replace(build: Builder, node: NodeProto) -> None:
 
 
 def _finish(build: Builder, node: NodeProto, y: str, bias: str) -> None:
-    build.emit(*(("Add", y, bias) if bias else ("Identity", y)), output=node.output[0])
+    if bias:
+        build.emit("Add", y, bias, output=node.output[0])
+    else:
+        build.emit("Identity", y, output=node.output[0])
 
 
 def _scaled(build: Builder, node: NodeProto, inputs: list[str], *scales: str) -> str:
@@ -86,11 +93,12 @@ def _activated(build: Builder, node: NodeProto) -> None:
         y = build.emit("Add", y, addend)
     if name := options.get("activation"):
         if node.op_type == "FusedConv":
-            lists = [iter(options.get("activation_params", []))] * 2
+            parameters = iter(options.get("activation_params", []))
+            lists = [parameters, parameters]  # both are taken from the one list, in turn
         else:
             keys = "activation_alpha", "activation_gamma" if name == "Selu" else "activation_beta"
             lists = [iter([options[key]] if key in options else []) for key in keys]
-        y = builder.Named(name, lists).emit(build, build.cast(y, _FLOAT))
+        y = NamedActivation(name, lists).emit(build, build.cast(y, _FLOAT))
     stored = next(name for name in node.input if name in build.constants)
     build.cast(y, element_type(build, stored), node.output[0])
 
@@ -98,8 +106,8 @@ def _activated(build: Builder, node: NodeProto) -> None:
 def _transposed(build: Builder, node: NodeProto) -> None:
     """`transBatch` moves the first axis to the last but one. Both operands then have one rank."""
     options, left = attributes(node), node.input[0] in build.constants
-    name, variable = node.input[:: 1 if left else -1]
-    own, other = "AB" if left else "BA"
+    name, variable = products.weights_first(node.input, left)
+    own, other = products.weights_first(("A", "B"), left)
     weights, kind = read_weights(name, build.source, build.constants), element_type(build, name)
     rank = weights.values.ndim
     order = [*range(1, rank - 1), 0, rank - 1]
@@ -145,12 +153,8 @@ def _unpacked(packed: Array, rows: int, bits: int) -> Array:
 def _in_blocks(build: Builder, node: NodeProto) -> None:
     """`MatMulNBits`: each output's weights come in blocks, with a scale and a zero point each."""
     options = attributes(node)
-    outputs, inputs, bits, block = (
-        options["N"],
-        options["K"],
-        options.get("bits", 4),
-        options["block_size"],
-    )
+    outputs, inputs = options["N"], options["K"]
+    bits, block = options.get("bits", 4), options["block_size"]
     x, packed, scales, zeros, groups, bias = (optional_input(node, index) for index in range(6))
     if bits not in (2, 4, 8):
         raise ValueError(f"its weights have {bits} bits, not 2, 4 or 8")

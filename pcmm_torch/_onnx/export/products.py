@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -22,11 +22,26 @@ from .builder import (
     read_weights,
 )
 
+_FLOAT = ("Gemm", "MatMul", "Conv", "ConvTranspose")
+_INTEGER = ("MatMulInteger", "ConvInteger")
+_SCALED = ("QLinearMatMul", "QLinearConv", "QGemm")
+OPERATORS = (*_FLOAT, *_INTEGER, *_SCALED[:2], f"{MICROSOFT}.QGemm")
+
+_Item = TypeVar("_Item")
+
+
+def weights_first(pair: Sequence[_Item], left: bool) -> tuple[_Item, _Item]:
+    """Of something that each operand has: the constant's, and then the variable's."""
+    first, second = pair
+    return (first, second) if left else (second, first)
+
 
 def product(build: Builder, node: NodeProto, x: Activation, weights: Weights, left: bool) -> str:
     """The float64 product, with no bias or factor. `left` says that the constant comes first."""
     if "Conv" in node.op_type:
-        return (_constant_image if left else _convolve)(build, node, x, weights)
+        if left:
+            return _constant_image(build, node, x, weights)
+        return _convolve(build, node, x, weights)
     options, axes = attributes(node), weights.values.ndim
     if "Gemm" in node.op_type and not left and axes != 2:
         raise ValueError(f"its weights have shape {weights.values.shape}, not two axes")
@@ -69,7 +84,10 @@ def matmul(
         )
         for position, index in enumerate(np.ndindex(shape[:-2]))
     ]
-    rank = x.rank and max(x.rank, len(shape), 2) - (x.rank == 1) - (len(shape) == 1)
+    rank = x.rank
+    if rank:  # an operand that is a vector leaves no axis of its own
+        vectors = [rank, len(shape)].count(1)
+        rank = max(rank, len(shape), 2) - vectors
     return build.call(MatMulCall, x, layers, rank, shape=shape, left=left, transposed=transposed)
 
 
@@ -148,12 +166,6 @@ def _constant_image(build: Builder, node: NodeProto, x: Activation, weights: Wei
     return build.emit("Transpose", y, perm=[1, 0, *range(2, 2 + len(places))])
 
 
-_FLOAT = ("Gemm", "MatMul", "Conv", "ConvTranspose")
-_INTEGER = ("MatMulInteger", "ConvInteger")
-_SCALED = ("QLinearMatMul", "QLinearConv", "QGemm")
-OPERATORS = (*_FLOAT, *_INTEGER, *_SCALED[:2], f"{MICROSOFT}.QGemm")
-
-
 def _operands(node: NodeProto) -> tuple[str, str]:
     return optional_input(node, 0), optional_input(node, 3 if node.op_type in _SCALED else 1)
 
@@ -175,11 +187,13 @@ def weights_of(build: Builder, node: NodeProto) -> list[str]:
     left = first in build.constants
     if left and second in build.constants:
         raise Obstacle("multiplies two constants")
-    check_stored(build, name := first if left else second)
+    name = first if left else second
+    check_stored(build, name)
     shape, quantized = _shape(build, name), node.op_type not in _FLOAT
     if quantized and _bits(build, node, left) is None:
         raise Obstacle("is quantized to floats, not to integers")
-    if node.op_type == "QGemm" and _zero_points(node)[not left] not in build.constants:
+    weight_zero, _ = weights_first(_zero_points(node), left)
+    if node.op_type == "QGemm" and weight_zero not in build.constants:
         raise Obstacle("has no stored zero point for its weights")
     convolves = "Conv" in node.op_type
     if 0 in (shape if convolves else shape[:-2]):
@@ -219,7 +233,7 @@ def _by_channel(build: Builder, node: NodeProto, name: str, rank: int) -> str:
 
 
 def _replace_float(build: Builder, node: NodeProto, left: bool) -> None:
-    name, variable = _operands(node)[:: 1 if left else -1]
+    name, variable = weights_first(_operands(node), left)
     weights = read_weights(name, build.source, build.constants)
     kind = element_type(build, name)
     y = float_product(
@@ -271,7 +285,7 @@ def _zero_points(node: NodeProto) -> tuple[str, str]:
 
 def _bits(build: Builder, node: NodeProto, left: bool) -> tuple[int, int] | None:
     """Of a quantized node's weights and its input, or None if they are floats of 8 bits."""
-    pairs = list(zip(_operands(node), _zero_points(node), strict=True))[:: 1 if left else -1]
+    pairs = weights_first(list(zip(_operands(node), _zero_points(node), strict=True)), left)
     types = build.source.element_type
     weight, variable = (types(name) or types(zero) or TensorProto.INT8 for name, zero in pairs)
     if weight in INTEGER_BITS and variable in INTEGER_BITS:
@@ -287,12 +301,12 @@ def _is_vector(build: Builder, name: str) -> bool:
 
 def _integer_product(build: Builder, node: NodeProto, left: bool) -> str:
     """The exact product of the two operands, each less its zero point."""
-    options, order = attributes(node), 1 if left else -1
-    name, variable = _operands(node)[::order]
-    weight_zero, input_zero = _zero_points(node)[::order]
+    options = attributes(node)
+    name, variable = weights_first(_operands(node), left)
+    weight_zero, input_zero = weights_first(_zero_points(node), left)
     weight_bits, input_bits = _bits(build, node, left) or (8, 8)
     down_rows = (not options.get("transA"), "Conv" in node.op_type or options.get("transB"))
-    weights_down_rows, input_down_rows = down_rows[::order]
+    weights_down_rows, input_down_rows = weights_first(down_rows, left)
 
     x = build.cast(variable)
     if input_zero:
@@ -322,7 +336,9 @@ def _integer_product(build: Builder, node: NodeProto, left: bool) -> str:
 def _product_with_ones(build: Builder, node: NodeProto, left: bool, ones: np.ndarray) -> str:
     """For each output, the sum of the inputs that meet in it, less their zero point."""
     inputs = [*_operands(node), *_zero_points(node)]
-    inputs[not left], inputs[2 + (not left)] = build.constant(ones, ones.dtype), ""
+    place = 0 if left else 1
+    inputs[place] = build.constant(ones, ones.dtype)
+    inputs[2 + place] = ""  # the ones have no zero point
     sums = build.emit("ConvInteger" if "Conv" in node.op_type else "MatMulInteger", *inputs)
     build.nodes[-1].attribute.extend(node.attribute)
     return build.cast(sums)
@@ -331,7 +347,8 @@ def _product_with_ones(build: Builder, node: NodeProto, left: bool, ones: np.nda
 def _replace_scaled(build: Builder, node: NodeProto, left: bool) -> None:
     """Rescales in float32, in onnxruntime's order, so that the same integers come out."""
     y, gemm = _integer_product(build, node, left), node.op_type == "QGemm"
-    rank = len(_shape(build, _operands(node)[not left]))
+    constant, _ = weights_first(_operands(node), left)
+    rank = len(_shape(build, constant))
     bias, scale, zero = (optional_input(node, i) for i in ((6, 7, 8) if gemm else (8, 6, 7)))
     if bias:
         y = build.emit("Add", y, _by_channel(build, node, build.cast(bias), rank))
@@ -350,7 +367,9 @@ def _replace_scaled(build: Builder, node: NodeProto, left: bool) -> None:
         factor = build.emit("Div", factor, single(scale))
     y = build.emit("Mul", build.cast(y, TensorProto.FLOAT), factor)
     if scale:
-        one, zero = build.constant(1, np.float32), zero and build.reshape(zero, [])
+        one = build.constant(1, np.float32)
+        if zero:
+            zero = build.reshape(zero, [])
         build.emit("QuantizeLinear", y, one, zero, output=node.output[0])
     else:
         build.emit("Identity", y, output=node.output[0])

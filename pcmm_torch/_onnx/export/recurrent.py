@@ -12,7 +12,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ..graphs import RECURRENT, attributes, named, optional_input
-from . import builder
+from .activations import NamedActivation, clipped
 from .builder import Activation, Builder, Weights, read_weights
 from .products import check_stored, element_type, matmul
 
@@ -21,7 +21,8 @@ OPERATORS = RECURRENT
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 _USUAL = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}
 _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_BIAS, _LENGTHS, _FIRST_STATE, _PEEPHOLES, _QUANTIZERS = 3, 4, 5, 7, 8  # among the inputs
+# The places of a node's optional inputs.
+_BIAS, _LENGTHS, _FIRST_STATE, _FIRST_CELL, _PEEPHOLES, _QUANTIZERS = range(3, 9)
 _FLOAT = TensorProto.FLOAT
 
 
@@ -58,7 +59,7 @@ class _Cell:
     weights: Weights
     bias: str
     peepholes: str
-    functions: Sequence[builder.Named]
+    functions: Sequence[NamedActivation]
 
     def gates(self, value: str, start: int, stop: int) -> str:
         size = self.weights.values.shape[1]
@@ -68,12 +69,13 @@ class _Cell:
         """The state times the weights of some gates, with their bias."""
         size = self.weights.values.shape[1]
         rows = self.weights.arranged(lambda array: array[start * size : stop * size])
-        y = _multiply(self.build, f"{self.name}.{role}{'_reverse' * self.reverse}", h, 2, rows)
+        suffix = "_reverse" if self.reverse else ""
+        y = _multiply(self.build, f"{self.name}.{role}{suffix}", h, 2, rows)
         return self.add(y, self.gates(self.bias, start, stop)) if self.bias else y
 
     def activate(self, index: int, x: str) -> str:
         if (clip := self.options.get("clip")) is not None:
-            x = builder.clipped(self.build, x, -clip, clip)
+            x = clipped(self.build, x, -clip, clip)
         return self.functions[index].emit(self.build, x)
 
     def add(self, a: str, b: str) -> str:
@@ -157,13 +159,13 @@ def replace(build: Builder, node: NodeProto) -> None:
         own = r.arranged(lambda array, d=d: array[d])  # type: ignore[misc]
         peepholes = given(_PEEPHOLES, [d]) if kind == "LSTM" else ""
         cell = _Cell(build, node.name, reverse, options, own, bias, peepholes, functions[d])
-        state = [given(_FIRST_STATE + i, d, layout) or zeros for i in range(1 + (kind == "LSTM"))]
+        places = (_FIRST_STATE, _FIRST_CELL) if kind == "LSTM" else (_FIRST_STATE,)
+        state = [given(place, d, layout) or zeros for place in places]
         results.append(_scan(build, getattr(cell, kind.lower()), state, steps, lengths, reverse))
 
     own_type = element_type(build, node.input[1]) if node.op_type in _GATES else _FLOAT
-    for index, (output, parts) in enumerate(
-        zip(node.output, zip(*results, strict=True), strict=False)
-    ):
+    by_output = zip(*results, strict=True)
+    for index, (output, parts) in enumerate(zip(node.output, by_output, strict=False)):
         if output:
             y = build.emit("Concat", *parts, axis=1 if index else 2)
             y = build.reshape(y, [0, count, size] if index else [0, 0, count, size])
@@ -171,14 +173,14 @@ def replace(build: Builder, node: NodeProto) -> None:
             build.cast(build.emit("Transpose", y, perm=orders[layout]), own_type, output)
 
 
-def _functions(options: dict[str, Any], kind: str, count: int) -> list[list[builder.Named]]:
+def _functions(options: dict[str, Any], kind: str, count: int) -> list[list[NamedActivation]]:
     """The activations of each direction."""
     usual = _USUAL[kind]
     names = [name.decode() for name in options.get("activations", [])] or usual * count
     if len(names) < len(usual) * count:
         raise ValueError(f"it has {len(names)} activations, not {len(usual) * count}")
     lists = [iter(options.get(f"activation_{name}", [])) for name in ("alpha", "beta")]
-    functions = [builder.Named(name, lists) for name in names]
+    functions = [NamedActivation(name, lists) for name in names]
     return [functions[d * len(usual) :][: len(usual)] for d in range(count)]
 
 
@@ -221,8 +223,10 @@ def _scan(
     def declared(names: Sequence[str], kind: int = _FLOAT) -> list[Any]:
         return [helper.make_tensor_value_info(name, kind, [None, None]) for name in names]
 
-    scanned = [steps, within] if within else [steps]
-    inputs = [*declared([*before, x]), *declared([active] * bool(within), TensorProto.BOOL)]
+    scanned, inputs = [steps], declared([*before, x])
+    if within:
+        scanned.append(within)
+        inputs += declared([active], TensorProto.BOOL)
     *last, every = outputs = [build.fresh() for _ in range(len(state) + 1)]
     scan = helper.make_node(
         "Scan",

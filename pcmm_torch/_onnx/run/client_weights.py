@@ -60,9 +60,10 @@ def held_weights(client_half: bytes) -> dict[str, int]:
         users |= dict.fromkeys(node.input, user)
         if not is_finisher(node):
             counts[user or node.name or next(iter(outputs), node.op_type)] += own_weights(node)
-        if len(node.input) > (index := _PACKING.get(node.op_type, math.inf)):
+        index = _PACKING.get(node.op_type)
+        if index is not None and index < len(node.input):
             bits = attributes(node).get("bits", 4)
-            per_value[node.input[int(index)]] = 8 // bits if bits in (2, 4) else 1
+            per_value[node.input[index]] = 8 // bits if bits in (2, 4) else 1
     for tensor in stored:
         if tensor.name in users and holds_weights(tensor):
             packed = per_value.get(tensor.name, 1) if tensor.data_type == TensorProto.UINT8 else 1

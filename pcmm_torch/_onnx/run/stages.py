@@ -1,4 +1,7 @@
-"""Runs a client half: onnxruntime goes as far as it can, then the calls that are ready are made."""
+"""Runs a client half: onnxruntime goes as far as it can, then the calls that are ready are made.
+
+It also counts the work that stays in the clear, for `summary`.
+"""
 
 import copy
 import dataclasses
