@@ -106,7 +106,8 @@ class _Bound:
         kind, inputs = node.op_type, node.input
         most = max((self._axes[name] for name in inputs), default=0)
         if bodies := list(subgraphs(node)):
-            return max(most, *(self._walk(body, most) for body in bodies)) + 1
+            most = max(most, *(self._walk(body, most) for body in bodies))
+            return most if kind == "If" else most + 1  # a loop stacks its results
         written = 0  # the axes that attributes list
         for item in node.attribute:
             if item.name == "num_outputs":
@@ -146,7 +147,7 @@ class _Bound:
             self._count += self._entries.get(output, 0)
 
 
-_TRIAL_BYTES = 350 * 2**20  # Python and the libraries take a quarter of that
+_TRIAL_BYTES = 250 * 2**20  # Python and the libraries take a third of that
 _TRIAL_SECONDS = 2
 _COPIES = 8  # of a model's own bytes
 _BYTES_OF_A_NODE = 10_000

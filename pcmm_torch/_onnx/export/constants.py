@@ -53,7 +53,7 @@ _SHAPE_TYPES = ("tensor(int64)", "tensor(int32)", "tensor(float)", "tensor(doubl
 # What computing constants may take. Beyond that, each product counts towards `max_elements`.
 _PRODUCTS_A_VALUE = 8192  # for each that is stored, as in a product of two matrices of that side
 _RUNS_A_NODE = 4  # since a constant is worked out anew for each use
-_PRODUCTS_A_RUN = 2**17  # what it costs to open a session
+_PRODUCTS_A_RUN = 2**18  # what it costs to open a session
 
 _CUTTING = ("Reshape", "Slice", "Split", "SplitToSequence")
 _PICKING = ("Gather", "Slice")
