@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pcmm_torch as pcmm
+from pcmm_torch._torch.routing import wrap_forwards
 
 from .architectures import ARCHITECTURES, TOKENS
 
@@ -18,6 +19,12 @@ BITS = {"weight_bits": 14, "activation_bits": 14}
 
 REFUSED = {"test_nfnet": r"layer 'model\.stem\.conv1'.*batch_norm.*exclude="}
 """Its convolutions standardise their weights at each call."""
+
+ROUTING = {
+    *("GptOssForCausalLM", "GraniteMoeForCausalLM", "JetMoeForCausalLM", "MixtralForCausalLM"),
+    *("OpenAIPrivacyFilterModel", "Qwen2MoeForCausalLM", "SwitchTransformersModel"),
+}
+"""Each token goes to some of their experts. Llama 4 asks all of its own."""
 
 
 class FirstOutput(nn.Module):
@@ -108,6 +115,12 @@ def test_through_pytorch(name, tmp_path):
     pcmm.export(pcmm.convert(model, simulate=True, **BITS), tmp_path / "b")
     loaded = pcmm.load(tmp_path / "b", model=build(name, 1)[0], simulate=True)
     assert_agrees(loaded, inputs, expected, share)
+    wrap_forwards(loaded, holds=True)  # as for a server, without the time that encryption takes
+    if name in ROUTING:
+        with pytest.raises(pcmm.UnsupportedError, match="the model's code routes"):
+            loaded(*inputs)
+    else:
+        assert_within_one_percent(loaded(*inputs).detach(), expected)
 
 
 def counted_in_onnx(path, inputs):
@@ -160,7 +173,7 @@ def test_through_onnx(name, tmp_path):
     except Exception as error:
         pytest.skip(f"torch gives no ONNX model that onnxruntime runs: {str(error)[:100]}")
     expected, share = counted_in_onnx(tmp_path / "net.onnx", inputs)
-    pcmm.export(tmp_path / "net.onnx", tmp_path / "b", **BITS)
+    pcmm.export(tmp_path / "net.onnx", tmp_path / "b", reveal_path=name in ROUTING, **BITS)
     assert_agrees(pcmm.load(tmp_path / "b", simulate=True), inputs, expected, share)
 
 
