@@ -25,8 +25,10 @@ from .harness import Row, parser, report
 _MEASURED = """import resource, sys, time, pcmm_torch.cli
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 status = pcmm_torch.cli.main(sys.argv[1:])
-peak = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
-print(status, peak, round(1000 * time.process_time()))"""
+peak = int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
+trial = resource.getrusage(resource.RUSAGE_CHILDREN)  # in which a doubtful ONNX graph is tried
+seconds = time.process_time() + trial.ru_utime + trial.ru_stime
+print(status, peak + trial.ru_maxrss, round(1000 * seconds))"""
 _PAIR_MODEL = """<ir_version: 9, opset_import: ["": 18]>
 g (float[N, 2] x) => (float[N, 1] y) <float[2, 1] w = {1, 2}> { y = MatMul(x, w) }"""
 _PHOTO_MODEL = """<ir_version: 9, opset_import: ["": 18]>
@@ -35,7 +37,11 @@ g (float[1, 3, 224, 224] x) => (float[1, 1] y) <float[3, 1] w = {1, 2, 3}>
 
 
 def infer(*arguments: object, refused: bool = False) -> dict[str, float]:
-    command = [sys.executable, "-c", _MEASURED, "infer", *map(str, arguments)]
+    return measured("infer", *arguments, refused=refused)
+
+
+def measured(*arguments: object, refused: bool) -> dict[str, float]:
+    command = [sys.executable, "-c", _MEASURED, *map(str, arguments)]
     start = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=600)
     status, kilobytes, milliseconds = map(int, done.stdout.split()[-3:])
@@ -110,12 +116,23 @@ def swollen_files(folder: Path) -> list[Row]:
         ),
         "PNG of 1 × 100 million": (swollen.tall_png(100_000_000), True),
     }
-    rows = []
-    for what, (data, refused) in files.items():
-        (folder / "file").write_bytes(data)
-        cost = infer(folder / "pair", folder / "file", "--simulate", refused=refused)
+    rows, file = [], folder / "file"
+
+    def attempt(what: str, data: bytes, *command: object, refused: bool = True) -> None:
+        file.write_bytes(data)
+        cost = measured(*command, refused=refused)
         met = cost["cpu_seconds"] <= 3 and cost["peak_bytes"] <= 500e6
         rows.append({"file": what, "file_bytes": len(data), "refused": refused, **cost, "met": met})
+
+    for what, (data, refused) in files.items():
+        attempt(what, data, "infer", folder / "pair", file, "--simulate", refused=refused)
+    export = "export", file, "-o", folder / "bundle"
+    for what, stored in (("a constant", True), ("the input", False)):
+        data = swollen.chained_gathers(40, stored=stored).SerializeToString()
+        attempt(f"ONNX, 40 times Gather(g, g) on {what}", data, *export)
+    data = swollen.padded_convolution(20_000).SerializeToString()
+    attempt("ONNX, 20,000 of padding: export", data, *export, refused=False)
+    attempt("ONNX, 20,000 of padding: infer", b"1,2,3,4", "infer", folder / "bundle", file)
     return rows
 
 

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 
 import numpy as np
+import onnx.parser
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -64,3 +65,25 @@ def tall_png(height):
     PngImagePlugin.putchunk(stream, b"IDAT", zlib.compress(bytes(2 * height), 1))
     PngImagePlugin.putchunk(stream, b"IEND")
     return stream.getvalue()
+
+
+def _graph(text):
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> g {text}')
+
+
+def padded_convolution(padding):
+    return _graph(
+        f"""(float[N, 1, 2, 2] x) => (float[N, 1, H, W] y) <float[1, 1, 1, 1] w = {{2}}>
+        {{ y = Conv<pads = {[padding] * 4}>(x, w) }}"""
+    )
+
+
+def chained_gathers(count, *, stored):
+    """Each `Gather(g, g)` doubles the axes. The first g is `stored`, or else comes from x."""
+    steps = " ".join(f"g{i + 1} = Gather(g{i}, g{i})" for i in range(count))
+    return _graph(
+        f"""(float[N, 2] x) => (float[N, 1] y) <float[2, 1] w = {{1, 2}}, int64[1, 1] s = {{0}}>
+        {{ g0 = {"Identity(s)" if stored else "Cast<to = 7>(x)"}  {steps}
+        f = Cast<to = 1>(g{count})  t = ReduceSum<keepdims = 0>(f)
+        h = MatMul(x, w)  y = Add(h, t) }}"""
+    )

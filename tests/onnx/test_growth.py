@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import pcmm_torch as pcmm
+from tests.data import swollen
 from tests.onnx.models import normal, parse
 
 SIGNATURE = "(float[N, M] x) => (float[N, K] y)"
@@ -76,3 +77,15 @@ def test_layers_are_counted_before_any_is_rounded(bundle, small_limits):
     )
     with pytest.raises(pcmm.RangeError, match="at least 6 layers, past the limit max_layers=5"):
         pcmm.export(model, bundle)
+
+
+def test_axes_that_double_at_each_node_are_refused(bundle):
+    with pytest.raises(pcmm.RangeError, match="shapes in the ONNX graph grow without reason"):
+        pcmm.export(swollen.chained_gathers(40, stored=False), bundle)
+
+
+@pytest.mark.parametrize("simulate", [False, True])
+def test_padding_is_sized_before_it_is_added(bundle, simulate):
+    pcmm.export(swollen.padded_convolution(20_000), bundle)
+    with pytest.raises(pcmm.RangeError, match="would spread one sample"):
+        pcmm.Client(bundle, simulate=simulate)(np.ones((1, 1, 2, 2), "f4"))
