@@ -40,10 +40,11 @@ def make_metadata(source: FlatModel, stated: Stated) -> Metadata:
     if stated.classes is not None:
         labels = _labels(stated.classes, "classes")
         classes = {_scores_for(source, labels, classes): labels}
-    if any(_scores_pairs(source, name) for name in classes):
-        # The first of a lone pair's two scores is high for the second class.
-        classes = {name: labels[::-1] for name, labels in classes.items() if len(labels) == 2}
-        own = own[::-1]
+    for name in [name for name in classes if _scores_pairs(source, name)]:
+        if len(classes[name]) == 2:  # the first of its two scores is high for the second class
+            classes[name], own = classes[name][::-1], own[::-1]
+        else:  # no score is of one class, so only the label has their names
+            classes[source.outputs[0].name] = classes.pop(name)
     if own in classes.values() or any(len(labels) != len(own) for labels in classes.values()):
         own = []
     classical = any(node.domain == ML for node in source.nodes)
@@ -128,7 +129,8 @@ def _scores_for(source: FlatModel, labels: list[Label], own: Mapping[str, list[L
     for value in source.outputs:
         if source.element_type(value.name) in _FLOATS and value.name not in sizes:
             shape = source.shape(value.name) or [None]
-            wide = [size for size in shape[len(shape) > 1 :] if size != 1]
+            sample = shape[1:] or shape
+            wide = [size for size in sample if size != 1]
             sizes[value.name] = wide[-1] if wide else 1
     for size in (len(labels), None):
         for name in (name for name in sizes if sizes[name] == size and labels):
