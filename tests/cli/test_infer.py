@@ -161,8 +161,8 @@ def test_pixels_are_laid_out_and_scaled_as_asked(sh, model, arguments, sample):
         ([[1, 2]], np.array([[1, 2], [3, np.nan]]), "", r"index \[1, 1\] .* nan"),
         ([[1, 2]], np.array([1e300, 1]), "", "float32, which ends at"),
         ([[1, 2]], np.array(["a", "b"]), "", "holds text"),
-        ([[1, 2], TensorProto.UINT8], np.array([1, 256]), "", "256, but .* from 0 to 255"),
-        ([[1, 2], TensorProto.INT64], np.array([1, 0.5]), "", "0.5, but .* whole numbers"),
+        ([[1, 2], TensorProto.UINT8], np.array([1, 256]), "", r"index \[1\] .* from 0 to 255"),
+        ([[1, 2], TensorProto.INT64], np.array([1, 0.5]), "", r"index \[1\] .* whole numbers"),
         ([[1, 1, 8, 8]], Image.fromarray(GREY), "", r"\(5, 6\).* \(1, 1, 8, 8\).*--resize"),
         ([[1, 3, 3, 3]], Image.fromarray(GREY), "--resize", "--channels"),
         ([[1, 7]], Image.fromarray(GREY), "--resize", "no image's"),
@@ -199,7 +199,7 @@ def test_the_flags_choose_the_kind_of_ciphertext_and_not_the_result(sh, monkeypa
     np.save("few.npy", BATCH)
     np.save("many.npy", BATCH.repeat(100, axis=0))
     for arguments, kind in [
-        ("few.npy", pcmm.EncryptedTensor),
+        ("few.npy", pcmm.CompactTensor),
         ("few.npy --compact", pcmm.CompactTensor),
         ("many.npy", pcmm.CompactTensor),
         ("many.npy --no-compact", pcmm.EncryptedTensor),
@@ -215,7 +215,7 @@ def test_results_are_checked_unless_the_user_says_otherwise(sh, monkeypatch):
     right = sh("infer m.pcmm x.npy --simulate")
     assert sh("infer m.pcmm x.npy") == sh("infer m.pcmm x.npy --verify") == right
     assert "compact" in sh.fails("infer m.pcmm x.npy --verify --no-compact")
-    sh("export m.onnx -o bare.pcmm --no-commit")
+    sh("export m.onnx -o bare.pcmm --no-commit --bits 14 --activation-bits 14")
     assert "--no-verify" in sh.fails("infer bare.pcmm x.npy")
     assert sh("infer bare.pcmm x.npy --no-verify") == right
 

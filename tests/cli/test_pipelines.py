@@ -107,7 +107,8 @@ def test_a_new_category_goes_to_an_encoder_that_ignores_it_with_a_note(sh, bundl
     np.testing.assert_allclose(
         predictions(sh, bundles / "logistic").iloc[:, 1:], expected, atol=0.01
     )
-    assert re.search("line 3, column 3 .* not a category that the model knows", sh.notes)
+    line = 2 + table["plan"].tolist().index("gold")
+    assert re.search(f"line {line}, column 3 .* not a category that the model knows", sh.notes)
 
 
 def test_columns_with_other_names_can_be_given_in_the_models_order(sh, bundles):

@@ -35,7 +35,12 @@ def test_qdq_keeps_the_integers_of_weights_and_inputs(check, bundle, key, dtype)
     np.testing.assert_array_equal(stored_weights(bundle), [w.astype(int) - zeros[:, None]])
 
     evaluator, sent = pcmm.Evaluator(bundle), []
-    pcmm.load(bundle, key=key, evaluator=lambda *a: sent.append(a[1]) or evaluator(*a))(x)
+
+    def watched(layer, request):
+        sent.append(request)
+        return evaluator(layer, request)
+
+    pcmm.load(bundle, key=key, compact=False, evaluator=watched)(x)  # so that the key can decrypt
     limits = np.iinfo(dtype)
     expected = (np.rint(x / STEP) + 100).clip(limits.min, limits.max) - 100
     np.testing.assert_array_equal(key.decrypt(sent[0]), expected.reshape(5, 8))

@@ -125,6 +125,8 @@ def test_the_server_sees_nothing_of_the_lengths_and_wrong_ones_are_refused(bundl
     client = pcmm.Client(
         bundle, evaluator=lambda n, x: seen.append((n, x.shape)) or evaluator(n, x)
     )
+    client(X, [2, 2])  # which also fetches each layer's image
+    seen.clear()
     client(X, [3, 3])
     client(X, [1, 0])
     assert seen[:7] == seen[7:]

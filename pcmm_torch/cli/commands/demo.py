@@ -235,10 +235,9 @@ def _describe(results: dict[str, Any]) -> str:
     }
     if results["set_up_bytes"]:
         lines["Checked"] = "every result"
-        lines["Once"] = (
+        lines["One-time cost"] = (
             f"{format_seconds(results['set_up_seconds'])} and "
-            f"{format_bytes(results['set_up_bytes'])}, to fetch the layers' images and set up "
-            f"{results['compact_layers']} of {results['rounds']}"
+            f"{format_bytes(results['set_up_bytes'])}, to prepare the layers"
         )
     if "server" in results:
         lines["Server"] = f"{results['server']}; its time includes the network's"
