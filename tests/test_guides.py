@@ -11,13 +11,14 @@ Comments on the lines just above a block change how it is run:
     <!-- test: slow, REASON -->    Run only under the slow mark: it downloads a model or takes long.
     <!-- test: server PORT -->     Left running, once it listens, until the page ends. It must
                                    name PORT, and a free port stands for it throughout the page.
-    <!-- test: needs MODULE -->    Without MODULE, the whole page is skipped.
+    <!-- test: needs MODULE -->    Without MODULE, the rest of the page is skipped.
 
 A block inside a longer HTML comment runs too, so a page can make its sample files unseen.
 """
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import re
 import shutil
@@ -73,6 +74,12 @@ def read_blocks(text):
     return blocks
 
 
+def lacking(block):
+    """The module that the block needs, if it is not installed."""
+    module = block.marks.get("needs")
+    return module if module and not importlib.util.find_spec(module) else None
+
+
 def run_shell(code):
     """Run a block, and take over the folder and the variables that it leaves."""
     state = Path(os.environ["HOME"], "environment")
@@ -102,7 +109,7 @@ def follow(page, slow):
     blocks = [block for block in read_blocks(page.read_text()) if slow or "slow" not in block.marks]
     ports = {block.marks["server"]: free_port() for block in blocks if "server" in block.marks}
     names = {"__name__": "__main__"}
-    for block in blocks:
+    for block in itertools.takewhile(lambda block: not lacking(block), blocks):
         print(f"--- {page.name}, line {block.line}", flush=True)
         for stated, port in ports.items():
             block = block._replace(code=re.sub(rf"\b{stated}\b", str(port), block.code))
@@ -157,11 +164,11 @@ def cases():
 
 @pytest.mark.parametrize(("page", "slow"), list(cases()))
 def test_the_code_on_the_page_runs_as_written(page, slow, tmp_path):
-    for block in read_blocks(page.read_text()):
-        if (module := block.marks.get("needs")) and not importlib.util.find_spec(module):
-            pytest.skip(f"{module} is not installed")
     status, output = run_page(page, tmp_path, slow)
     assert status == 0, output[-6000:]
+    for block in read_blocks(page.read_text()):
+        if module := lacking(block):
+            pytest.skip(f"ran up to line {block.line}, as {module} is not installed")
 
 
 def test_a_page_carries_its_state_stops_at_a_failure_and_leaves_no_server(tmp_path):
