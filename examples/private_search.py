@@ -2,6 +2,9 @@
 
 The server learns neither the query nor the scores. Fetching a result afterwards would show which
 one won, so that step needs protection of its own.
+
+This is for an index that its owner will not hand out. A small one that is public is better
+downloaded and searched in the clear, which is far faster and shows the server nothing.
 """
 
 import torch

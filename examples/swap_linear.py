@@ -1,4 +1,7 @@
-"""Swap one nn.Linear by hand: the classifier's head runs on encrypted features."""
+"""Swap one nn.Linear by hand: the classifier's head runs on encrypted features.
+
+Nothing checks a result that is computed by hand. For that, use pcmm.convert and pcmm.export.
+"""
 
 import torch
 from torch import nn

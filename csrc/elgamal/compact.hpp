@@ -3,7 +3,7 @@
 // layer's image D = W g.
 //
 // The g_c are public points at first. A layer that is set up has g_c = r_c H for a secret r, and
-// knows d = W r, so that each mask is a multiple of H alone. docs/compact.md derives both forms.
+// knows d = W r, so that each mask is a multiple of H alone. docs/security.md derives both forms.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-"""Compact ciphertexts: one point for each value. docs/compact.md derives them.
+"""Compact ciphertexts: one point for each value. docs/security.md derives them.
 
 The secrets live in native objects, which Python cannot read, copy or pickle.
 """

@@ -1,1 +1,1 @@
-"""A bundle's server half behind HTTP. See docs/serving.md and docs/protocol.md."""
+"""A bundle's server half behind HTTP. See docs/serving.md and docs/formats.md."""

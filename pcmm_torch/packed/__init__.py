@@ -1,4 +1,4 @@
-"""Products in which both operands are encrypted, on BFV and CKKS. See docs/packed.md."""
+"""Products in which both operands are encrypted, on BFV and CKKS. See docs/schemes.md."""
 
 from .._io.extras import require as _require
 

@@ -37,7 +37,7 @@ else:
             except ModuleNotFoundError:
                 raise ModuleNotFoundError(
                     "pcmm_torch.tfhe needs the opt-in package pcmm_tfhe_native. Build it with "
-                    "`make tfhe` in the repository, after reading its licence in docs/tfhe.md.",
+                    "`make tfhe` in the repository, after reading its licence in docs/schemes.md.",
                     name="pcmm_tfhe_native",
                 ) from None
             return getattr(pcmm_tfhe_native, name)

@@ -21,7 +21,7 @@ B = 0x5AC635D8AA3A93E7B3EBBD55769886BC651D06B0CC53B0F63BCE3C3E27D2604B
 
 
 def documented_generators(count):
-    """As docs/compact.md says."""
+    """As docs/formats.md says."""
     stream, found = hashlib.shake_256(b"PCMM-TORCH-V02-generators-P256").digest(32 * 400), []
     for start in range(0, len(stream), 32):
         x = int.from_bytes(stream[start : start + 32], "big")

@@ -54,7 +54,7 @@ def test_a_bad_setting_changes_nothing(bad):
 
 
 def test_the_page_lists_every_limit_with_its_default():
-    page = (ROOT / "docs" / "limits.md").read_text()
+    page = (ROOT / "docs" / "api.md").read_text()
     rows = re.findall(r"^\| `(max_\w+)` \| (?:2\*\*(\d+)|([\d,]+))", page, re.MULTILINE)
     stated = {name: 2 ** int(bits) if bits else int(n.replace(",", "")) for name, bits, n in rows}
     assert stated.items() >= pcmm.get_limits().items()

@@ -104,7 +104,7 @@ def test_pip_installs_it_with_torch(source, cargo, folder, request):
 @pytest.mark.parametrize("source", ["clone", "wheel", "git"])
 def test_the_documented_command_installs_it_without_torch(source, folder, request):
     run = runner(folder, environment(cargo=False))
-    (command,) = re.findall(r"^echo torch .*", (ROOT / "docs/installing.md").read_text(), re.M)
+    (command,) = re.findall(r"^echo torch .*", (ROOT / "docs/tutorial.md").read_text(), re.M)
     if source == "wheel":
         command = command.replace(".[", f"{request.getfixturevalue(source)}[")
     elif source == "git":

@@ -66,7 +66,8 @@ def test_nothing_public_is_lost_changed_or_added_by_accident(module):
 
 
 def test_the_reference_has_every_public_name():
-    quoted = " ".join(re.findall("`[^`\n]+`", (ROOT / "docs" / "api.md").read_text()))
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("api.md", "schemes.md"))
+    quoted = " ".join(re.findall("`[^`\n]+`", pages))
     lines = [line.replace("summary().", "") for lines in recorded().values() for line in lines]
     names = {re.match(r"[\w.]+", line)[0].rpartition(".")[2] for line in lines}
     torch_hooks = {"forward", "extra_repr", "get_extra_state", "set_extra_state"}

@@ -84,7 +84,7 @@ def test_the_docs_describe_every_route_and_load_nothing(server):
     page = server.get("/docs", headers={})
     assert not re.search(r"<script|<link|src=|https?:|//", page.text)
     assert page.headers["content-security-policy"].startswith("default-src 'none'")
-    guide = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
     for path, operations in schema["paths"].items():
         for method, operation in operations.items():
             for text in (f"{method.upper()} {path}", *operation["responses"]):
