@@ -13,8 +13,10 @@ from .._elgamal.compact import CompactTensor, image_of, is_image_request
 from .._elgamal.keys import SecretKey, curve_of
 from .._elgamal.points import Curve, curve_named
 from .._errors import DecryptionError, FormatError, UnsupportedError
-from .._io.limits import check_bound, check_shape, power_of_two
+from .._io.container import LayoutError
+from .._io.limits import LimitError, check_bound, check_shape, power_of_two
 from .._io.plain import INT64_MAX, Integers
+from .._io.terminal import escape
 from .._pickles import find, name_of, pickled
 from .._plan.geometry import Shape
 from .._plan.kernel import Kernel
@@ -210,9 +212,19 @@ class Link:
         return np.zeros(shape, np.int64)
 
     def ask(self, layer: Layer, request: Any) -> Any:
-        """The reply. One that cannot be the layer's stops the model, and None takes its place."""
+        """The reply. One that cannot be the layer's stops the model, and None takes its place.
+
+        One that did not come whole is never decrypted, so it is safe to raise at once and go on.
+        """
         try:
             reply = self.transport(layer.name, request)
+        except LimitError:  # of this process, and no fault of a server's
+            raise
+        except LayoutError as error:
+            raise BadReply(
+                f"the reply for layer '{escape(layer.name)}' did not come whole, so check the way "
+                f"to the server: {error}"
+            ) from None
         except FormatError:
             reply = None
         if self._fits(layer, request, reply):

@@ -146,6 +146,7 @@ class Compact:
         self._first_seen: dict[str, str] = {}
         self._masks: dict[str, _Masks] = {}
         self._saved: Counter[str] = Counter()  # by each layer so far, had it been set up
+        self._failed: set[str] = set()  # the rest of their pass must not show that by a new set-up
         self._locks: dict[tuple[int, str], threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -192,12 +193,18 @@ class Compact:
             image = PublicPoints(link.curve, self._image(link, layer))
             generators = shared_generators(link.curve, shape[1])
             masks = self._masks[layer.name] = _Public(generators, image)
-        if set_up is not None and (key := _set_up(link, layer, masks, set_up)) is not None:
-            masks = self._masks[layer.name] = key
-        return masks
+        if set_up is None:
+            return masks
+        if (key := _set_up(link, layer, masks, set_up)) is None:
+            self._failed.add(layer.name)
+            return masks
+        self._masks[layer.name] = key
+        return key
 
     def _due_set_up(self, link: Asker, layer: Layer, shape: Shape) -> SetUp | None:
         """The server sees a set-up, so whether one is due depends on public counts alone."""
+        if layer.name in self._failed:
+            return None
         geometry = layer.geometry
         set_up = cheapest_set_up(geometry, layer.gain)
         self._saved[layer.name] += saving(geometry, shape)

@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from .._errors import FormatError, UnsupportedError
 from .files import Buffer, StrPath, write_atomically
-from .limits import check_limit, known_size, read_rest
+from .limits import LimitError, check_limit, known_size, read_rest
 from .record import Record
 
 _NUMPY_CODES = {
@@ -270,9 +270,18 @@ Screen = Callable[[Container], object]
 """Refuses a container by its header alone, before its arrays are read or hashed."""
 
 
-def peek(data: Buffer) -> Container:
+class LayoutError(FormatError):
+    """The bytes are no whole container: they are cut, or are something else, such as a web page."""
+
+
+def peek(data: Buffer, origin: str = "the data") -> Container:
     """Check the layout only, at a cost that does not grow with the arrays."""
-    return Container(data, "the data")
+    try:
+        return Container(data, origin)
+    except LimitError:
+        raise
+    except FormatError as error:
+        raise LayoutError(*error.args) from None
 
 
 def unpack(
@@ -284,7 +293,7 @@ def unpack(
     screen: Screen | None = None,
 ) -> Container:
     """Check the layout, the format, the version and the checksum."""
-    container = Container(data, origin)
+    container = peek(data, origin)
     container.expect(format, version)
     if screen:
         screen(container)

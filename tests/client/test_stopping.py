@@ -48,10 +48,9 @@ CHEATS = {
     "sends infinity": lambda server, request, reply: with_points(reply, lambda p: p.fill(0)),
     "sends the request": lambda server, request, reply: request,
     "sends nothing": lambda server, request, reply: None,
-    "claims a huge header": lambda server, request, reply: reply.from_bytes(
-        (2**25).to_bytes(8, "little") + b"{"
+    "changes a byte": lambda server, request, reply: reply.from_bytes(
+        reply.to_bytes()[:-1] + bytes([reply.to_bytes()[-1] ^ 1])
     ),
-    "cuts its bytes": lambda server, request, reply: reply.from_bytes(reply.to_bytes()[:-1]),
 }
 
 
@@ -268,3 +267,41 @@ def test_a_lost_connection_is_no_bad_reply(bundle, x, turn):
     with pytest.raises(pcmm.ServerError, match="lost"):
         private(x)
     assert torch.equal(private(x), simulated(bundle, x))
+
+
+@pytest.mark.parametrize("compact", ["auto", False])
+@pytest.mark.parametrize("loss", [lambda data: data[:-1], lambda data: b"<html>Sign in"])
+def test_bytes_that_are_cut_or_foreign_stop_no_model_through_an_evaluator(bundle, x, loss, compact):
+    private, server = client(bundle, compact=compact)
+    at_turn(server, 2, lambda server, request, reply: reply.from_bytes(loss(reply.to_bytes())))
+    with pytest.raises(pcmm.ServerError, match="did not come whole"):
+        private(x)
+    assert torch.equal(private(x), simulated(bundle, x))
+
+
+def test_a_limit_of_the_clients_own_stops_no_model():
+    private = pcmm.convert(nn.ConvTranspose2d(1, 2, 5), compact=True, **BITS)
+    x = torch.ones(1, 1, 12, 12)
+    expected = private(x)
+    pcmm.set_limits(max_elements=5000)
+    try:
+        with pytest.raises(pcmm.FormatError, match="max_elements"):
+            private(x)
+    finally:
+        pcmm.set_limits(max_elements=None)
+    assert torch.equal(private(x), expected)
+
+
+def test_a_set_up_that_failed_is_not_sent_again_in_its_pass(tmp_path):
+    model, logs = nn.Sequential(*[nn.Linear(3, 3)] * 3), []
+    pcmm.export(pcmm.convert(model, **BITS), bundle := tmp_path / "thrice.pcmm")
+    for cheats in (False, True):
+        server = Server(bundle)
+        private = pcmm.load(bundle, model=model, evaluator=server, compact=True, cache=False)
+        if cheats:
+            at_turn(server, 2, CHEATS["adds G"])
+            stops(private, torch.ones(1, 3))
+        else:
+            private(torch.ones(1, 3))
+        logs.append(server.shapes())
+    assert logs[0] == logs[1]
