@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._errors import DecryptionError, FormatError, UnsupportedError
-from .._io.limits import check_limit, limit, thread_count
-from .._io.plain import describe_integer
+from .._io.limits import check_limit, describe_integer, limit, thread_count
 from .._io.terminal import Progress
 from .._plan.scheme import DEFAULT_CURVE, EC_ELGAMAL, Cipher, Layout, Scheme, Summable
 

@@ -13,7 +13,6 @@ from typing import BinaryIO, Literal, SupportsIndex, cast
 from .._errors import FormatError, RangeError
 from .extras import loaded_torch
 from .machine import cores
-from .plain import describe_integer
 
 Name = Literal[
     "max_elements",
@@ -115,6 +114,14 @@ def check_shape(shape: Sequence[int], what: str) -> None:
 def power_of_two(bound: int) -> int:
     """A bound as it is published, rounded up: exact, it would give away a norm of the weights."""
     return 1 << max(bound - 1, 0).bit_length()
+
+
+def describe_integer(value: int) -> str:
+    """A magnitude for a message: in full when short, otherwise as a power of two."""
+    if value < 2**32:
+        return str(value)
+    exponent = f"{math.log2(value):.1f}" if value & (value - 1) else value.bit_length() - 1
+    return f"{value} (2**{exponent})" if value < 2**64 else f"2**{exponent}"
 
 
 def check_bound(bound: int, max_bound: int, operation: str) -> int:

@@ -1,7 +1,6 @@
 """Plain numbers as callers give them, brought to numpy with no loss."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -52,6 +51,11 @@ def torch_memory() -> Iterator[None]:
         raise
 
 
+def is_masked(value: object) -> bool:
+    """Whether it has masked entries. Most runs have no other cause to import `numpy.ma`."""
+    return hasattr(value, "_mask") and np.ma.is_masked(value)
+
+
 def to_numpy(value: Any, what: str) -> NDArray[Any]:
     """Real numbers of any origin as an array, without a copy where possible."""
     if is_tensor(value):
@@ -62,7 +66,7 @@ def to_numpy(value: Any, what: str) -> NDArray[Any]:
             if tensor.is_floating_point() and tensor.itemsize < 4:
                 tensor = tensor.float()
         array: NDArray[Any] = tensor.numpy(force=True)
-    elif np.ma.is_masked(value):
+    elif is_masked(value):
         raise DtypeError(f"{what} has masked entries; fill them first")
     else:
         array = np.asarray(value)
@@ -124,14 +128,6 @@ def first_index(mask: NDArray[np.bool_]) -> tuple[int, ...]:
 
 def describe_index(index: tuple[int, ...]) -> str:
     return f" at index {list(index)}" if index else ""
-
-
-def describe_integer(value: int) -> str:
-    """A magnitude for a message: in full when short, otherwise as a power of two."""
-    if value < 2**32:
-        return str(value)
-    exponent = f"{math.log2(value):.1f}" if value & (value - 1) else value.bit_length() - 1
-    return f"{value} (2**{exponent})" if value < 2**64 else f"2**{exponent}"
 
 
 def check_integer(name: str, value: object, low: int, high: int) -> int:

@@ -210,10 +210,15 @@ def operator_of(node: NodeProto) -> str:
     return node.op_type if node.domain in ("", ML) else f"{node.domain}.{node.op_type}"
 
 
-def first_custom(nodes: Iterable[NodeProto]) -> str | None:
-    """The first operator, at any depth, that a client half may not have."""
+def first_custom(nodes: Iterable[NodeProto], allowed: Container[str] = ()) -> str | None:
+    """The first operator, at any depth, that a client half may not have.
+
+    onnx is not asked about those that are `allowed`, as it would first register all of its own.
+    """
     for node in all_nodes(nodes):
         operator = operator_of(node)
+        if operator in allowed and "." not in node.op_type:
+            continue
         standard = node.domain in ("", ML) and defs.has(operator, node.domain)
         if not standard and (node.domain == ML or "." in node.op_type or operator not in _OWN):
             return named(f"{node.domain}.{node.op_type}".removeprefix("."))

@@ -14,7 +14,7 @@ from .._client.splitting import limbs_in_a_row
 from .._elgamal.compact import image_bytes, image_request
 from .._elgamal.points import CURVES, MAX_BOUND
 from .._io.container import Container, peek
-from .._io.plain import describe_integer
+from .._io.limits import describe_integer
 from .._plan.scheme import PAILLIER, is_elgamal
 from .._tensor import tensor
 

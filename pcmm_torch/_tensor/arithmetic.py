@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._io.limits import describe_integer
 from .._io.plain import (
     INT64_MAX,
     Dtype,
     Floats,
     Integers,
-    describe_integer,
     peak,
     to_plain,
     widen,

@@ -9,18 +9,18 @@ import hashlib
 import os
 import secrets
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from .._errors import DecryptionError, FormatError
 from .._io.container import Container, Content
 from .._io.files import Buffer, StrPath, write_atomically, write_secret_key
 from .._io.limits import read_file
 from .._plan.scheme import Scheme
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 Password = str | bytes | None
 
@@ -149,13 +149,18 @@ def restore_secret(
         raise password_error(origin, protected=protected, given=bool(password))
     if not password:
         return secret
+    from cryptography.exceptions import InvalidTag
+
     try:
         return _cipher(password, container.hex("salt")).decrypt(_NONCE, secret, owner)
     except InvalidTag:
         raise password_error(origin, protected=True, given=True) from None
 
 
-def _cipher(password: bytes, salt: bytes) -> AESGCM:
+def _cipher(password: bytes, salt: bytes) -> "AESGCM":
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+    from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+
     return AESGCM(Scrypt(salt, length=32, n=2**17, r=8, p=1).derive(password))
 
 

@@ -14,14 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import RangeError, UnsupportedError
-from .._io.limits import check_shape
+from .._io.limits import check_shape, describe_integer
 from .._io.plain import (
     Dtype,
     Floats,
     Integers,
     check_integer,
     describe_index,
-    describe_integer,
     first_index,
     has_no_dtype,
     peak,

@@ -12,8 +12,8 @@ from .._errors import KeyMismatchError, UnsupportedError
 from .._io.container import Container, pack, peek, read_container, write_container
 from .._io.extras import loaded_torch, torch_for
 from .._io.files import Buffer, StrPath
-from .._io.limits import check_bound, check_shape, power_of_two
-from .._io.plain import Dtype, Floats, describe_integer, torch_memory, widest
+from .._io.limits import check_bound, check_shape, describe_integer, power_of_two
+from .._io.plain import Dtype, Floats, torch_memory, widest
 from .._io.terminal import Progress
 from .._pickles import find, pickled
 from .._plan.kernel import Kernel

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -42,7 +43,8 @@ def _epilog(examples: str) -> str:
     return "examples:\n" + textwrap.indent(examples.strip("\n"), "  ")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(first_word: str = "") -> argparse.ArgumentParser:
+    """If the `first_word` of the arguments is a command, the others are left out."""
     parser = _Parser(
         prog="pcmm",
         description="Exact encrypted linear layers for PyTorch.",
@@ -51,19 +53,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"pcmm {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
-    for found in pkgutil.iter_modules(commands.__path__):
-        if found.name.startswith("_"):
-            continue
-        command = importlib.import_module(f"{commands.__name__}.{found.name}")
+    modules = pkgutil.iter_modules(commands.__path__)
+    names = [module.name for module in modules if not module.name.startswith("_")]
+    for name in [first_word] if first_word in names else names:
+        command = importlib.import_module(f"{commands.__name__}.{name}")
         subparser = subparsers.add_parser(
-            found.name,
+            name,
             help=command.SUMMARY,
             description=command.__doc__,
             epilog=_epilog(command.EXAMPLES),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(run=command.run, needs=getattr(command, "NEEDS", ()))
     return parser
 
 
@@ -76,14 +78,31 @@ def _explain(error: Exception) -> str:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
-    parser = _parser()
-    options = parser.parse_args(arguments)
+    words = sys.argv[1:] if arguments is None else arguments
+    parser = _parser(*words[:1])
+    options = parser.parse_args(words)
     if options.command is None:
         parser.print_help(sys.stderr)
         return 2
     with _signals_unwinding(), warnings.catch_warnings():
         warnings.showwarning = _show_warning
+        if arguments is None:  # so the process is the command's own
+            _start_quickly(options.needs)
         return options.run(options) or 0
+
+
+def _start_quickly(modules: Sequence[str]) -> None:
+    """Import `modules` with no waste, since that is most of the work of a run on one row."""
+    # numpy's idle threads would spin for 2**26 cycles before they sleep.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    # What an import makes lives until the end, so it is never searched for garbage.
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module, __package__)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:

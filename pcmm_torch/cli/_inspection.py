@@ -16,8 +16,8 @@ from .._errors import FormatError
 from .._export import bundle_report
 from .._io.container import Container, unpack
 from .._io.files import KeyKind, kind_of_key
-from .._io.limits import read_file
-from .._io.plain import describe_integer, peak
+from .._io.limits import describe_integer, read_file
+from .._io.plain import peak
 from .._io.terminal import ProgressBar, escape, format_bytes, format_table
 from .._plan import matrix
 from .._plan.matrix import Matrix

@@ -11,8 +11,8 @@ from .._data.sources import TITLE_BYTES, DataFile, Titles, is_safetensors, order
 from .._errors import FormatError, KeyMismatchError, RangeError
 from .._io.container import unpack, write_container
 from .._io.files import kind_of_key
-from .._io.limits import read_file
-from .._io.plain import Dtype, Floats, Integers, describe_integer, first_index, peak, widen
+from .._io.limits import describe_integer, read_file
+from .._io.plain import Dtype, Floats, Integers, first_index, peak, widen
 from .._io.terminal import Progress
 from .._tensor import tensor as wire
 from .._tensor.arithmetic import aligned, multiply_integers, rescale

@@ -13,8 +13,8 @@ from .._errors import DecryptionError, KeyMismatchError, RangeError, Unsupported
 from .._io.container import Container, pack, unpack
 from .._io.extras import require
 from .._io.files import Buffer
-from .._io.limits import check_bound
-from .._io.plain import INT64_MAX, Integers, check_integer, describe_integer, peak, widen
+from .._io.limits import check_bound, describe_integer
+from .._io.plain import INT64_MAX, Integers, check_integer, peak, widen
 from .._pickles import pickled
 from .._plan.scheme import Cipher
 from .._tensor.arithmetic import multiply_integers

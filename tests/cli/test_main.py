@@ -7,11 +7,13 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from pcmm_torch import __version__, cli
 from pcmm_torch.cli import commands
+from tests.cli import small_models
 
 COMMANDS = [m.name for m in pkgutil.iter_modules(commands.__path__) if not m.name.startswith("_")]
 
@@ -42,13 +44,26 @@ def finish(process):
     return process.returncode, out, err
 
 
-def test_help_lists_every_command_without_importing_torch():
+def test_help_lists_every_command_without_importing_torch_or_numpy():
     command = [sys.executable, "-X", "importtime", "-m", "pcmm_torch", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported
-    assert "torch" not in imported
+    assert not {"torch", "numpy"} & imported
     assert {"demo", "bench"} <= set(COMMANDS) <= set(done.stdout.split())
+
+
+def test_a_run_on_one_row_imports_nothing_heavy_that_it_does_not_use(sh):
+    small_models.flat(["n", 3])
+    sh("export m.onnx -o m.pcmm")
+    Path("row.csv").write_text("1,2,3\n")
+    script = "import sys; from pcmm_torch.cli import main; assert not main(); print(*sys.modules)"
+    command = [sys.executable, "-c", script, "infer", "m.pcmm", "row.csv"]
+    imported = set(subprocess.check_output(command, text=True).split())
+    assert "onnxruntime" in imported
+    unused = {"torch", "cryptography", "charset_normalizer", "numpy.ma", "scipy", "PIL", "tqdm"}
+    unused |= {"h11", "pyarrow", "pcmm_torch._model", "pcmm_torch.cli.commands.serve"}
+    assert not unused & imported
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -20,6 +20,7 @@ from ..._plan.geometry import Array, Geometry
 from ..graphs import all_nodes, first_custom, named
 from ..runtime import external_tensors, parse_model, serialized, to_array
 from .calls import Call, parse_call
+from .paths import KNOWN_OPERATORS
 from .ports import Port
 from .stages import Stages
 
@@ -124,7 +125,7 @@ class ClientHalf:
             raise FormatError(
                 f"{_ORIGIN} defines the custom operator {named(function.name)}, {risk}"
             )
-        if custom := first_custom(model.graph.node):
+        if custom := first_custom(model.graph.node, KNOWN_OPERATORS):
             raise FormatError(f"{_ORIGIN} has the custom operator {custom}, {risk}")
         metadata = Record({entry.key: entry.value for entry in model.metadata_props}, _ORIGIN)
         description = Record.parse(metadata.get(_KEY, str), f"the metadata of {_ORIGIN}")

@@ -124,6 +124,8 @@ _SIZING: dict[str, tuple[int, ...]] = {
 }
 """For each operator that is known, the inputs whose values its results' shapes depend on."""
 
+KNOWN_OPERATORS = frozenset(_SIZING)
+
 
 class _Operands(NamedTuple):
     """A node, with the taints of its inputs. `setting` is its second input, if that is stored."""

@@ -17,6 +17,7 @@ from .._output import check_output, format_shape, print_notes, print_report
 from .._secrets import load_public_key
 
 SUMMARY = "encrypt a table of numbers with a public key"
+NEEDS = (".._data.sources", ".._elgamal.keys")
 EXAMPLES = """
 pcmm encrypt counts.npy --key owner.pub.pem --max-abs 1000 --step 1 -o counts.enc
 pcmm encrypt readings.csv --key owner.pub.pem --max-abs 60,100,1100 -o readings.enc

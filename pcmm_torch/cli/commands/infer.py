@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .._inputs import InputFile, Inputs, Signature
 
 SUMMARY = "run a bundle, or a server's model, on encrypted inputs"
+NEEDS = ("._inputs", "._results", ".._onnx.run.client")
 EXAMPLES = """
 pcmm infer churn.pcmm customers.csv --keep id -o predictions.csv
 tail -f readings.csv | pcmm infer net.pcmm - --quiet
