@@ -112,7 +112,8 @@ def add_compact(parser: argparse._ActionsContainer) -> None:
         "--compact",
         action=argparse.BooleanOptionalAction,
         default="auto",
-        help="send one point for each value, after a set-up (default: once that pays)",
+        help="prepare each layer for fast calls at its first use (default: once that pays); "
+        "--no-compact doubles the traffic, and checks no result",
     )
 
 
