@@ -177,7 +177,8 @@ class _Pool:
         import ray
 
         self._per_node, self._metrics = per_node, metrics
-        self._actor_class: Any = ray.remote(concurrency_groups={"pulse": 1})(Worker)
+        options: dict[str, Any] = {"concurrency_groups": {"pulse": 1}}
+        self._actor_class: Any = ray.remote(**options)(Worker)
         self._members: dict[tuple[str, int], _Member] = {}  # replaced whole, so threads may read it
         # A model leaves the workers once the last request that uses its engine has ended.
         self._engines: WeakValueDictionary[str, ClusterEngine] = WeakValueDictionary()
