@@ -78,7 +78,7 @@ def _split(source: DataFile, port: Port) -> tuple[list[NDArray[Any]], int | None
         return [values], None
     if (batch := _as_batch(values, shape)) is not None:
         return [np.asarray(sample) for sample in batch], None
-    hint = " Each row of a CSV file is one sample." if source.table else ""
+    hint = " Each row of a table is one sample." if source.table else ""
     raise ValueError(
         f"{source.name} has the shape {values.shape}, but {describe_port(port)}.{hint}"
     )
@@ -243,15 +243,24 @@ def from_picture(
     return DataFile(name, values if is_float else np.rint(values))
 
 
+def _are_raw_pixels(values: NDArray[Any]) -> bool:
+    """Scaled pixels have fractions, or go below 0, or end at 1."""
+    if values.dtype.kind not in "iuf" or not values.size:
+        return False
+    return bool(values.min() >= 0 and values.max() > 1 and (values == np.rint(values)).all())
+
+
 def scale_array(
-    source: DataFile, port: Port, stated: PixelOptions, for_images: PixelOptions, notes: list[str]
+    source: DataFile, port: Port, stated: PixelOptions, for_images: PixelOptions
 ) -> DataFile:
     """Scale pixels that came as numbers, if the user says so. They may be scaled already."""
     options = stated._replace(channels=for_images.channels)
-    if for_images.scales and not stated.scales and source.values.dtype.kind in "iu":
-        notes.append(
-            f"{source.name} is no image, so the bundle's scaling of pixels was not applied. If it "
-            "holds raw pixels, give --divide-by, --mean and --std."
+    if for_images.scales and not stated.scales and _are_raw_pixels(source.values):
+        mean, std = (",".join(map(str, n)) for n in (for_images.mean or [0], for_images.std or [1]))
+        raise ValueError(
+            f"{source.name} seems to hold raw pixels, and the bundle's scaling is for image files "
+            f"alone. Scale it, or give `pcmm infer` --divide-by {for_images.divide_by or 255} "
+            f"--mean={mean} --std {std}, or --divide-by 1 if it is scaled already."
         )
     if not stated.scales or port.dtype == object or source.values.dtype.kind == "U":
         return source

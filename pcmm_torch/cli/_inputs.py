@@ -220,9 +220,10 @@ class Inputs:
             if isinstance(content, Picture):
                 content = from_picture(content, file.name, port, self._pixels, self.notes)
             elif len(ports) == 1:
-                content = scale_array(content, port, self._stated, self._pixels, self.notes)
+                content = scale_array(content, port, self._stated, self._pixels)
             sources.append(port.cast(content, columns))
-            self.notes += content.notes
+        for table in dict.fromkeys(source.table for source in sources if source.table):
+            self.notes += table.notes
         calls = calls_for(sources, ports)
         calls = in_batches(calls, ports) if metadata.by_row else calls
         kept = (

@@ -91,9 +91,17 @@ def test_recorded_preprocessing_needs_no_flags_and_is_under_the_digest(sh):
     inverted, upright = (infer(sh, f"x.png {flags} {more}") for more in ("", "--no-invert"))
     assert export(sh, [1, 1, 28, 28], flags) != digest
     assert (infer(sh, "x.png"), infer(sh, "x.png --no-invert")) == (inverted, upright)
-    np.save("x.npy", DIGIT)
-    infer(sh, "x.npy")
-    assert "scaling of pixels was not applied" in sh.notes
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_an_array_of_raw_pixels_is_refused_with_the_flags_that_scale_it(sh, dtype):
+    export(sh, [1, 1, 28, 28], "--mean=-0.1 --std 0.3")
+    Image.fromarray(DIGIT).save("x.png")
+    np.save("raw.npy", DIGIT.astype(dtype))
+    np.save("scaled.npy", (DIGIT / 255 + 0.1) / 0.3)
+    flags = re.search("give `pcmm infer` (.*), or", sh.fails("infer m.pcmm raw.npy"))[1]
+    assert infer(sh, f"raw.npy {flags}") == infer(sh, "scaled.npy") == infer(sh, "x.png")
+    assert infer(sh, "raw.npy --divide-by 1") != infer(sh, "x.png")
 
 
 def test_inspect_shows_what_is_recorded(sh):

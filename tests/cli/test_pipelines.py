@@ -85,7 +85,7 @@ def test_a_table_gives_one_result_however_it_is_saved(sh, bundles, form):
     [
         (FEW.drop(columns="age"), "", "no column 'age', which the model takes; it has 'id'"),
         (FEW.assign(Plan=1, PLAN=2).drop(columns="plan"), "", "2 columns that could be"),
-        (FEW.replace("plus", "gold"), "", r"column 3 \('plan'\) .* is text, but .* 'basic'"),
+        (FEW.replace("plus", "gold"), "", r"column 3 \('plan'\) .* not a category .* 'basic'"),
         (FEW.assign(age="old"), "", r"line 2, column 2 \('age'\) .* is text"),
         (FEW.assign(**{"2nd visits": None}), "", "line 2, column 6 .* missing, but"),
         (FEW.assign(**{"2nd visits": 0.5}), "", "line 2, column 6 .* whole numbers"),
@@ -155,7 +155,7 @@ def test_the_torch_module_takes_a_frame_and_encrypts_it(bundles):
         (FEW.drop(columns="plan"), "the frame has no column 'plan'"),
         (FEW.assign(age="40"), "position 0 of the frame's column 'age' is a str"),
         (FEW.assign(**{"2nd visits": 1.5}), "is a number, but the model takes only whole"),
-        (FEW.assign(plan="Basic"), "is text, but the model takes only"),
+        (FEW.assign(plan="Basic"), "not a category that the model knows"),
     ],
     ids=range(4),
 )

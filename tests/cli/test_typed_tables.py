@@ -98,6 +98,30 @@ def test_a_number_in_a_sheet_is_the_category_that_spells_it(sh):
     np.testing.assert_allclose(inferred(sh, "t.xlsx"), expected, atol=0.01)
 
 
+def test_a_csv_file_that_a_spreadsheet_saved_keeps_its_codes(sh):
+    pipeline, _ = categories(["007", "1.50", "x"])
+    Path("t.csv").write_text("kind\n7\n1.5\n")
+    expected = pipeline.predict(pd.DataFrame({"kind": ["007", "1.50"]}))
+    np.testing.assert_allclose(inferred(sh, "t.csv"), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("day", ["31/01/2024", "31 Jan 2024", "45322"])
+def test_a_respelled_date_is_refused_and_a_new_one_is_a_new_category(sh, day):
+    pipeline, _ = categories(["2024-01-31", "2024-02-01", np.nan])
+    Path("t.csv").write_text(f"id,kind\nx,{day}\n")
+    assert "line 2, column 2 ('kind') of 't.csv' is not a date" in sh.fails("infer m.pcmm t.csv")
+    Path("t.csv").write_text("id,kind\nx,2024-03-01\n")
+    expected = pipeline.predict(pd.DataFrame({"kind": ["2024-03-01"]}))
+    np.testing.assert_allclose(inferred(sh, "t.csv"), expected, atol=0.01)
+
+
+def test_a_note_is_given_once_however_many_inputs_the_model_has(sh):
+    frame = pd.DataFrame(np.eye(3, dtype="f4"), columns=list("abc"))
+    exported(frame, ("passthrough", list(frame)))
+    Path("t.csv").write_text("Title\na,b,c\n1,2,3\n")
+    assert len(sh.json("infer m.pcmm t.csv")["notes"]) == 1
+
+
 def test_parquets_text_is_exact(sh):
     pipeline, _ = categories(["basic", "plus", np.nan])
     (table := pd.DataFrame({"kind": ["Basic", "NA", "plus ", np.nan]})).to_parquet("t.parquet")

@@ -57,7 +57,7 @@ class Port(NamedTuple):
 
     def shape_text(self) -> str:
         sizes = [str(size) if isinstance(size, int) else "any" for size in self.shape or ()]
-        return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+        return f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
 
     def feed(self, value: Any) -> Any:
         """`value` as onnxruntime takes it for this input."""
@@ -161,6 +161,11 @@ class Column:
         """For each way to compare text, the categories by what they come to."""
         return {key: grouped(self.known, key) for key in (_value, _bare, _loose)}
 
+    @functools.cached_property
+    def _has_dates(self) -> bool:
+        values = [_value(text) for text in self.known if text.lower() not in GAPS]
+        return {type(value) for value in values} == {datetime.datetime}
+
     def numbers(self, values: NDArray[Any], table: Table, column: int) -> NDArray[Any]:
         """`values`, in which NaN is a missing one, as the model takes them."""
         gaps = np.flatnonzero(values != values)
@@ -169,7 +174,7 @@ class Column:
             with np.errstate(over="ignore"):
                 known = np.isin(values.astype(np.float32) if narrow else values, [*self.known])
             if (rows := np.flatnonzero(~known & (values == values))).size:
-                self._unknown(f"{table.place(rows[0], column)} is a number", len(rows), table)
+                self._unknown(f"{table.place(rows[0], column)} is", len(rows), table)
         if not gaps.size:
             return values
         missing = f"{table.place(gaps[0], column)} is missing"
@@ -192,8 +197,8 @@ class Column:
             table.notes.append(f"{place} is missing{_more(count)}, which the model allows")
         texts = [(self.gap or "") if text is None else text for text in found]
         if self.known and (rows := [i for i, text in enumerate(texts) if text not in self.known]):
-            shown = "missing" if found[rows[0]] is None else "text"
-            self._unknown(f"{table.place(rows[0], column)} is {shown}", len(rows), table)
+            verb = "is missing, which is" if found[rows[0]] is None else "is"
+            self._unknown(f"{table.place(rows[0], column)} {verb}", len(rows), table)
         return texts
 
     def _meaning(self, cell: Any, table: Table, place: str) -> str | None:
@@ -208,22 +213,28 @@ class Column:
         text, typed = as_text(cell), not isinstance(cell, str)
         if not self.known or text in self.known or (table.exact and not typed):
             return text
-        for key in (_value if typed else _bare, _loose):
+        for key in (_bare, _value, _loose):
             if len(alike := self._alike[key].get(key(text), [])) == 1:
-                if key is _loose and not typed:
+                if key is not _bare and not typed:
                     table.notes.append(f"{place} is taken as the category that it nearly spells")
                 return alike[0]
             if text.strip().lower() in GAPS:
                 return None
+        if self._has_dates and not isinstance(_value(text), datetime.datetime):
+            raise FormatError(
+                f"{place} is not a date like 2024-01-31, as the model's categories there are. A "
+                "spreadsheet may have respelled it. Save the dates in that form."
+            )
         return text
 
-    def _unknown(self, first: str, count: int, table: Table) -> None:
+    def _unknown(self, subject: str, count: int, table: Table) -> None:
+        problem = f"{subject} not a category that the model knows{_more(count)}"
         if self.strict:
             raise FormatError(
-                f"{first}, but the model takes only {listed(self.known)} there. Correct it, or "
-                "remove the row."
+                f"{problem}. It takes only {listed(self.known)} there. Correct the cell, or remove "
+                "the row."
             )
-        table.notes.append(f"{first}{_more(count)}, which is not a category that the model knows")
+        table.notes.append(problem)
 
 
 def _more(count: int) -> str:
@@ -240,6 +251,7 @@ def _loose(text: str) -> str:
 
 def _value(text: str) -> object:
     """The number or the time that a category spells, as a spreadsheet stores 007 or a date."""
+    text = text.strip()
     if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?", text):
         return decimal.Decimal(text)
     try:
@@ -253,8 +265,9 @@ def width_of(port: Port) -> int | None:
     if port.dtype is None or port.shape is None:
         return None
     batched = port.shape[:1] == (1,) or not all(isinstance(n, int) for n in port.shape[:1])
-    sizes = [size for size in port.shape[batched:] if isinstance(size, int)]
-    return math.prod(sizes) if len(sizes) == len(port.shape) - batched else None
+    sample = port.shape[1:] if batched else port.shape
+    sizes = [size for size in sample if isinstance(size, int)]
+    return math.prod(sizes) if len(sizes) == len(sample) else None
 
 
 def columns_of(model: ModelProto, ports: Sequence[Port], features: Sequence[str]) -> list[Column]:
