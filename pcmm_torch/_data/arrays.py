@@ -33,8 +33,9 @@ def reading(name: str, kind: str) -> Iterator[None]:
 def read_npy(stream: IO[bytes], size: int, name: str, values_before: int = 0) -> NDArray[Any]:
     """Booleans, integers, floats or text. The header is checked before any more is read."""
     with reading(name, "is not a .npy file"):
-        old = npy.read_magic(stream) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
+        is_old = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
         if dtype.kind not in "biufU" or not dtype.itemsize:
             found = "Python objects, which are never unpickled" if dtype.hasobject else dtype
             raise FormatError(f"{name} holds {found!s:.80}. Save it as plain integers or floats.")

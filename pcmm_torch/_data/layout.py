@@ -149,10 +149,9 @@ class Layout:
             ):
                 remedies = f"Give {remedy}, or --skip-lines {first.line - 1} if it is data"
                 raise self.error(first, f"may be data, or may number the columns. {remedies}")
-        if len(counts) == sum(map(is_number, first.cells)) > 0:
-            doubtful = years or (from_zero + even + fractions > 1)
-            if doubtful:
-                self.notes.append(f"took {first} as data; give {remedy}")
+        doubtful = years or [from_zero, even, fractions].count(True) > 1
+        if doubtful and len(counts) == sum(map(is_number, first.cells)) > 0:
+            self.notes.append(f"took {first} as data; give {remedy}")
         return False
 
     def _doubt_split(self) -> None:

@@ -20,7 +20,7 @@ _BANNER = re.compile(
 )
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}
 _REAL = r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eEdD][-+]?[0-9]+)?|(?i:nan|inf|infinity))"
-_VALUES = {"integer": [r"[-+]?[0-9]+"], "real": [_REAL], "double": [_REAL], "pattern": []}
+_INTEGER = r"[-+]?[0-9]+"
 _ENTRY = re.compile(r"^ *([^ %\n].*)$", re.MULTILINE)
 
 
@@ -78,7 +78,8 @@ def _checked_body(text: str, start: int, sparse: bool, field: str, symmetry: str
         return FormatError(f"in {name}, line {number} {problem}")
 
     sizes = _ENTRY.search(text, start)
-    if not sizes or not re.fullmatch(" +".join(["[0-9]{1,18}"] * (2 + sparse)) + " *", sizes[1]):
+    numbers = ["[0-9]{1,18}"] * (3 if sparse else 2)
+    if not sizes or not re.fullmatch(" +".join(numbers) + " *", sizes[1]):
         needed = "rows, columns and entries" if sparse else "rows and columns"
         raise refuse(f"must give the numbers of {needed}", sizes.start() if sizes else len(text))
     rows, columns, *declared = map(int, sizes[1].split())
@@ -89,9 +90,11 @@ def _checked_body(text: str, start: int, sparse: bool, field: str, symmetry: str
     check_limit("max_plan_side", max(rows, columns), f"{name} has the shape {rows, columns}")
     count = declared[0] if sparse else rows * columns
     check_limit("max_elements", min(count, len(text)), f"{name} declares {count} entries")
-    entry = " +".join(["[0-9]+"] * 2 * sparse + _VALUES[field])
+    parts = {"a row": "[0-9]+", "a column": "[0-9]+"} if sparse else {}
+    if field != "pattern":
+        parts[f"one {field} value"] = _INTEGER if field == "integer" else _REAL
+    entry = " +".join(parts.values())
     if wrong := re.compile(f"^(?! *(?:%|$|{entry} *$))", re.MULTILINE).search(text, sizes.end()):
-        parts = ["a row", "a column"] * sparse + [f"one {field} value"] * len(_VALUES[field])
         raise refuse(
             f"is no entry, which is {', '.join(parts)}, with '.' for decimals", wrong.start()
         )

@@ -80,7 +80,7 @@ def add_method(parser: argparse.ArgumentParser) -> None:
         "--method",
         choices=["auto", "bitplane", "cussen", "schoolbook"],
         default="auto",
-        help="how weights are compiled to additions (default: auto, the cheapest)",
+        help="how the server multiplies; results are the same (default: auto, the fastest)",
     )
 
 

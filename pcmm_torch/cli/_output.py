@@ -14,7 +14,7 @@ from .._io.terminal import escape
 
 def print_notes(notes: Iterable[str]) -> None:
     """Say what was assumed or left out. Commands do so once they succeed: a failure is one line."""
-    for note in notes:
+    for note in dict.fromkeys(notes):
         print(f"pcmm: note: {escape(note)}", file=sys.stderr)
 
 
@@ -35,7 +35,7 @@ def format_shape(shape: Sequence[object]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 _BUNDLE_FILES = {"manifest.json", "server.safetensors", "client.onnx", "client.safetensors"}

@@ -38,7 +38,9 @@ def text_cell(text: object) -> str:
     shown = escape(text)
     # Where the delimiter is a semicolon, a spreadsheet starts a new cell there despite the quotes.
     shown = re.sub(r';(?=[\s"]*[-+=@])', ";'", shown)
-    return '"' + "'" * bool(_NOT_LEFT_AS_TEXT.match(shown)) + shown.replace('"', '""') + '"'
+    if _NOT_LEFT_AS_TEXT.match(shown):
+        shown = "'" + shown
+    return '"' + shown.replace('"', '""') + '"'
 
 
 def float_cell(value: np.floating[Any]) -> str:
@@ -170,7 +172,8 @@ def _csv(
     """A row for each index of the first axis. Several arrays go side by side, under a header."""
     blocks = {}
     for name, array in arrays.items():
-        rows = array[None] if array.ndim <= vector_is_row else array
+        is_one_row = array.ndim == 0 or (array.ndim == 1 and vector_is_row)
+        rows = array[None] if is_one_row else array
         blocks[name] = rows.reshape(len(rows), math.prod(rows.shape[1:]))
     if len(blocks) == 1 and not classes:
         return csv_lines(list(blocks.values()))

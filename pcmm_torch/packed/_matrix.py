@@ -159,8 +159,10 @@ class Ranges:
         if not exact:
             scale = float(limit or 1)
             return Encoded((array.astype(np.float64) / scale,), scale, 1, array.dtype.name)
-        whole = integer or isinstance(limit, int)
-        encoded = (self._encode_whole if whole else self._encode_fixed)(array, side, name)
+        if integer or isinstance(limit, int):
+            encoded = self._encode_whole(array, side, name)
+        else:
+            encoded = self._encode_fixed(array, side, name)
         return encoded._replace(rows=encoded.rows * 2) if self.two_limbs and side else encoded
 
     def _bound(self, side: int, bits: int) -> int:

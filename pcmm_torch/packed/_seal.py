@@ -129,7 +129,8 @@ class Scheme:
         self.mask_prime: int = primes[PRODUCT_PRIMES].value()
         self.context = sealapi.SEALContext(parameters, True, sealapi.SEC_LEVEL_TYPE.TC128)
         self.evaluator = sealapi.Evaluator(self.context)
-        self._encoder = (sealapi.BatchEncoder if self.exact else sealapi.CKKSEncoder)(self.context)
+        encoder_type = sealapi.BatchEncoder if self.exact else sealapi.CKKSEncoder
+        self._encoder = encoder_type(self.context)
         top = self.context.first_context_data()
         self._levels = {
             ALL_PRIMES: top.parms_id(),

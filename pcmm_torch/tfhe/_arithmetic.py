@@ -279,7 +279,7 @@ def multiply(circuit: Circuit, x: Number, y: Number) -> Number:
     zeros = x.trailing_zeros + y.trailing_zeros
     x, y = sorted((z.high(z.trailing_zeros) for z in (x, y)), key=lambda z: -z.width)
     split = y.width >= _KARATSUBA and 4 * y.width > 3 * x.width
-    product = (karatsuba if split else schoolbook)(circuit, x, y)
+    product = karatsuba(circuit, x, y) if split else schoolbook(circuit, x, y)
     return Number(product.digits, x.bound * y.bound) << zeros
 
 

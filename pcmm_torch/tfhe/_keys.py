@@ -284,7 +284,7 @@ class SecretKey(LatticeSecret):
         bits = check_integer("bits", bits, 1, MAX_BITS)
         integers = plain_integers(values, bits)
         digits = [
-            (1 - 2 * (value < 0)) * (abs(value) >> place & 1)
+            (-1 if value < 0 else 1) * (abs(value) >> place & 1)
             for value in integers.flat
             for place in range(bits)
         ]

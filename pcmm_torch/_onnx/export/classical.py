@@ -100,7 +100,9 @@ def _replace_machine(build: Builder, node: NodeProto) -> None:
             ]
         )
         stand_ins = {  # class i gets a unit vector for each pair (i, j)
-            "coefficients": [sign * (j == row) for row in range(1, classes) for _, j in pairs],
+            "coefficients": [
+                sign if j == row else 0.0 for row in range(1, classes) for _, j in pairs
+            ],
             "support_vectors": identity,
             "vectors_per_class": list(reversed(range(classes))),
         }
