@@ -8,6 +8,7 @@ convolution beside the product of the same weights with as many columns, so as m
 import contextlib
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import torch
@@ -17,6 +18,7 @@ import pcmm_torch as pcmm
 from models.networks import trained
 from pcmm_torch import _native
 from pcmm_torch._tensor.products import apply_kernel
+from pcmm_torch._torch.surgery import client_layers
 from pcmm_torch.cli.bench.workloads import Stopwatch
 
 from .harness import Row, median_seconds, parser, report
@@ -46,6 +48,24 @@ def timing_native_calls() -> Iterator[Stopwatch]:
     finally:
         for owner, name, function in originals:
             setattr(owner, name, function)
+
+
+@contextlib.contextmanager
+def counting_traffic(private: nn.Module) -> Iterator[Counter[str]]:
+    """The bytes that a converted model has "sent" and "received", were its server elsewhere."""
+    link, traffic = client_layers(private)[0].link, Counter[str]()
+    evaluate = link.transport
+
+    def counting(layer: str, request: pcmm.CompactTensor) -> pcmm.CompactTensor:
+        reply = evaluate(layer, request)
+        traffic.update(sent=len(request.to_bytes()), received=len(reply.to_bytes()))
+        return reply
+
+    link.transport = counting
+    try:
+        yield traffic
+    finally:
+        link.transport = evaluate
 
 
 def seconds_of(call: Callable[[], object]) -> float:

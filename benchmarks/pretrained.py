@@ -1,13 +1,14 @@
-"""Four models from the Hugging Face hub, converted and run encrypted beside float.
+"""Models from the Hugging Face hub, converted with default options and run beside float.
 
-One thread, and one process for each model, so that the peak memory is its own. All four take
-about ten minutes. Needs transformers, timm and scikit-learn.
+One thread, and one process for each model, so that the peak memory is its own. The four that run
+encrypted take about twenty minutes. Needs transformers, timm and scikit-learn.
 """
 
 import json
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 import pcmm_torch as pcmm
 from pcmm_torch._torch.surgery import client_layers
 
-from .convert import timing_native_calls
+from .convert import counting_traffic, timing_native_calls
 from .harness import Row, parser, report
 from .memory import peak_bytes
 
@@ -31,7 +32,8 @@ REVIEWS = [
     "Not bad at all",
     "I fell asleep.",
 ]
-SWEPT_BITS = [(4, 12), (6, 12), (8, 8), (8, 12), (12, 14)]
+PROSE = "The server computes on numbers that it cannot read."
+NARROW = {"weight_bits": 8, "activation_bits": 12}
 NO_DOWNLOAD = 3
 """The exit status when a model cannot be fetched."""
 
@@ -42,7 +44,6 @@ class Task(NamedTuple):
     model: nn.Module
     inputs: dict[str, Any]
     run: Callable[[Any], Tensor]
-    bits: tuple[int, int] = (8, 12)
 
 
 def from_hub(kind: str, name: str, texts: list[str]) -> tuple[Any, dict[str, Any]]:
@@ -54,8 +55,7 @@ def from_hub(kind: str, name: str, texts: list[str]) -> tuple[Any, dict[str, Any
 
 
 def minilm() -> Task:
-    text = "The server computes on numbers that it cannot read."
-    model, tokens = from_hub("AutoModel", "sentence-transformers/all-MiniLM-L6-v2", [text])
+    model, tokens = from_hub("AutoModel", "sentence-transformers/all-MiniLM-L6-v2", [PROSE])
     return Task(model, tokens, lambda network: network(**tokens).last_hidden_state.mean(1))
 
 
@@ -68,22 +68,64 @@ def distilbert() -> Task:
 def distilgpt2() -> Task:
     model, tokens = from_hub("AutoModelForCausalLM", "distilbert/distilgpt2", ["Once upon a time"])
     options = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": model.config.eos_token_id}
-    return Task(model, tokens, lambda network: network.generate(**tokens, **options), (12, 14))
+    return Task(model, tokens, lambda network: network.generate(**tokens, **options))
 
 
-def resnet18() -> Task:
+def probabilities(name: str) -> Task:
+    model, tokens = from_hub("AutoModelForCausalLM", name, [PROSE])
+    return Task(model, tokens, lambda network: network(**tokens).logits.softmax(-1))
+
+
+def resnet(depth: int, side: int = 224) -> Task:
     import timm
     from PIL import Image
     from sklearn.datasets import load_sample_image
 
-    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
-    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    model = timm.create_model(f"hf_hub:timm/resnet{depth}.a1_in1k", pretrained=True).eval()
+    settings = timm.data.resolve_model_data_config(model) | {"input_size": (3, side, side)}
+    prepare = timm.data.create_transform(**settings)
     photograph = prepare(Image.fromarray(load_sample_image("china.jpg")))[None]
-    assert photograph.shape == (1, 3, 224, 224)
     return Task(model, {"x": photograph}, lambda network: network(photograph))
 
 
-TASKS = {task.__name__: task for task in (minilm, distilbert, distilgpt2, resnet18)}
+def voice() -> Tensor:
+    """Two seconds at 16 kHz, of harmonics that glide in pitch and fall silent between syllables."""
+    seconds = torch.arange(32000) / 16000
+    phase = 2 * torch.pi * (120 + 30 * torch.sin(3 * seconds)).cumsum(0) / 16000
+    sound = sum(torch.sin(k * phase) * (1 + torch.sin(k * seconds)) / k for k in range(1, 30))
+    hiss = torch.randn(len(seconds), generator=torch.Generator().manual_seed(0))
+    return 0.1 * sound * torch.sin(7 * seconds).clamp(min=0) ** 2 + 3e-4 * hiss
+
+
+def for_speech(kind: str, name: str, **more: Tensor) -> Task:
+    import transformers
+
+    prepare = transformers.AutoFeatureExtractor.from_pretrained(name)
+    inputs = {**prepare(voice().numpy(), sampling_rate=16000, return_tensors="pt"), **more}
+    model = getattr(transformers, kind).from_pretrained(name)
+    return Task(model, inputs, lambda network: network(**inputs).logits)
+
+
+ENCRYPTED: dict[str, Callable[[], Task]] = {
+    "minilm": minilm,
+    "distilbert": distilbert,
+    "distilgpt2": distilgpt2,
+    "resnet18": lambda: resnet(18),
+}
+SIMULATED: dict[str, Callable[[], Task]] = {
+    "minilm": minilm,
+    "distilbert": distilbert,
+    "distilgpt2": lambda: probabilities("distilbert/distilgpt2"),
+    "gpt2": lambda: probabilities("openai-community/gpt2"),
+    "resnet18": lambda: resnet(18),
+    "resnet50": lambda: resnet(50),
+    "wav2vec2": lambda: for_speech("AutoModelForCTC", "facebook/wav2vec2-base-960h"),
+    "whisper": lambda: for_speech(
+        "AutoModelForSpeechSeq2Seq",
+        "openai/whisper-tiny",
+        decoder_input_ids=torch.tensor([[50258, 50259, 50359, 50363]]),  # transcribe English
+    ),
+}
 
 
 def closeness(result: Tensor, expected: Tensor) -> Row:
@@ -95,55 +137,35 @@ def closeness(result: Tensor, expected: Tensor) -> Row:
     }
 
 
-@torch.no_grad()
-def sweep(name: str, task: Task) -> list[Row]:
-    expected, rows = task.run(task.model), []
-    for weights, activations in SWEPT_BITS:
-        bits = {"weight_bits": weights, "activation_bits": activations}
-        result = task.run(pcmm.convert(task.model, simulate=True, **bits))
-        rows.append({"model": name, **bits, **closeness(result, expected)})
-    return rows
+def simulated(task: Task, _: dict[str, Any]) -> Row:
+    expected = task.run(task.model)
+    row = closeness(task.run(pcmm.convert(task.model, simulate=True)), expected)
+    with warnings.catch_warnings(action="ignore", category=pcmm.AccuracyWarning):
+        narrow = task.run(pcmm.convert(task.model, simulate=True, **NARROW))
+    return {"error": row["error"], "error_at_8/12_bits": closeness(narrow, expected)["error"]}
 
 
-@torch.no_grad()
-def measure(name: str, task: Task) -> Row:
-    torch.set_num_threads(1)
-    bits = dict(zip(("weight_bits", "activation_bits"), task.bits, strict=True))
+def encrypted(task: Task, options: dict[str, Any]) -> Row:
+    """A first pass, which fetches the layers' images and sets convolutions up."""
     start = time.perf_counter()
-    private = pcmm.convert(task.model, **bits)
+    private = pcmm.convert(task.model, **options)
     converting, peak_converting = time.perf_counter() - start, peak_bytes()
 
-    link = client_layers(private)[0].link
-    evaluate, sizes = link.transport, []
-
-    def counting(layer: str, request: pcmm.EncryptedTensor) -> pcmm.EncryptedTensor:
-        reply = evaluate(layer, request)
-        size = 33 if isinstance(request, pcmm.CompactTensor) else 66
-        sizes.append((size * request.numel(), size * reply.numel()))
-        return reply
-
-    link.transport = counting
-    start = time.perf_counter()
-    with timing_native_calls() as watch:
+    with counting_traffic(private) as traffic, timing_native_calls() as watch:
+        start = time.perf_counter()
         result = task.run(private)
-    running, peak = time.perf_counter() - start, peak_bytes()
-
-    totals = pcmm.summary(private, **task.inputs).totals
-    simulated = task.run(pcmm.convert(task.model, simulate=True, **bits))
+        running, peak = time.perf_counter() - start, peak_bytes()
     return {
-        "model": name,
         "input": list(next(iter(task.inputs.values())).shape),
         "convert_seconds": converting,
         "run_seconds": running,
-        "estimated_seconds": totals.estimated_seconds if totals.rounds == len(sizes) else None,
         "percent_outside_native": 100 * (1 - watch.seconds["native"] / running),
-        "rounds": len(sizes) - len(link.compact.keys),
-        "set_ups": len(link.compact.keys),  # each is one more round, and is in the bytes
-        "sent_bytes": sum(sent for sent, _ in sizes),
-        "received_bytes": sum(received for _, received in sizes),
+        "layers": len(client_layers(private)),
+        "sent_bytes": traffic["sent"],
+        "received_bytes": traffic["received"],
         "converting_peak_bytes": peak_converting,
         "peak_bytes": peak,
-        "as_simulated": torch.equal(result, simulated),
+        "as_simulated": torch.equal(result, task.run(pcmm.convert(task.model, simulate=True))),
         **closeness(result, task.run(task.model)),
     }
 
@@ -156,21 +178,27 @@ def in_own_process(name: str) -> list[Row]:
     return json.loads(finished.stdout)["Pretrained models"]
 
 
+@torch.no_grad()
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--model", choices=TASKS, help="run this one only")
+    arguments.add_argument("--model", choices=SIMULATED, help="run this one only")
+    arguments.add_argument("--curve", default="p256")
     arguments.add_argument(
-        "--sweep", action="store_true", help="only simulate, for the error at several bits"
+        "--simulate", action="store_true", help="only the error, of eight models, in two minutes"
     )
     options = arguments.parse_args()
+    tasks, measure = (SIMULATED, simulated) if options.simulate else (ENCRYPTED, encrypted)
     if options.model is None:
-        rows = [row for name in TASKS for row in in_own_process(name)]
+        rows = [row for name in tasks for row in in_own_process(name)]
+    elif options.model not in tasks:
+        arguments.error(f"{options.model} runs only with --simulate")
     else:
         try:
-            task = TASKS[options.model]()
+            task = tasks[options.model]()
         except OSError as error:
             arguments.exit(NO_DOWNLOAD, f"{options.model} cannot be downloaded: {error}\n")
-        rows = sweep(options.model, task) if options.sweep else [measure(options.model, task)]
+        torch.set_num_threads(1)
+        rows = [{"model": options.model, **measure(task, {"curve": options.curve})}]
     report(options, {"Pretrained models": rows})
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _released
 from ._errors import (
+    AccuracyError,
     AccuracyWarning,
     DecryptionError,
     FormatError,
@@ -63,6 +64,7 @@ _TORCH_HOMES = {
 }
 
 __all__ = [
+    "AccuracyError",
     "AccuracyWarning",
     "Client",
     "CompactTensor",

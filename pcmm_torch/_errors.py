@@ -1,5 +1,7 @@
 """The errors and warnings of this package. Each error is also the builtin that one would expect."""
 
+from typing import Any
+
 
 class PcmmError(Exception):
     """The base of every error below."""
@@ -33,8 +35,22 @@ class ModelChangedError(ServerError):
     """A server now has another bundle than the one that was loaded from it. Load it again."""
 
 
+class AccuracyError(PcmmError, ArithmeticError):
+    """Rounding has drowned a result, in a layer whose bits were "auto".
+
+    Attributes:
+        layers: The names of those layers.
+        rows: A mask of the drowned rows of their inputs, if all of those have as many.
+        outputs: For a model from ONNX, what the call would have returned.
+    """
+
+    layers: tuple[str, ...] = ()
+    rows: Any = None
+    outputs: Any = None
+
+
 class AccuracyWarning(UserWarning):
-    """Rounding has drowned a layer's result, so that the model's outputs may be far off."""
+    """Rounding to bits that were set has drowned a result, so the outputs may be far off."""
 
 
 class PrivacyWarning(UserWarning):

@@ -160,7 +160,7 @@ def stored_model(folder: StrPath, manifest: Manifest, link: Link) -> RoundedMode
     arrays: Mapping[str, Mapping[str, Array]]
     data = b""
     if not Path(folder, manifest.client.name).exists():
-        outputs = {name: each.geometry.channel_shape[0] for name, each in manifest.layers.items()}
+        outputs = {name: each.geometry.output_features for name, each in manifest.layers.items()}
         arrays, held = {name: {"scales": np.ones(count)} for name, count in outputs.items()}, None
     elif manifest.source == "onnx":
         from ._onnx.run.client_half import ClientHalf

@@ -59,7 +59,7 @@ class Evaluator:
         """The output features in `rows` alone, which is one of the layer's `row_blocks`."""
         self._check(name, enc)
         whole = self._kernels[name]
-        if rows == range(whole.geometry.channel_shape[0]):
+        if rows == range(whole.geometry.output_features):
             return _applied(whole, enc)
         geometry, inputs = _part(whole.geometry, rows)
         if (kernel := self._blocks.get((name, rows))) is None:
@@ -94,8 +94,8 @@ def _applied(kernel: Kernel, enc: _Request, progress: Progress | None = None) ->
 
 def _part(geometry: Geometry, rows: range) -> tuple[Geometry, slice | None]:
     """The geometry of a block of output features, and the input channels if it reads only some."""
-    features = geometry.channel_shape[0]
-    groups = geometry.groups if isinstance(geometry, ConvGeometry) else 1
+    features = geometry.output_features
+    groups = geometry.groups
     unit = features // groups if groups > 1 else 1
     if rows.step != 1 or not 0 <= rows.start < rows.stop <= features:
         raise ValueError(f"{rows} is not a block of the layer's {features} output features")

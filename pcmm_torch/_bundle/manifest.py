@@ -16,7 +16,7 @@ from .._io.limits import check_limit, power_of_two
 from .._io.record import REMEDY, Record
 from .._io.terminal import escape
 from .._pickles import pickled
-from .._plan.geometry import ConvGeometry, Geometry, Shape, geometry_from_json
+from .._plan.geometry import Geometry, Shape, geometry_from_json
 from .._plan.scheme import EC_ELGAMAL, SCHEMES, is_elgamal
 
 FORMAT = "pcmm.bundle"
@@ -115,14 +115,14 @@ class LayerFacts:
         geometry, per_column = self.geometry, self.additions
         if self.is_set_up(shape):
             return per_column * (shape[0] + COMPILING_COLUMNS)
-        if isinstance(geometry, ConvGeometry) and geometry.transposed:  # overlaps are summed
-            per_column += geometry.out_channels * math.prod(geometry.kernel_size)
+        if geometry.transposed:  # overlaps are summed
+            per_column += geometry.image_size
         return per_column * geometry.columns(shape)
 
     def row_blocks(self, count: int) -> list[range]:
         """The output features in at most `count` even blocks, none of which splits a group."""
-        features = self.geometry.channel_shape[0]
-        groups = self.geometry.groups if isinstance(self.geometry, ConvGeometry) else 1
+        features = self.geometry.output_features
+        groups = self.geometry.groups
         units = groups if groups > 1 else features
         count = min(max(count, 1), units)
         edges = (units * part // count * (features // units) for part in range(count + 1))

@@ -143,32 +143,45 @@ class Pass:
 current_pass: ContextVar[Pass | None] = ContextVar("pcmm_pass", default=None)
 
 
-def begin_pass(layers: int, *, is_hooked: bool) -> Pass:
-    end_pass()
+def _begin(layers: int, *, is_hooked: bool) -> Pass:
+    _end()
     current_pass.set(running := Pass(layers, is_hooked=is_hooked))
     return running
 
 
-def end_pass() -> None:
+def _end() -> None:
     if (running := current_pass.get()) is not None:
         current_pass.set(None)
         running.end()
 
 
+def begin_hooked_pass(layers: int) -> None:
+    """A model that is called within a pass which is sure to end becomes a part of that pass."""
+    running = current_pass.get()
+    if running is None or running.is_hooked:
+        _begin(layers, is_hooked=True)
+
+
+def end_hooked_pass() -> None:
+    running = current_pass.get()
+    if running is not None and running.is_hooked:
+        _end()
+
+
 @contextlib.contextmanager
-def forward_pass(layers: int, *, of_model: bool = False) -> Iterator[Pass]:
+def forward_pass(layers: int, *, must_end: bool = False) -> Iterator[Pass]:
     """The running pass, or else one of that many layers, for the length of the block.
 
-    A whole model joins no pass that a hook began, as nothing may be left to end that one.
+    What `must_end`, so that its replies are checked, joins no pass that a hook began.
     """
     running = current_pass.get()
-    if running is not None and of_model and running.is_hooked:
+    if running is not None and must_end and running.is_hooked:
         running = None
     try:
-        yield running or begin_pass(layers, is_hooked=False)
+        yield running or _begin(layers, is_hooked=False)
     except KeyboardInterrupt:
         running = None
         raise
     finally:
         if running is None:
-            end_pass()
+            _end()

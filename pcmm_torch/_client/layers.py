@@ -7,6 +7,8 @@ A client half holds these arrays for each layer:
 | scales | Each output's weight scale |
 | balance | Each input feature's factor |
 | limbs | The count and the bits of the weights' limbs, the count of the input's, and its bound |
+| automatic | Present if nobody set the layer's bits, so that a drowned result is an error |
+| bias | What a graph adds to each output, which the estimate of noise must see |
 | noise | The share of the usual rounding noise that the layer has |
 | regrouped | Present if the weights were quantized by groups, and have been rounded again |
 """
@@ -30,10 +32,10 @@ from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import Array, ConvGeometry, Geometry
 from .._plan.kernel import Kernel, float_product
-from .._plan.quantize import WHOLE, Limbs, group_count, input_features, join_products
+from .._plan.quantize import WHOLE, Limbs, join_products
 from .forward import forward_pass
 from .links import Link
-from .noise import Noise, Tally, noise_of, warn_once
+from .noise import Noise, raise_afterwards, warn_afterwards
 from .product import Layer, Product, rehearsal
 from .splitting import cheapest_split
 
@@ -79,14 +81,17 @@ def _stored_fields(facts: LayerFacts, arrays: Mapping[str, Array], link: Link) -
     fields |= {"geometry": geometry, "input_bound": bound, "regrouped": "regrouped" in arrays}
     fields |= {"weight_limbs": weights, "input_limbs": inputs}
     if "balance" in arrays:
-        fields["balance"] = stored("balance", "float64", input_features(served))
+        fields["balance"] = stored("balance", "float64", served.input_features)
+    if "bias" in arrays:
+        fields["later_bias"] = stored("bias", "float64", geometry.output_features)
+    fields["automatic"] = "automatic" in arrays
     if "noise" in arrays:
         fields["noise_share"] = stored("noise", "float64", 1).item()
-    return fields | {"scale": stored("scales", "float64", geometry.channel_shape[0])}
+    return fields | {"scale": stored("scales", "float64", geometry.output_features)}
 
 
 def _fit(facts: LayerFacts, weights: Limbs, inputs: Limbs, bound: int) -> bool:
-    in_a_group = facts.geometry.channel_shape[0] // group_count(facts.geometry)
+    in_a_group = facts.geometry.output_features // facts.geometry.groups
     split = (limbs for limbs in (weights, inputs) if limbs != WHOLE)
     return (
         all(min(limbs) > 1 and math.prod(limbs) <= _WIDEST for limbs in split)
@@ -99,12 +104,6 @@ REQUEST_VALUES = 2**20
 """The most ciphertexts in a request or its reply, unless one sample alone has more."""
 
 _Multiply = Callable[[Integers], Array]
-
-
-def _power(values: Floats) -> float:
-    """The sum of squares. `np.vdot` would wake BLAS's threads, which then spin on other cores."""
-    flat = values.ravel("K")
-    return float(np.einsum("i,i", flat, flat))
 
 
 @pickled
@@ -130,6 +129,10 @@ class ClientLayer(Layer):
     """Whether the weights were quantized by groups, and have been rounded again by outputs."""
     noise_share: float = 1.0
     """Of the usual variance of rounding. It is less where many weights are exact."""
+    automatic: bool = False
+    """Whether nobody has set its bits, so that a drowned result is an error."""
+    later_bias: Floats | None = field(default=None, repr=False)
+    """What a graph adds to each output afterwards. Noise is judged against the sum."""
     residual: Array | None = field(default=None, repr=False)
     """What rounding took from each weight. A bundle does not keep it."""
     exposed_as: str | None = None
@@ -162,7 +165,7 @@ class ClientLayer(Layer):
         ]
 
     def arrays(self) -> dict[str, Array]:
-        """Those that the client half holds. An ordinary layer has only its scales."""
+        """Those that the client half holds."""
         arrays: dict[str, Array] = {"scales": self.scale}
         if self.balance is not None:
             arrays["balance"] = self.balance
@@ -171,6 +174,10 @@ class ClientLayer(Layer):
             arrays["limbs"] = np.array(numbers, np.int64)
         if self.noise_share != 1:
             arrays["noise"] = np.array([self.noise_share], np.float64)
+        if self.automatic:
+            arrays["automatic"] = np.ones(1, np.uint8)
+        if self.later_bias is not None:
+            arrays["bias"] = self.later_bias
         if self.regrouped:
             arrays["regrouped"] = np.ones(1, np.uint8)
         return arrays
@@ -201,7 +208,9 @@ class ClientLayer(Layer):
     @functools.cached_property
     def _noise(self) -> Noise:
         bits = self.weight_bits, self.activation_bits
-        return noise_of(self.geometry, self.scale, *bits, self.input_bound, self.noise_share)
+        return Noise(
+            self.geometry, self.scale, bits, self.input_bound, self.noise_share, self.automatic
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """The fields alone. What the layer has tallied of its inputs stays in memory."""
@@ -246,7 +255,8 @@ class ClientLayer(Layer):
 
         def multiply(integers: Integers) -> Array:
             whole = limbs == 1 and served is self
-            columns, replies = integers if whole else self.input_limbs.split(integers), []
+            columns = integers if whole else self.input_limbs.split(integers)
+            replies: list[Integers] = []
 
             def ask(part: slice) -> None:
                 done = first * limbs
@@ -257,22 +267,37 @@ class ClientLayer(Layer):
             parts = replies[0] if len(replies) == 1 else np.concatenate(replies)
             return parts if whole else join_products(parts, self.input_limbs, self.weight_limbs)
 
-        with forward_pass(1) as progress, np.errstate(all="ignore"):
+        is_loaded = self.facts is not None
+        with forward_pass(1, must_end=is_loaded) as progress, np.errstate(all="ignore"):
             progress.admit(self, x.shape)
-            run = self._unrounded if exact else self._rounded
+            drowned = np.zeros(len(samples), bool)
             product = given or self.link.product_for(served, (total, *samples.shape[1:]))
             for first in range(0, len(samples), step := max(most // limbs, 1)):
                 part = slice(first, first + step)
-                results[part] = run(multiply, samples[part].astype(np.float64), bias)
+                floats = samples[part].astype(np.float64)
+                if exact:
+                    results[part] = self._unrounded(multiply, floats)
+                else:
+                    results[part], drowned[part] = self._rounded(multiply, floats, bias)
             progress(1, 1)
+            if drowned.any() and self.automatic:
+                rows = drowned.reshape(len(x) if x.ndim > dims else 1, -1).any(1)
+                raise_afterwards(progress, self.name, rows)
+            elif drowned.any():
+                warn_afterwards(progress, self.link, self.name, self.balance is not None)
         return y
 
-    def _rounded(self, multiply: _Multiply, samples: Floats, bias: Array | None) -> Floats:
-        """Each sample has its own scale, which stays here. The server gets one public bound."""
+    def _rounded(
+        self, multiply: _Multiply, samples: Floats, bias: Array | None
+    ) -> tuple[Floats, Array]:
+        """The results, and whether each sample's is drowned in the noise of rounding.
+
+        Each sample has its own scale, which stays here. The server gets one public bound.
+        """
         count, groups, nan_mask = len(samples), 1, None
         if self.balance is not None:
             samples *= self.balance.reshape(-1, *(1,) * (samples.ndim - 2))
-            groups = group_count(self.geometry)  # no factor relates one group to another
+            groups = self.geometry.groups  # no factor relates one group to another
         flat = samples.reshape(count, groups, -1)
         peaks = np.abs(flat).max(2, keepdims=True)
         if not peaks.max() < math.inf:  # zeros are sent in their place, like any other value
@@ -282,46 +307,32 @@ class ClientLayer(Layer):
         peaks[peaks == 0] = 1
         lost = flat / peaks * self.input_bound
         integers = np.rint(lost)
-        result: Floats = multiply(integers.astype(np.int64).reshape(samples.shape)) * self._steps
+        product = multiply(integers.astype(np.int64).reshape(samples.shape))
+        result: Floats = product * self._steps
         shape, result = result.shape, result.reshape(count, groups, -1)
         result *= peaks
         result = result.reshape(shape)
         if bias is not None:
             result += bias
-        lost -= integers
-        lost *= peaks
-        self._listen(flat, lost, result)
+        drowned = np.zeros(count, bool)
+        if rehearsal.get() is None:
+            lost -= integers
+            lost *= peaks
+            whole = result
+            if self.later_bias is not None:
+                whole = result + self.later_bias.reshape(self.geometry.channel_shape)
+            drowned = self._noise.drowned(flat, lost, product, whole)
         if nan_mask is not None:
             result[outputs_reached(self.geometry, nan_mask.reshape(samples.shape))] = math.nan
-        return result
+            drowned &= ~nan_mask.any((1, 2))
+        return result, drowned
 
-    def _listen(self, samples: Floats, lost: Floats, result: Floats) -> None:
-        """Estimate the noise in `result`, and have a warning follow the pass if it is too much.
-
-        A few values may be small by chance, so they are judged with those of the last calls.
-        """
-        by_input, by_loss, limit, tally = self._noise
-        if (groups := len(by_input)) == 1:
-            noise = by_input[0] * _power(samples) + by_loss[0] * _power(lost)
-        else:
-            pairs = np.stack([samples, lost]).reshape(2, len(samples), groups, -1)
-            noise = np.sum([by_input, by_loss] * np.einsum("angi,angi->ag", pairs, pairs))
-        noise, signal = float(noise) * result.size / samples.size, _power(result)
-        if not noise + signal < math.inf or rehearsal.get() is not None:
-            return
-        kept = max(1 - result.size / Tally.MEMORY, 0)
-        tally.noise, tally.signal = tally.noise * kept + noise, tally.signal * kept + signal
-        tally.count = tally.count * kept + result.size
-        if tally.noise > tally.signal * limit * (1 + Tally.DOUBT / tally.count):
-            warn_once(self.link, self.name, self.balance is not None)
-
-    def _unrounded(self, multiply: _Multiply, samples: Floats, bias: Array | None) -> Floats:
+    def _unrounded(self, multiply: _Multiply, samples: Floats) -> Floats:
         integers, bound = np.rint(samples), self.input_bound
-        if not (within := np.abs(integers) <= bound).all():
+        if not (np.abs(integers) <= bound).all():
             raise RangeError(
-                f"the input of layer '{escape(self.name)}' holds {samples[~within][0]:g}, but it "
-                f"takes integers within ±{bound}. Check the input, or export with more "
-                "activation_bits."
+                f"the input of layer '{escape(self.name)}' has a value outside ±{bound}, which "
+                "bounds its integers. Check the input, or export with more activation_bits."
             )
         steps = self.scale.reshape(self.geometry.channel_shape)
         return multiply(integers.astype(np.int64)) * steps

@@ -13,7 +13,7 @@ from .._bundle.manifest import LayerFacts
 from .._elgamal.points import MAX_BOUND
 from .._io.limits import power_of_two
 from .._plan.geometry import Geometry
-from .._plan.quantize import WHOLE, Limbs, input_features
+from .._plan.quantize import WHOLE, Limbs
 
 _WEIGHT_BIT = 0.08
 _INPUT = 100
@@ -46,8 +46,8 @@ def cheapest_split(
     A key that reaches past the curve's takes no logarithm, and has limbs only where it must.
     """
     takes_logarithms = max_bound <= MAX_BOUND
-    size, outputs = math.prod(geometry.weight_shape), geometry.channel_shape[0]
-    features, gain = input_features(geometry), power_of_two(result_bound) / input_bound
+    size, outputs = math.prod(geometry.weight_shape), geometry.output_features
+    features, gain = geometry.input_features, power_of_two(result_bound) / input_bound
     options = []
     for weights in _choices(2 ** (weight_bits - 1) - 1) if weights_too else [WHOLE]:
         limb_gain = (

@@ -28,15 +28,19 @@ class Closeness:
     """
 
     def __init__(self) -> None:
-        self._distances: defaultdict[int, float] = defaultdict(float)
-        self._lengths: defaultdict[int, float] = defaultdict(float)
+        self._distances: defaultdict[object, float] = defaultdict(float)
+        self._lengths: defaultdict[object, float] = defaultdict(float)
         self.values = self._labels = self._equal = 0
 
     def add(self, outputs: object, expected: object) -> Self:
-        """The labels are the first output of integers or text, or else each row's best score."""
+        """The labels are the first output of integers or text, or else each row's best score.
+
+        An output that may be scores of classes or tokens is also measured less each row's mean,
+        since only their differences are acted on, and a shared offset would hide their error.
+        """
         found, wanted = list(_arrays(outputs)), list(_arrays(expected))
         if [array.shape for array in found] != [array.shape for array in wanted]:
-            self._distances[-1] = math.inf  # as when a detector finds one box more
+            self._distances["shapes"] = math.inf  # as when a detector finds one box more
             return self
         labels, best = [], []
         for place, (got, want) in enumerate(zip(found, wanted, strict=True)):
@@ -44,16 +48,24 @@ class Closeness:
                 labels.append(got == want)
                 self.values += want.size
                 continue
-            alike = (got == want) | (np.isnan(got) & np.isnan(want))
-            with np.errstate(all="ignore"):
-                distance = _norm(got[~alike] - want[~alike])
-            self._distances[place] = math.hypot(self._distances[place], distance)
-            self.values += len(finite := want[np.isfinite(want)])
-            self._lengths[place] = math.hypot(self._lengths[place], _norm(finite))
-            if len(wanted) == 1 and want.ndim in (1, 2) and want.shape[-1] > 1:
-                best.append(got.argmax(-1) == want.argmax(-1))
+            self.values += np.count_nonzero(np.isfinite(want))
+            self.add_values(got, want, place)
+            if want.ndim in (1, 2, 3) and want.shape[-1] > 1:
+                if (differences := _centred(want, want)).any():
+                    self.add_values(_centred(got, want), differences, (place, "differences"))
+                if len(wanted) == 1:
+                    best.append(got.argmax(-1) == want.argmax(-1))
         for equal in (labels or best)[:1]:
             self._labels, self._equal = self._labels + equal.size, self._equal + int(equal.sum())
+        return self
+
+    def add_values(self, got: Array, want: Array, output: object = None) -> Self:
+        """Floats that are measured as they are, with those of the same `output`."""
+        alike = (got == want) | (np.isnan(got) & np.isnan(want))
+        with np.errstate(all="ignore"):
+            distance = _norm(got[~alike] - want[~alike])
+        self._distances[output] = math.hypot(self._distances[output], distance)
+        self._lengths[output] = math.hypot(self._lengths[output], _norm(want[np.isfinite(want)]))
         return self
 
     @property
@@ -72,6 +84,14 @@ class Closeness:
     def equal_labels(self) -> float | None:
         """Their share, or None for outputs that cannot be a classifier's."""
         return self._equal / self._labels if self._labels else None
+
+
+def _centred(scores: Array, expected: Array) -> Array:
+    """Less each row's mean. A score that is masked with an infinity in `expected` gives zero."""
+    counted = np.isfinite(expected)
+    with np.errstate(all="ignore"):
+        shares = np.where(counted, scores / counted.sum(-1, keepdims=True), 0)
+        return np.where(counted, scores - shares.sum(-1, keepdims=True), 0)
 
 
 def _norm(values: Array) -> float:
@@ -188,7 +208,7 @@ class Trial(Rehearsal):
         y = layer.through(product, x, bias, exact)
         if (weight := float_weight(layer)) is not None:
             expected = _in_float(layer, x, bias, weight)
-            use.closeness = (use.closeness or Closeness()).add(y.ravel(), expected.ravel())
+            use.closeness = (use.closeness or Closeness()).add_values(y, expected)
         return y
 
     def count_plain(self, macs: int) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from .._io.plain import Floats
 from .._plan.geometry import Array, Geometry, LinearGeometry
-from .._plan.quantize import group_count, input_features
 
 Balance = bool | Literal["auto"]
 
@@ -43,7 +42,7 @@ def balance_for(geometry: Geometry, weight: Array, balance: Balance) -> Floats |
     """
     if not check_balance(balance):
         return None
-    groups, rows = group_count(geometry), np.abs(geometry.by_output(weight))
+    groups, rows = geometry.groups, np.abs(geometry.by_output(weight))
     sizes = rows.reshape(groups, len(rows) // groups, -1, geometry.taps)
     sizes = sizes[..., 0] if geometry.taps == 1 else sizes.max(-1)  # (groups, outputs, inputs)
     with np.errstate(all="ignore"):
@@ -65,7 +64,7 @@ def _mean(sizes: Array, axis: int) -> Array:
 
 def _differ_widely(geometry: Geometry, sizes: Array) -> bool:
     """Whether the columns are more uneven than is harmless, and than chance would make them."""
-    features, outputs = input_features(geometry), sizes.shape[1]
+    features, outputs = geometry.input_features, sizes.shape[1]
     is_linear = isinstance(geometry, LinearGeometry)
     is_table = is_linear and features <= _TABLE_FEATURES
     slack = 1 if is_linear or features < _HIDDEN_CHANNELS else _WHEN_HIDDEN

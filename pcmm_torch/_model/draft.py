@@ -10,22 +10,32 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from .._client.layers import ClientLayer
 from .._io.plain import Floats
+from .._io.terminal import escape
 from .._pickles import pickled
 from .._plan.geometry import Array, Geometry
 from .selection import Names
+
+TIED = "tied layer"
+"""The kind of a part that stays plain because the client holds its weights anyway."""
 
 _Private = TypeVar("_Private", covariant=True)
 
 
 @pickled
 class Rounding(NamedTuple):
-    """How a layer is rounded. `balance` has each input feature's factor."""
+    """How a layer is rounded. `balance` has each input feature's factor.
+
+    It is `automatic` if nobody has set either width.
+    """
 
     weight_bits: int
     activation_bits: int
     balance: Floats | None
+    automatic: bool = False
 
 
 class Quantized(NamedTuple):
@@ -51,6 +61,8 @@ class DraftLayer:
         input_bits: The width of those integers, if their type limits it. They come less their zero
             point, which may be secret and so must not shape the bound.
         exposed_as: A tensor of the client's that shows some of the weights, or all.
+        later_bias: What the model adds to each output once the layer has given it.
+        has_offsets: Whether the batch norm that follows the layer `shows_offsets`.
     """
 
     names: Names
@@ -65,6 +77,8 @@ class DraftLayer:
     exact: bool = False
     input_bits: int | None = None
     exposed_as: str | None = None
+    later_bias: Floats | None = None
+    has_offsets: bool = False
 
     @property
     def name(self) -> str:
@@ -112,6 +126,19 @@ class RoundedModel:
     held: Mapping[str, int] | None
     exposed: Mapping[str, str]
     write_client: Callable[[Path, Mapping[str, Mapping[str, Array]]], object]
+
+
+def shows_offsets(mean: Array, variance: Array) -> bool:
+    """Whether a batch norm removes most of what it is given, and so magnifies the rounding."""
+    return bool(np.mean(np.square(mean, dtype=float) / 16 > variance) > 0.25)
+
+
+def all_tied(name: str) -> ValueError:
+    return ValueError(
+        f"nothing to encrypt: the client needs the weights of '{escape(name)}' for another purpose "
+        "too, such as a tied embedding, and so it is with every layer that was chosen. Encrypting "
+        "them would hide nothing. To do so all the same, name them in only=."
+    )
 
 
 def not_a_model(expected: str, model: object) -> TypeError:

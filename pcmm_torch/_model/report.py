@@ -9,6 +9,7 @@ from typing import Any
 
 from .._io.terminal import escape, format_bytes, format_count, format_seconds, format_table
 from .._pickles import pickled
+from .draft import TIED
 
 _NAME_WIDTH = 48
 _NAMES_SHOWN = 4
@@ -64,7 +65,7 @@ class CompactCost:
 @pickled
 @dataclasses.dataclass(frozen=True)
 class Totals:
-    """One forward pass on ordinary ciphertexts. The seconds are estimates for this machine."""
+    """One forward pass, before any set-up. The seconds are estimates for this machine."""
 
     additions: int
     rounds: int
@@ -173,6 +174,10 @@ class Report:
             by_kind[self._kinds.get(name, "Module")].append(name)
         for index, (kind, names) in enumerate(by_kind.items()):
             text = f"{len(names)} {escape(kind, limit=_NAME_WIDTH)}: {_some(names)}"
+            if kind == TIED:
+                text = (
+                    f"{_some(names)}, whose weights the client holds anyway. only= overrides this"
+                )
             lines += _paragraph("" if index else "Stays plain", text)
         if not by_kind:
             lines += _paragraph("Stays plain", "no weights, bar any biases")
@@ -306,6 +311,6 @@ def _compact_lines(cost: CompactCost) -> list[str]:
     size = format_bytes(cost.bytes_sent + cost.bytes_received)
     set_up = f"{format_seconds(cost.set_up_seconds)} and {format_bytes(cost.set_up_bytes)}"
     return [
-        *_paragraph("Once compact", f"{format_seconds(cost.seconds)} and {size} a call"),
-        *_paragraph("Its set-up", f"{set_up}, {repaid}"),
+        *_paragraph("After set-up", f"{format_seconds(cost.seconds)} and {size} a call"),
+        *_paragraph("Set-up", f"{set_up}, {repaid}"),
     ]

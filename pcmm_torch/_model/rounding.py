@@ -9,15 +9,21 @@ import numpy as np
 
 from .._client.layers import ClientLayer
 from .._client.links import Link
-from .._client.noise import noise_share
+from .._client.noise import FLOAT32_BITS, drowning_share, noise_share
 from .._client.splitting import cheapest_split
 from .._errors import RangeError
 from .._io.plain import Floats, peak
 from .._io.terminal import ProgressBar, escape
-from .._plan.geometry import Array, LinearGeometry
+from .._plan.geometry import Array
 from .._plan.kernel import Kernel
 from .._plan.matrix import check_method, row_blocks
-from .._plan.quantize import WHOLE, at_each_weight, balanced, largest_integer, quantize_weights
+from .._plan.quantize import (
+    WHOLE,
+    at_each_weight,
+    balanced,
+    largest_integer,
+    quantize_weights,
+)
 from .balancing import Balance, balance_for, check_balance
 from .draft import Draft, DraftLayer, Quantized, Rounding
 from .selection import Bits, Names, bits_for
@@ -27,7 +33,10 @@ from .selection import Bits, Names, bits_for
 _RESIDUAL_STEPS = 254
 _SINGLE_PRECISION_UP_TO = 2**20  # weights, past which half is enough
 
-_FEW_WEIGHTS = 2**14
+_FEW_WEIGHTS = 2**18
+_FEW_FEATURES = 32
+_LARGE_WEIGHT_BITS, _LARGE_ACTIVATION_BITS = 12, 14
+_SEQUENCE_BITS = 22  # a whole sequence has one scale, and its quiet stretches may count as much
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,20 +53,29 @@ class Options:
         check_method(self.method)
 
 
-def _automatic_bits(
-    layers: Sequence[DraftLayer], factors: Sequence[Floats | None]
-) -> list[tuple[int, int]]:
+def _automatic_bits(layers: Sequence[DraftLayer]) -> list[tuple[int, int]]:
+    """Float32's own width where it is cheap, or where inputs may be far from zero.
+
+    A later step often magnifies rounding, which no layer can see, so these must simply be enough.
+    """
     sizes = [math.prod(layer.geometry.weight_shape) for layer in layers]
-    linear = [isinstance(layer.geometry, LinearGeometry) for layer in layers]
-    for_tables = all(linear) and sum(sizes) <= 2 * _FEW_WEIGHTS
-    for_tables = for_tables and any(each is not None for each in factors)
-    bits = []
-    for size, is_linear, balance in zip(sizes, linear, factors, strict=True):
-        if for_tables or (balance is not None and size <= _FEW_WEIGHTS):
-            bits.append((16, 16) if is_linear else (12, 14))
+    is_small_model, bits = sum(sizes) <= _FEW_WEIGHTS, []
+    for layer, size in zip(layers, sizes, strict=True):
+        geometry = layer.geometry
+        is_narrow = min(geometry.input_features, geometry.output_features) < _FEW_FEATURES
+        meets_offsets = layer.has_offsets or (layer is layers[0] and size <= _FEW_WEIGHTS)
+        if is_small_model or is_narrow or meets_offsets:
+            bits.append((FLOAT32_BITS, FLOAT32_BITS))
+        elif geometry.sample_dims == 2:
+            bits.append((_LARGE_WEIGHT_BITS, _SEQUENCE_BITS))
         else:
-            bits.append((8, 12))
+            bits.append((_LARGE_WEIGHT_BITS, _LARGE_ACTIVATION_BITS))
     return bits
+
+
+def _beside(automatic: int, other: int | None) -> int:
+    """Where one width was set, the other gains nothing from being much wider."""
+    return automatic if other is None else min(automatic, max(other + 4, 12))
 
 
 def _factors(layer: DraftLayer, weight_bits: int | None, balance: Balance) -> Floats | None:
@@ -83,7 +101,7 @@ def choose_roundings(
     for_weights = bits_for("weight_bits", options.weight_bits, names)
     for_inputs = bits_for("activation_bits", options.activation_bits, names)
     factors = [_factors(layer, for_weights[i], options.balance) for i, layer in enumerate(layers)]
-    automatic = _automatic_bits(layers, factors)
+    automatic = _automatic_bits(layers)
     roundings = []
     for index, layer in enumerate(layers):
         weight_bits = for_weights[index] or layer.weight_bits
@@ -91,11 +109,14 @@ def choose_roundings(
         if layer.trained is not None:
             weight_bits = weight_bits or layer.trained.weight_bits
             activation_bits = activation_bits or layer.trained.activation_bits
+        is_automatic = weight_bits is None and activation_bits is None
+        bits = [
+            weight_bits or _beside(automatic[index][0], activation_bits),
+            activation_bits or _beside(automatic[index][1], weight_bits),
+        ]
         if layer.quantized is not None and _keeps_its_integers(layer, weight_bits):
-            weight_bits = layer.quantized.bits
-        weight_bits = weight_bits or automatic[index][0]
-        activation_bits = activation_bits or automatic[index][1]
-        roundings.append(Rounding(weight_bits, activation_bits, factors[index]))
+            bits[0] = layer.quantized.bits
+        roundings.append(Rounding(bits[0], bits[1], factors[index], is_automatic))
     return roundings
 
 
@@ -144,6 +165,7 @@ def round_layer(layer: DraftLayer, rounding: Rounding, method: str, link: Link) 
     link.kernels[layer.name] = kernel
 
     bits = quantized.bits, rounding.activation_bits
+    limit = drowning_share(min(bits), rounding.automatic)
     is_fitted = layer.trained is not None and layer.trained[:2] == bits
     return ClientLayer(
         layer.name,
@@ -158,7 +180,9 @@ def round_layer(layer: DraftLayer, rounding: Rounding, method: str, link: Link) 
         weight_limbs=limbs,
         input_limbs=split.inputs,
         regrouped=regrouped,
-        noise_share=0.0 if is_fitted else noise_share(rows, residual, _RESIDUAL_STEPS, min(bits)),
+        noise_share=0.0 if is_fitted else noise_share(rows, residual, _RESIDUAL_STEPS, limit),
+        automatic=rounding.automatic,
+        later_bias=layer.later_bias,
         residual=residual,
         exposed_as=layer.exposed_as,
     )
@@ -177,6 +201,8 @@ def _quantized(layer: DraftLayer, rounding: Rounding) -> tuple[Quantized, Array]
     residual = np.empty(rows.shape, "f4" if rows.size <= _SINGLE_PRECISION_UP_TO else "f2")
     for block in row_blocks(*rows.shape):
         residual[block] = (rows[block] / scale[block, None] - rounded[block]) * _RESIDUAL_STEPS
+    if rounding.automatic:  # a row of zeros is exact at any scale, and at this one shows no noise
+        scale[~rounded.any(1)] *= 2.0**-600
     return Quantized(integers, scale, rounding.weight_bits), residual
 
 

@@ -4,6 +4,9 @@ Rounding errors are nearly independent, and each halves with a bit. So a run wit
 or inputs rounded tells what they add to the squared error at any bits. From that comes an order in
 which to hand out bits, the best value for the cost first, and runs with all the layers rounded find
 how far down that order to go. A small model can then afford to try giving each back.
+
+What that finds has been picked for its luck on these samples. So every width then gets one bit
+more, which rounds anew and leaves room for other inputs.
 """
 
 import bisect
@@ -28,6 +31,7 @@ from .rounding import Options, choose_roundings, round_layer, round_layers
 from .selection import MOST_BITS
 
 _WEIGHTS, _INPUTS = MOST_BITS
+_MARGIN = 0.7  # of the tolerance, which the bits must meet on the samples themselves
 _PROBE_BITS = 8
 _LEAST_SHARE = 4.0**-6  # of the largest squared error: a probe may miss what fewer bits would show
 _WORTH_A_RUN = 0.003  # of the whole cost. An input's bits are often all but free
@@ -73,7 +77,11 @@ def cheapest_bits(
         setting = after(enough)
         if enough < len(steps):
             setting = search.thinned(setting, tolerance)
-        error = search.error(setting)
+        while True:
+            setting = {knob: min(bits + 1, knob.most) for knob, bits in setting.items()}
+            error = search.error(setting)
+            if error <= tolerance * _MARGIN or all(b == knob.most for knob, b in setting.items()):
+                break
     if error > tolerance:
         raise RangeError(
             f"no bits keep the outputs within a tolerance of {tolerance:g}: with "

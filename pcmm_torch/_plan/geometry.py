@@ -38,7 +38,10 @@ def check_spread(values: int, usual: int, layer: str) -> None:
 
 
 class Geometry(abc.ABC):
-    """Immutable, hashable, and storable as JSON."""
+    """Immutable, hashable, and storable as JSON. A linear layer is one group, not transposed."""
+
+    groups: int
+    transposed: bool
 
     @property
     @abc.abstractmethod
@@ -74,6 +77,15 @@ class Geometry(abc.ABC):
     def to_json(self) -> dict[str, Any]: ...
 
     @property
+    def input_features(self) -> int:
+        """Or channels, in all the groups."""
+        return self.weight_shape[0] if self.transposed else self.weight_shape[1] * self.groups
+
+    @property
+    def output_features(self) -> int:
+        return self.channel_shape[0]
+
+    @property
     def taps(self) -> int:
         """The weights that join one input feature to one output feature."""
         return math.prod(self.weight_shape[2:])
@@ -81,7 +93,7 @@ class Geometry(abc.ABC):
     @property
     def image_size(self) -> int:
         """The points in the layer's image: one for each output feature and tap."""
-        return self.channel_shape[0] * self.taps
+        return self.output_features * self.taps
 
     def image_multiples(self, shape: Sequence[int]) -> int:
         """Before set-up, each position of a batch multiplies the whole image by its own secret."""
@@ -120,6 +132,9 @@ class Geometry(abc.ABC):
 class LinearGeometry(Geometry):
     in_features: int
     out_features: int
+
+    groups = 1
+    transposed = False
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():

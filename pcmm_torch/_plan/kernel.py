@@ -71,19 +71,15 @@ def _block_shape(geometry: Geometry) -> tuple[int, int, int]:
     A convolution has a column for each input channel and tap. A transposed one has a row for each
     output channel and tap instead, so it never meets the zeros that its stride would insert.
     """
-    groups = geometry.groups if isinstance(geometry, ConvGeometry) else 1
+    groups = geometry.groups
     first, *rest = geometry.weight_shape
     sides = (first // groups, math.prod(rest))
-    return (groups, sides[1], sides[0]) if _is_transposed(geometry) else (groups, *sides)
-
-
-def _is_transposed(geometry: Geometry) -> bool:
-    return isinstance(geometry, ConvGeometry) and geometry.transposed
+    return (groups, sides[1], sides[0]) if geometry.transposed else (groups, *sides)
 
 
 def _matrix_of(geometry: Geometry, weights: NDArray[Any], method: str) -> Matrix:
     groups, rows, columns = _block_shape(geometry)
-    if _is_transposed(geometry):
+    if geometry.transposed:
         blocks = weights.reshape(groups, columns, rows).swapaxes(1, 2)
     else:
         blocks = weights.reshape(groups, rows, columns)
@@ -105,9 +101,7 @@ def _weights_of(geometry: Geometry, matrix: Matrix) -> NDArray[Any]:
             raise ValueError(f"the plan has weights that join the layer's {groups} groups")
         blocks = np.zeros((groups, rows, columns), values.dtype)
         blocks[row // rows, row % rows, column % columns] = values
-    return (blocks.swapaxes(1, 2) if _is_transposed(geometry) else blocks).reshape(
-        geometry.weight_shape
-    )
+    return (blocks.swapaxes(1, 2) if geometry.transposed else blocks).reshape(geometry.weight_shape)
 
 
 @pickled
@@ -134,7 +128,7 @@ class Kernel:
         if geometry == self.geometry:
             return self
         old, new = (
-            (g.weight_shape, _block_shape(g), _is_transposed(g)) for g in (self.geometry, geometry)
+            (g.weight_shape, _block_shape(g), g.transposed) for g in (self.geometry, geometry)
         )
         if old != new:
             raise ValueError(f"weights made for {self.geometry} do not fit {geometry}")
@@ -147,7 +141,7 @@ class Kernel:
         own = self.geometry
         if (geometry := own.for_request(shape)) is own:
             return self
-        if own.taps == 1 or _is_transposed(own):  # its plan has a row for each tap already
+        if own.taps == 1 or own.transposed:  # its plan has a row for each tap already
             return Kernel.from_matrix(geometry, self.matrix)
         by_tap = self.weights.reshape(*own.weight_shape[:2], -1).swapaxes(1, 2)
         return Kernel(geometry, by_tap.reshape(geometry.weight_shape))

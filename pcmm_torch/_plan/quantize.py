@@ -22,20 +22,12 @@ def largest_integer(bits: int) -> int:
     return (1 << (bits - 1)) - 1
 
 
-def group_count(geometry: Geometry) -> int:
-    return geometry.groups if isinstance(geometry, ConvGeometry) else 1
-
-
-def input_features(geometry: Geometry) -> int:
-    return geometry.in_channels if isinstance(geometry, ConvGeometry) else geometry.weight_shape[1]
-
-
 def at_each_weight(geometry: Geometry, factors: Floats) -> Floats:
     """A number for each input feature, in a shape that broadcasts over the weights."""
     taps = (1,) * (geometry.sample_dims - 1)
-    if isinstance(geometry, ConvGeometry) and geometry.transposed:
+    if geometry.transposed:
         return factors.reshape(-1, 1, *taps)
-    by_group = factors.reshape(group_count(geometry), -1, *taps)
+    by_group = factors.reshape(geometry.groups, -1, *taps)
     if len(by_group) == 1:
         return by_group
     return by_group.repeat(geometry.weight_shape[0] // len(by_group), 0)
@@ -126,11 +118,11 @@ class Limbs(NamedTuple):
 
     def widened(self, geometry: Geometry) -> Geometry:
         """The geometry with an output for each limb of each output's weights."""
-        return _with_outputs(geometry, geometry.channel_shape[0] * self.count)
+        return _with_outputs(geometry, geometry.output_features * self.count)
 
     def narrowed(self, geometry: Geometry) -> Geometry:
         """The inverse of `widened`."""
-        return _with_outputs(geometry, geometry.channel_shape[0] // self.count)
+        return _with_outputs(geometry, geometry.output_features // self.count)
 
 
 WHOLE = Limbs()

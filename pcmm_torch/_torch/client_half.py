@@ -22,10 +22,11 @@ from .._io.plain import to_numpy, torch_memory
 from .._io.record import Record
 from .._io.terminal import escape
 from .._model.client_weights import count_by_module, find_exposed
-from .._model.draft import RoundedModel
+from .._model.draft import TIED, RoundedModel
 from .architecture import architecture, conform, has_fixed_shape
 from .cloning import loose_tensors, replacing_tensors
 from .conversion import convert
+from .draft import tied_sites
 from .onnx_module import OnnxModule
 from .quantized import swapped_layers
 from .sealed import SealedWeight
@@ -69,6 +70,9 @@ def rounded_module(private: nn.Module) -> RoundedModel:
     for name in attributes:
         if name in stored and name.rpartition(".")[0] not in plain:
             plain[name] = "Tensor"
+    sites = find_sites(private)
+    for site in tied_sites(private, sites, sites):
+        plain |= dict.fromkeys(plain.keys() & {site.paths[0]}, TIED)
     held = count_by_module((name, _dtype_name(t), t.shape) for name, t in stored.items())
     floats = ((name, t) for name, t in stored.items() if _is_dense(t) and t.is_floating_point())
     sources = (weight.source for weight in sealed_weights(private).values())

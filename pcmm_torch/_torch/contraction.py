@@ -116,7 +116,7 @@ def by_source(weight: SealedWeight, grid: Grid) -> Iterator[tuple[SealedTensor |
 
 def tiles_in(form: Form, grid: Grid) -> list[Tile] | None:
     """None unless each output is a row of a layer of this form, and each input a column."""
-    if isinstance(form.geometry, ConvGeometry) and form.geometry.transposed:
+    if form.geometry.transposed:
         return None
     tiles = []
     try:
@@ -275,7 +275,7 @@ def _is_all(picked: Indices, count: int) -> bool:
 
 def _tile(x: Tensor, layer: ClientLayer, weight: Tensor, tile: Tile, bias: Tensor | None) -> Tensor:
     """One round. The columns that the tile lacks get zeros, and the other rows are dropped."""
-    groups, (outputs, *rest) = tile.form.groups, layer.geometry.weight_shape
+    groups, (outputs, *rest) = tile.form.geometry.groups, layer.geometry.weight_shape
     rows, columns = outputs // groups, math.prod(rest)
     if groups == 1 and _is_all(tile.rows, rows) and _is_all(tile.columns, columns):
         if len(x) == 1:

@@ -72,15 +72,16 @@ def convert(
 
     Args:
         model: An `nn.Module`, a `torch.export` program, or an ONNX model or the path of one.
-        weight_bits: From 2 to 24, or a `{glob: bits}` mapping. The most specific pattern wins,
-            and a layer that none matches has the default.
+        weight_bits: From 2 to 24, or a `{glob: bits}` mapping, whose most specific pattern wins.
+            With "auto", a layer that is cheap or narrow gets 24 bits, and a large one 12.
         activation_bits: The same, from 2 to 32, for each layer's input.
         only: The layers to convert: a list of module names or glob patterns, which also choose
-            all that is inside a module, or a function `(name, module) -> bool`.
+            all that is inside a module, or a function `(name, module) -> bool`. By default all,
+            but for those whose weights the client needs anyway, such as a tied head.
         exclude: The layers to leave plain, in the same forms.
         balance: Whether to even out the columns of a layer whose features come in different
             units. With "auto", where they differ widely. The client then holds each column's
-            rough size, and a small layer gets more bits unless they are set.
+            rough size.
         method: The planner, as in `Plan.compile`.
         key: The secret key. By default a fresh one, which lives as long as the copy.
         simulate: Do the same integer arithmetic with no encryption. The results are identical.

@@ -1,21 +1,23 @@
 """The torch front end: settles which weights of a model are encrypted, and seals them."""
 
+import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._client.layers import ClientLayer
 from .._errors import UnsupportedError
 from .._io.plain import to_numpy
 from .._io.terminal import escape
-from .._model.draft import Draft, DraftLayer
+from .._model.draft import Draft, DraftLayer, all_tied, shows_offsets
 from .._model.selection import Only, choose
 from ..nn._layers import EncryptedLayer
-from .cloning import loose_tensors, replacing_tensors
+from .cloning import held, loose_tensors, replacing_tensors
 from .quantized import PRIORS, Prior
-from .sites import Site, find_sites, is_ordinary
+from .sites import Site, find_sites, is_ordinary, joined
 from .surgery import finish, float_model, prepare, seal
 from .trace import trace
 
@@ -26,6 +28,11 @@ def draft_module(model: object, only: Only, exclude: Only) -> Draft[nn.Module]:
     original = float_model(model)
     sites, chosen = _choose_sites(original, only, exclude)
     private = prepare(original, chosen)
+    if only is None and (tied := tied_sites(private, chosen, sites)):
+        chosen = [site for site in chosen if site not in tied]
+        if not chosen:
+            raise all_tied(tied[0].name)
+        private = prepare(original, chosen)
 
     @torch.inference_mode(False)
     def bind(layers: Sequence[ClientLayer]) -> nn.Module:
@@ -42,7 +49,50 @@ def draft_module(model: object, only: Only, exclude: Only) -> Draft[nn.Module]:
 
 def draft_layers(model: nn.Module, sites: Sequence[Site]) -> list[DraftLayer]:
     """Those of `sites`, in a model that `prepare` has given."""
-    return [layer for site in sites for layer in _draft_layers(model, site)]
+    leaves = [module for module in model.modules() if not list(module.children())]
+    following = dict(pairwise(leaves))  # a guess, which can only cost bits where it is wrong
+    return [
+        dataclasses.replace(layer, has_offsets=_shows_offsets(following.get(site.module(model))))
+        for site in sites
+        for layer in _draft_layers(model, site)
+    ]
+
+
+def _shows_offsets(module: nn.Module | None) -> bool:
+    mean, variance = (getattr(module, name, None) for name in ("running_mean", "running_var"))
+    if not is_ordinary(mean) or not is_ordinary(variance) or mean.is_meta:
+        return False
+    return shows_offsets(to_numpy(mean, "a mean"), to_numpy(variance, "a variance"))
+
+
+def tied_sites(model: nn.Module, sites: Sequence[Site], layers: Sequence[Site]) -> list[Site]:
+    """Those of `sites` whose weight the rest of the model holds too, or has an exact copy of.
+
+    A copy in one of the other `layers` does not count: new models have layers that are alike.
+    """
+
+    def places(some: Sequence[Site]) -> set[tuple[int, str]]:
+        return {(id(site.module(model)), site.attribute) for site in some}
+
+    own, of_layers = places(sites), places(layers)
+    second_names = {name for site in sites for name in site.second_names}
+    ties, copies = set(), defaultdict(list)
+    for path, module in model.named_modules():
+        for name, tensor in held(module):
+            is_own = (id(module), name) in own or joined(path, name) in second_names
+            if not is_own and is_ordinary(tensor):
+                ties.add(id(tensor))
+                if (id(module), name) not in of_layers and tensor.dim() > 1 and not tensor.is_meta:
+                    copies[tensor.numel()].append(tensor)
+
+    def is_tied(weight: Tensor | None) -> bool:
+        if not is_ordinary(weight) or weight.is_meta:
+            return False
+        alike = (form.to(weight) for copy in copies[weight.numel()] for form in (copy, copy.mT))
+        has_copy = any(torch.equal(form, weight) for form in alike)
+        return id(weight) in ties or (has_copy and bool(weight.min() < weight.max()))
+
+    return [site for site in sites if is_tied(dict(held(site.module(model))).get(site.attribute))]
 
 
 def _choose_sites(model: nn.Module, only: Only, exclude: Only) -> tuple[list[Site], list[Site]]:

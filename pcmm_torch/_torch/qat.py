@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._model.draft import Rounding
 from .._pickles import pickled
 from .._plan.geometry import Geometry, LinearGeometry
-from .._plan.quantize import at_each_weight, group_count, largest_integer
+from .._plan.quantize import at_each_weight, largest_integer
 from .cloning import replicate
 from .products import attention
 from .quantized import PRIORS, Prior
@@ -126,7 +126,7 @@ def _input(x: Tensor, geometry: Geometry, rounding: Rounding) -> Tensor:
         return x
     if rounding.balance is not None:
         factors = torch.from_numpy(rounding.balance).reshape(-1, *(1,) * (dims - 1))
-        groups = group_count(geometry)
+        groups = geometry.groups
 
     def samples(exact: Tensor, by_row: Callable[[Tensor], Tensor]) -> Tensor:
         return by_row(exact.reshape(*x.shape[:-dims], groups, -1)).reshape(x.shape)

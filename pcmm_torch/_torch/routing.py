@@ -35,7 +35,7 @@ from .._client.forward import LayerCall, Leak, Schedule, forward_pass
 from .._client.product import Rehearsal, rehearsal, rehearsing
 from .._pickles import pickled
 from .._plan.geometry import Array
-from .sealed import SealedWeight, eager, leaves, name_of
+from .sealed import SEALED, SealedWeight, eager, leaves, name_of
 from .surgery import client_layers
 
 _SETTINGS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, np.generic)
@@ -138,7 +138,7 @@ class _Script(NamedTuple):
 
     Attributes:
         seed: Of the stand-ins. Those of seed 0 are the most likely to be valid inputs.
-        real_inputs: For a model that takes no stand-ins, or that packs sequences by their lengths.
+        real_inputs: To learn the lengths of packed sequences, or whether the input is at fault.
         all_hooks: For a model that needs the hooks that it got after it was loaded. Those are
             most often a user's, who would take the stand-ins for results.
         forced: For some decisions, the value that each meets in place of its own.
@@ -172,6 +172,11 @@ def _tensors(value: object) -> list[Tensor]:
     return [x for x in leaves(value) if isinstance(x, Tensor) and not isinstance(x, SealedWeight)]
 
 
+def _is_list_of_values(value: object) -> bool:
+    values = leaves(value) if isinstance(value, list | tuple | dict) else []
+    return any(type(each) in (int, float, str) for each in values)
+
+
 def _storage(tensor: Tensor) -> object:
     """What a tensor shares with its views."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
@@ -201,7 +206,8 @@ class _Run(Rehearsal):
         self.decisions: dict[int, set[float]] = {}
         self.lengths: list[Tensor] = []
         self.error: Exception | None = None
-        self.takes_arrays = False
+        self.strays: list[str] = []  # layers that were called on another thread
+        self.takes_arrays = False  # or lists, whose values become tensors unseen
         self._random = np.random.default_rng(script.seed)
         self._turns = collections.Counter[int]()
         self._private = weakref.WeakSet[object]()
@@ -216,9 +222,12 @@ class _Run(Rehearsal):
                     del table[key]
 
         module, forward = _Copier(self._state)((forward.module, forward))
-        if not self.script.all_hooks:
-            for part in module.modules():
+        for part in module.modules():
+            if not self.script.all_hooks:
                 drop_later_hooks(part)
+            if SEALED in vars(part):
+                part.register_forward_pre_hook(self._stay_on_this_thread)
+        self.takes_arrays = any(map(_is_list_of_values, (*inputs[0], *inputs[1].values())))
         args, kwargs = _Copier(self._input)(inputs)
         try:
             with torch.random.fork_rng([]), rehearsing(self), _Functions(self), _Operators(self):
@@ -227,6 +236,12 @@ class _Run(Rehearsal):
             pass
         except Exception as error:
             self.error = error
+
+    def _stay_on_this_thread(self, module: nn.Module, inputs: object) -> None:
+        """Another thread knows of no rehearsal and no schedule, and would send requests."""
+        if rehearsal.get() is None:
+            self.strays += vars(module)[SEALED].values()
+            raise RuntimeError("an encrypted layer was called on another thread")
 
     def __call__(self, layer: Any, x: Array, bias: Array | None, exact: bool) -> Array:
         self.calls.append(LayerCall.of(layer, x.shape))
@@ -422,7 +437,7 @@ class LoadedForward:
 
     @contextlib.contextmanager
     def _passing(self, inputs: Any) -> Iterator[None]:
-        with forward_pass(self._layers, of_model=True) as running:
+        with forward_pass(self._layers, must_end=True) as running:
             if not self._holds or running.schedule is not None or rehearsal.get() is not None:
                 yield
                 return
@@ -448,24 +463,53 @@ class LoadedForward:
                 self._try_other_outcomes(first, inputs)
         if len(self._schedules) + len(self._cleared) > _REMEMBERED:
             self._schedules, self._cleared = {}, set()
-        if first.error is None and not first.script.real_inputs:
+        if first.error is None and not first.lengths:
             self._schedules[key] = first.calls
         return key, Schedule(first.calls, first.error)
 
     def _rehearse(self, script: _Script, inputs: Any) -> _Run:
         (run := _Run(script)).play(self, self._hooks, inputs)
+        if run.strays:
+            raise Leak(run.strays, "they run on threads of their own, out of sight").refusal()
         return run
 
     def _first_rehearsal(self, inputs: Any) -> _Run:
-        """The most cautious one that reaches its end, or else the first, as far as it came."""
-        hooks = [False] if _hook_keys(self.module) <= self._hooks else [False, True]
-        runs = []
-        for real_inputs, all_hooks in itertools.product([False, True], hooks):
-            runs.append(run := self._rehearse(_Script(0, real_inputs, all_hooks), inputs))
-            if run.error is None and (real_inputs or not run.lengths):
+        """The most cautious one that reaches its end, or else the first, as far as it came.
+
+        Its calls are those of stand-ins, unless the real values can have had no part in them.
+        """
+        scripts = [_Script()]
+        if not _hook_keys(self.module) <= self._hooks:
+            scripts.append(_Script(all_hooks=True))
+        failures = []
+        for script in scripts:
+            run = self._rehearse(script, inputs)
+            if run.error is None and not run.lengths:
                 return run
-        runs[0].error = run.error
-        return runs[0]
+            real = self._rehearse(script._replace(real_inputs=True), inputs)
+            if real.error is None:
+                if not real.decisions and not real.takes_arrays:
+                    return real
+                run = self._past_its_checks(script._replace(lengths=real.lengths), inputs)
+                if run.error is None:
+                    return run
+            run.error = run.error or real.error
+            failures.append(run)
+        return failures[0]
+
+    def _past_its_checks(self, script: _Script, inputs: Any) -> _Run:
+        """For a model that rejects stand-ins: force the last decision before each failure."""
+        first = run = self._rehearse(script, inputs)
+        scripts = collections.deque[_Script]()
+        for _ in range(_MOST_REHEARSALS):
+            if run.error is None:
+                return run
+            free = [place for place in run.decisions if place not in run.script.forced]
+            scripts += _variations(run.script, run, {*run.script.forced, *free[:-1]})
+            if not scripts:
+                break
+            run = self._rehearse(scripts.popleft(), inputs)
+        return first
 
     def _try_other_outcomes(self, first: _Run, inputs: Any) -> None:
         """Refuse the model if other values lead to other calls."""

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
-from .._client.forward import begin_pass, end_pass
+from .._client.forward import begin_hooked_pass, end_hooked_pass
 from .._client.layers import ClientLayer
 from .._client.product import rehearsal
 from .._errors import UnsupportedError
@@ -93,13 +93,13 @@ class BeginPass:
 
     @eager
     def __call__(self, module: nn.Module, *inputs: object) -> None:
-        begin_pass(self._layers, is_hooked=True)
+        begin_hooked_pass(self._layers)
 
 
 @pickled
 @eager
 def after_pass(module: nn.Module, inputs: object, result: object) -> None:
-    end_pass()
+    end_hooked_pass()
 
 
 def show_progress(model: nn.Module, layers: int) -> None:

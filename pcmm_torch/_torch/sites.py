@@ -70,10 +70,6 @@ class Form:
         return self.order == tuple(sorted(self.order))
 
     @property
-    def groups(self) -> int:
-        return self.geometry.groups if isinstance(self.geometry, ConvGeometry) else 1
-
-    @property
     def _permuted(self) -> Shape:
         return tuple(self.shape[axis] for axis in self.order)
 
@@ -92,7 +88,8 @@ class Form:
         if not self.is_in_order:
             digits = np.unravel_index(positions, self.shape)
             positions = np.ravel_multi_index([digits[a] for a in self.order], self._permuted)
-        sizes = self.count, self.groups, outputs // self.groups, math.prod(inputs)
+        groups = self.geometry.groups
+        sizes = self.count, groups, outputs // groups, math.prod(inputs)
         return Spot(*np.unravel_index(positions, sizes))
 
     def to_json(self) -> dict[str, Any]:

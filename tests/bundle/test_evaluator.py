@@ -76,4 +76,4 @@ def test_bad_requests_are_refused_with_the_reason(bundle, key):
     with pytest.raises(TypeError, match="takes an EncryptedTensor"):
         evaluator("4", x)
     with pytest.raises(ValueError, match="not a block"):
-        evaluator._block("4", range(2, 9), key.public_key.encrypt(x.new_ones(100)))
+        evaluator._block("4", range(2, 99), key.public_key.encrypt(x.new_ones(100)))

@@ -76,7 +76,7 @@ def test_the_client_half_has_no_encrypted_weight(bundle):
 
 
 def test_unsaved_buffers_and_attributes_travel_and_a_needed_tie_is_reported(tmp_path):
-    private, loaded, report = round_trip(Language, tmp_path)
+    private, loaded, report = round_trip(Language, tmp_path, only="*")
     tokens = torch.randint(11, (2, 5))
     assert torch.equal(loaded(tokens), private(tokens))
     assert report.exposed == {"head": "embed.weight"}
@@ -143,7 +143,7 @@ def test_a_hugging_face_model_generates_from_a_skeleton(tmp_path):
     assert torch.equal(loaded(prompt).logits, private(prompt).logits)
     options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
     assert torch.equal(loaded.generate(prompt, **options), private.generate(prompt, **options))
-    assert report.exposed == {"lm_head": "model.embed_tokens.weight"}
+    assert ("lm_head" in report.plain, report.exposed) == (True, {})
 
 
 @pytest.mark.parametrize(

@@ -100,23 +100,27 @@ def prices():
 
 
 @pytest.mark.parametrize(
-    ("options", "most"), [("", 1e-3), ("--tolerance 0.0002%", 2e-6), ("--bits 4", 0.5)]
+    ("options", "most"), [("", 1e-6), ("--tolerance 0.02%", 2e-4), ("--bits 4", 0.8)]
 )
 def test_check_gives_the_error_that_the_bundle_then_has(sh, options, most):
     x = prices()
     facts = sh.json(f"{EXPORT} --check rows.csv {options}")
     (expected,) = small_models.reference(x=x)
-    error = np.linalg.norm(pcmm.Client("m.pcmm")(x) - expected) / np.linalg.norm(expected)
-    assert facts["error"] == pytest.approx(error, rel=1e-3)
-    assert most / 100 < error <= most
-    assert facts["layers"][0]["error"] == pytest.approx(error, rel=0.2)
+    pair = np.array([pcmm.Client("m.pcmm")(x), expected], float)
+    error, of_differences = (
+        np.linalg.norm(got - want) / np.linalg.norm(want)
+        for got, want in (pair, pair - pair.mean(-1, keepdims=True))
+    )
+    assert facts["error"] == pytest.approx(max(error, of_differences), rel=1e-3)
+    assert most / 100 < facts["error"] <= most
+    assert facts["layers"][0]["error"] == pytest.approx(error, rel=0.2, abs=2e-7)
     assert facts["equal_labels"] == 1
 
 
 @pytest.mark.filterwarnings("default::pcmm_torch.AccuracyWarning")
 def test_a_drowned_result_is_a_warning_in_infer(sh):
     prices()
-    assert "Output error" in sh(f"{EXPORT} --balance off --check rows.csv")
+    assert "Output error" in sh(f"{EXPORT} --bits 8 --balance off --check rows.csv")
     sh("infer m.pcmm rows.csv")
     assert sh.notes.count("warning: rounding noise drowns the result of layer 'dense'") == 1
 

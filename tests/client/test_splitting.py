@@ -71,7 +71,7 @@ def test_limbs_that_only_save_time_change_no_bit():
     options = {"weight_bits": 14, "activation_bits": 16, "simulate": True}
     assert limbs(private := pcmm.convert(layer, **options)) == (2, 1)
     assert torch.equal(private(x), unsplit(layer, **options)(x))
-    assert limbs(pcmm.convert(nn.Linear(4608, 64), simulate=True)) == (1, 1)
+    assert limbs(pcmm.convert(nn.Linear(4608, 64), weight_bits=8, simulate=True)) == (1, 1)
 
 
 def test_a_paillier_key_gives_the_same_bits_with_fewer_limbs():

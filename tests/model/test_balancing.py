@@ -9,18 +9,14 @@ import torch
 from torch import nn
 
 import pcmm_torch as pcmm
-from benchmarks.accuracy import fitted, in_other_units, linear, tried
 from models.networks import trained
 from pcmm_torch._bundle.torch_half import TorchHalf
 from pcmm_torch._torch.surgery import client_layers
+from tests.model.tables import fitted, in_other_units, linear, tried
 from tests.onnx.models import parse
 
 UNITS = torch.tensor([1e-6, 1e5, 1.0, 1e6, 1e2, 1e-3], dtype=torch.float64)
 PRICE = [0.15, 25000, 900]
-
-
-def bits(private):
-    return [(layer.weight_bits, layer.activation_bits) for layer in client_layers(private)]
 
 
 def in_units(layer, shape):
@@ -79,23 +75,7 @@ def test_one_column_that_dwarfs_the_rest_of_a_large_layer_is_found():
     layer, x = linear(torch.randn(300, 200)), torch.randn(4, 200)
     layer.weight.data[:, 7] *= 1e4
     x[:, 7] /= 1e4
-    assert tried(layer, x)[0] < 0.015
-    assert bits(pcmm.convert(layer, simulate=True)) == [(8, 12)]
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, (16, 16)),
-        ({"weight_bits": 8}, (8, 16)),
-        ({"weight_bits": 8, "activation_bits": 12}, (8, 12)),
-        ({"activation_bits": {"*": 12}}, (16, 12)),
-        ({"balance": False}, (8, 12)),
-    ],
-)
-def test_a_small_balanced_model_gets_more_bits_unless_they_are_set(options, expected):
-    model = nn.Sequential(linear([PRICE] * 2), linear([1.0, -1]))
-    assert bits(pcmm.convert(model, simulate=True, **options)) == [expected] * 2
+    assert tried(layer, x, weight_bits=8)[0] < 0.015
 
 
 def test_even_layers_are_left_as_they_are():
@@ -103,7 +83,6 @@ def test_even_layers_are_left_as_they_are():
     for model in (trained("mlp"), trained("cnn"), wide, single, nn.Conv2d(8, 8, 3, groups=8)):
         private = pcmm.convert(model, simulate=True)
         assert all(layer.balance is None for layer in client_layers(private))
-        assert set(bits(private)) == {(8, 12)}
     assert client_layers(pcmm.convert(single, balance=True))[0].balance is not None
 
 
@@ -118,7 +97,7 @@ def test_the_client_half_has_only_powers_of_4(balance, tmp_path):
 def test_a_plain_copy_of_balanced_weights_is_still_reported(tmp_path):
     model = nn.Sequential(nn.Embedding(2, 3), linear([PRICE, [0.3, 1e4, -200]]))
     model[0].weight = model[1].weight
-    assert pcmm.export(pcmm.convert(model), tmp_path / "b").exposed == {"1": "0.weight"}
+    assert pcmm.export(pcmm.convert(model, only="1"), tmp_path / "b").exposed == {"1": "0.weight"}
 
 
 @pytest.mark.parametrize("balance", ["auto", True])

@@ -96,7 +96,7 @@ def test_the_report_prints_as_inert_text_and_converts_to_json(capsys):
     model = nn.Sequential()
     model.add_module("fc\x1b[2J", nn.Linear(3, 2))
     model.add_module("norm\r", nn.LayerNorm(2))
-    report = pcmm.summary(pcmm.convert(model), input=torch.randn(4, 3))
+    report = pcmm.summary(pcmm.convert(model, weight_bits=8), input=torch.randn(4, 3))
     assert capsys.readouterr() == ("", "")
     text = str(report)
     assert all(line.isprintable() for line in text.split("\n"))
@@ -156,7 +156,7 @@ def test_the_set_up_and_a_compact_call_have_the_traffic_of_a_real_pass():
     later = sum(values) - first
     assert cost.set_up_bytes == 33 * (first - later)
     assert cost.bytes_sent + cost.bytes_received == 33 * later
-    assert "Its set-up" in str(report)
+    assert "After set-up" in str(report)
     ordinary = pcmm.summary(pcmm.convert(cnn(), compact=False), x).totals
     assert (ordinary.compact, ordinary.bytes_sent) == (None, 2 * cost.bytes_sent)
 
@@ -175,11 +175,13 @@ class Spectrum(nn.Module):
         return {"db": 10 * torch.log10(real**2 + imaginary**2 + 1e-10), "copy": x.mul_(1.5)}
 
 
+@pytest.mark.filterwarnings("ignore::pcmm_torch.AccuracyWarning")
 def test_the_error_is_that_of_the_models_worst_output():
     model, x = Spectrum(), torch.sin(torch.arange(256) * 0.3).reshape(4, 64)
     x += 1e-4 * torch.randn(4, 64)
-    private = pcmm.convert(model, simulate=True)
+    private = pcmm.convert(model, simulate=True, weight_bits=8)
     got, want = (each(x.clone())["db"] for each in (private, model))
+    got, want = got - got.mean(1, keepdim=True), want - want.mean(1, keepdim=True)
     before, report = x.clone(), pcmm.summary(private, x)
     assert report.error == pytest.approx(((got - want).norm() / want.norm()).item(), rel=0.02)
     assert report.error > 10 * report.layers[0].error

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import pcmm_torch as pcmm
-from benchmarks.accuracy import SPECTRA, LogSpectrum, tone, tried
+from benchmarks.hard_models import LogSpectrum, tone
+from tests.model.tables import tried
 from tests.onnx.models import distance, normal, parse, reference, session
 
 
@@ -14,21 +15,22 @@ def mlp():
     return nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 10))
 
 
-@pytest.mark.parametrize(("bands", "hiss"), SPECTRA.values())
+@pytest.mark.parametrize(("bands", "hiss"), [(0, 1e-4), (40, 1e-3)])
 def test_a_log_spectrum_comes_within_the_tolerance(bands, hiss):
     model, x = LogSpectrum(bands), tone(hiss)
-    assert tried(model, x)[0] > 0.1
+    assert tried(model, x, weight_bits=8)[0] > 0.1
     assert tried(model, x, **pcmm.choose_bits(model, x))[0] <= 0.01
 
 
 @pytest.mark.parametrize("tolerance", [0.05, 1e-4])
-def test_the_bits_are_enough_on_other_inputs_and_none_is_spare(tolerance):
+def test_the_bits_are_enough_on_other_inputs_and_one_is_spare(tolerance):
     model, x = mlp(), torch.randn(64, 40)
     options = pcmm.choose_bits(model, x, tolerance=tolerance)
     assert tried(model, x, **options)[0] <= tolerance
-    assert tried(model, torch.randn(64, 40), **options)[0] <= 1.5 * tolerance
-    for name, bits in options["weight_bits"].items():
-        fewer = options | {"weight_bits": options["weight_bits"] | {name: bits - 1}}
+    assert tried(model, torch.randn(64, 40), **options)[0] <= tolerance
+    bare = {kind: {name: n - 1 for name, n in bits.items()} for kind, bits in options.items()}
+    for name, bits in bare["weight_bits"].items():
+        fewer = bare | {"weight_bits": bare["weight_bits"] | {name: bits - 1}}
         assert tried(model, x, **fewer)[0] > 0.9 * tolerance
 
 

@@ -56,6 +56,8 @@ def test_only_a_call_in_a_subgraph_shuts_out_the_first_clients(check, bundle):
     report = check(decoder(), X, np.array([True]), only="outer")
     assert report.plain == ["fc", "own", "fc_1", "tied"]
     report = check(decoder(), X, np.array([True]), exclude="tied", reveal_path=True)
+    assert (report.plain, report.exposed) == (["fc", "tied"], {})
+    report = check(decoder(), X, np.array([True]), only="*", exclude="tied", reveal_path=True)
     assert (report.plain, report.exposed) == (["tied"], {"fc": "w"})
 
 

@@ -126,7 +126,7 @@ def test_a_tied_embedding_stays_and_is_reported(check, copied):
         table=normal(6, 4),
         **weights,
     )
-    report = check(model, np.array([1, 5]))
+    report = check(model, np.array([1, 5]), only="head")
     assert (report.plain, report.exposed) == (["embed"], {"head": "table"})
 
 
@@ -140,7 +140,7 @@ def test_a_tied_embedding_stays_and_is_reported(check, copied):
 )
 def test_a_folded_slice_or_concatenation_of_an_embedding_is_reported(bundle, w, exposed):
     text = "(int64[N] x) => (float[N, K] y) { e = Gather(table, x)  [head] y = MatMul(e, w) }"
-    report = pcmm.export(parse(text, table=normal(6, 4), w=w), bundle)
+    report = pcmm.export(parse(text, table=normal(6, 4), w=w), bundle, only="head")
     assert report.exposed == ({"head": "table"} if exposed else {})
 
 
@@ -187,7 +187,7 @@ def test_bits_and_method_reach_each_layer(bundle):
     options = {"weight_bits": {"f*": 4}, "activation_bits": {"second": 9}, "method": "cussen"}
     layers = pcmm.export(chain(), bundle, **options).layers
     found = [(layer.weight_bits, layer.activation_bits, layer.method) for layer in layers]
-    assert found == [(4, 12, "cussen"), (8, 9, "cussen")]
+    assert found == [(4, 12, "cussen"), (13, 9, "cussen")]
     assert abs(pcmm.Evaluator(bundle)._kernels["first"].weights).max() == 7
 
 

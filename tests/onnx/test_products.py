@@ -114,7 +114,7 @@ def test_other_float_types_keep_their_type(check, kind, dtype):
 def test_a_product_of_integer_tensors_is_exact_or_refused(check, bundle):
     w, x = np.arange(-6, 6).reshape(4, 3) * 1001, np.array([[2047, -2047, 3, 0]])
     check(one_node("MatMul", "xw", {"w": w}, "int64"), x, expected=[x @ w])
-    with pytest.raises(pcmm.RangeError, match=r"holds 2048.*±2047.*activation_bits"):
+    with pytest.raises(pcmm.RangeError, match=r"outside ±2047.*activation_bits"):
         pcmm.load(bundle)(x + 1)
 
 

@@ -51,7 +51,8 @@ np.savetxt("x.csv", x, "%d", ",")
 for command in [
     "keygen -o key.pem",
     "encrypt x.csv --key key.pub.pem --max-abs 9 -o x.enc",
-    "apply x.csv x.enc x.enc --sum rows -o y.enc",
+    "encrypt x.csv --key key.pub.pem --max-abs 9 -o again.enc",
+    "apply x.csv x.enc again.enc --sum rows -o y.enc",
     "export net.onnx -o other.pcmm",
     "infer net.pcmm x.csv",
     *(f"inspect {path}" for path in ("net.pcmm", "y.enc", "key.pem")),

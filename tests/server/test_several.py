@@ -33,7 +33,8 @@ def test_each_bundle_answers_under_its_name(bundle, other_bundle):
             with pytest.raises(pcmm.ServerError, match=f"404: {fault}.* are: one, zwölf 2.$"):
                 load(server, path)
         assert server.get("/models/one").status_code == 404
-        assert server.metric("pcmm_requests_total", route="/v1/layers/{index}", status="200") == 4
+        # Each of two models has two layers, which are each asked for an image and for a batch.
+        assert server.metric("pcmm_requests_total", route="/v1/layers/{index}", status="200") == 8
 
 
 def test_a_single_bundle_answers_at_the_root_and_under_its_folders_name(server):

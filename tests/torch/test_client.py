@@ -66,7 +66,8 @@ def test_simulation_compiles_no_plan_even_for_a_summary():
 
 
 def test_a_result_does_not_depend_on_its_batch(monkeypatch, requests_of):
-    private, x = pcmm.convert(mlp()), torch.randn(5, 6) * torch.logspace(-3, 3, 5)[:, None]
+    private = pcmm.convert(mlp(), weight_bits=8)
+    x = torch.randn(5, 6) * torch.logspace(-3, 3, 5)[:, None]
     together = private(x)
     assert torch.equal(together, torch.stack([private(row) for row in x]))
     monkeypatch.setattr(client, "REQUEST_VALUES", 12)

@@ -73,8 +73,8 @@ def test_a_layer_used_twice_is_one_layer_under_either_name(check):
 def test_an_embedding_keeps_the_weight_that_it_shared_with_the_head(check):
     model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False))
     model[1].weight = model[0].weight
-    assert check(model, torch.tensor([1, 5])) == ["1"]
-    assert pcmm.summary(pcmm.convert(model)).plain == ["0"]
+    assert check(model, torch.tensor([1, 5]), only="1") == ["1"]
+    assert pcmm.summary(pcmm.convert(model, only="1")).plain == ["0"]
 
 
 def test_tied_layers_share_a_kernel_and_keep_their_own_biases(check):
@@ -325,7 +325,7 @@ class Computed(nn.Linear):
         (lambda: nn.LazyLinear(2), ValueError, "lazy"),
         (lambda: nn.Linear(2, 2, device="meta"), ValueError, "'model' is on the meta device"),
         (lambda: nn.Linear(2, 2, dtype=torch.complex64), pcmm.UnsupportedError, "complex64.*only="),
-        (KeepsACopy, pcmm.UnsupportedError, "copy in `cache`.*only="),
+        (KeepsACopy, ValueError, "nothing to encrypt.*another purpose"),
         (Computed, pcmm.UnsupportedError, "computed anew.*only="),
         (lambda: with_attribute("lock", threading.Lock()), pcmm.UnsupportedError, "be copied"),
         (
@@ -338,6 +338,11 @@ class Computed(nn.Linear):
 def test_what_cannot_be_converted_is_refused(make, error, message):
     with pytest.raises(error, match=message):
         pcmm.convert(make())
+
+
+def test_a_layer_that_would_run_on_its_own_copy_is_refused_even_by_name():
+    with pytest.raises(pcmm.UnsupportedError, match="copy in `cache`"):
+        pcmm.convert(KeepsACopy(), only="model")
 
 
 def with_weightless_layers(skeleton, private):

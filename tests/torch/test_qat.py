@@ -75,13 +75,13 @@ def test_the_copy_computes_what_convert_will_before_and_after_a_step(kind, balan
     with torch.no_grad():
         before = tunable(x)
         assert not torch.allclose(before, model(x), atol=1e-3)
-        same = pcmm.convert(model, **options, balance=balance, simulate=True)
+        same = pcmm.convert(model, **options, balance=balance, simulate=True, only="*")
         torch.testing.assert_close(before, same(x))
     optimizer = torch.optim.Adam(tunable.parameters(), 0.05)
     tunable(x).sin().sum().backward()
     optimizer.step()
     assert not torch.allclose(tunable(x), before, atol=1e-3)
-    torch.testing.assert_close(pcmm.convert(tunable, simulate=True)(x), tunable(x))
+    torch.testing.assert_close(pcmm.convert(tunable, simulate=True, only="*")(x), tunable(x))
 
 
 def test_gradients_pass_straight_through():
@@ -105,7 +105,7 @@ def test_the_copy_is_an_ordinary_model_to_save_and_to_cast(tmp_path):
         assert torch.equal(twin(x), tunable(x))
         assert torch.equal(twin.double()[0].weight, model[0].weight.double())
         layers = client_layers(pcmm.convert(twin, simulate=True))
-        assert [(each.weight_bits, each.activation_bits) for each in layers] == [(3, 6), (8, 6)]
+        assert [(each.weight_bits, each.activation_bits) for each in layers] == [(3, 6), (12, 6)]
     pcmm.export(private := pcmm.convert(tunable), tmp_path / "b")
     for skeleton in (model, tunable):
         assert torch.equal(pcmm.load(tmp_path / "b", model=skeleton)(x), private(x))

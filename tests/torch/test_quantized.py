@@ -68,7 +68,9 @@ def test_signed_activations_keep_their_sign(scheme, monkeypatch):
         torch.randn(32, 16),
     )
     model = nn.Sequential(quantization.QuantStub(), nn.Linear(16, 8), nn.Linear(8, 4)).eval()
-    model.qconfig = quantization.QConfig(observer, quantization.default_weight_observer)
+    # Without VNNI, oneDNN's sums of 16 bits overflow unless the weights have only 7.
+    weights = quantization.default_weight_observer.with_args(quant_min=-64, quant_max=63)
+    model.qconfig = quantization.QConfig(observer, weights)
     model = quantization.prepare(model)
     model(x)
     model = quantization.convert(model)
@@ -158,7 +160,7 @@ def in_float(model):
 def test_layers_that_were_swapped_by_hand_convert_with_their_bits(round_trip):
     model, x = swapped(), torch.randn(3, 2, 4)
     private = pcmm.convert(model)
-    assert layers(private) == {"0": 8, "2": 8, "4": 11}
+    assert layers(private) == {"0": 8, "2": 24, "4": 11}
     assert type(model[4]) is pcmm.EncryptedLinear
     torch.testing.assert_close(private(x), in_float(model)(x), rtol=0, atol=0.01)
     assert layers(pcmm.convert(model, weight_bits=6))["4"] == 6

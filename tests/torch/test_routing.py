@@ -1,9 +1,11 @@
 """A loaded model's requests follow from the shapes of its inputs, or the model is refused."""
 
+import contextlib
 import copy
 import inspect
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -144,6 +146,68 @@ def test_values_in_an_array_or_an_object_are_private_too(served):
     ):
         with pytest.raises(pcmm.UnsupportedError, match=REFUSAL):
             served(Branches(route))[0](rows(1), age)
+
+
+def test_so_are_those_in_a_list(served):
+    private, _, seen = served(Branches(lambda m, x: m.b((y := torch.tensor(x))[y[:, 0] > 50])))
+    with pytest.raises(pcmm.UnsupportedError, match=REFUSAL):
+        private([[70.0, 1.0], [20.0, 1.0]])
+    assert not seen
+
+
+def test_layers_on_other_threads_are_refused(served):
+    def route(model, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(model.b, x[x[:, 0] > 0]).result()
+
+    private, _, seen = served(Branches(route))
+    with pytest.raises(pcmm.UnsupportedError, match=r"'b'.*threads"):
+        private(rows(1, -1))
+    assert not seen
+
+
+@pytest.mark.parametrize("wrap", [torch.Tensor.numpy, torch.Tensor.clone])
+def test_a_model_that_rejects_stand_ins_does_not_show_its_routing(served, wrap):
+    def route(model, x):
+        assert (x[:, 0] >= 18).all()
+        old = torch.as_tensor(x[:, 0] > 50).long()
+        counts = torch.zeros(2, dtype=torch.long).index_add(0, old, torch.ones_like(old))
+        parts = torch.as_tensor(x)[old.argsort()].split(counts.tolist())
+        return torch.cat([model.a(parts[0]), model.b(parts[1])])
+
+    private, _, seen = served(Branches(route))
+    shown = set()
+    for ages in ([70, 20, 20], [70, 70, 70], [20, 20, 20]):
+        seen.clear()
+        with contextlib.suppress(pcmm.UnsupportedError):
+            private(wrap(rows(*ages)))
+        shown.add(tuple(seen))
+    assert len(shown) == 1
+
+
+def test_a_model_within_a_model_does_not_end_its_pass(served):
+    inner = pcmm.convert(nn.Linear(2, 2), simulate=True)
+
+    def route(model, x):
+        y = inner(model.a(x))
+        return y if x.max().item() == 37 else model.b(y)
+
+    private, _, seen = served(Branches(route))
+    private(rows(37))
+    assert [name for name, _ in seen] == ["a", "b"]
+
+
+def test_a_bad_reply_is_an_error_after_another_model_was_interrupted(tmp_path):
+    def interrupt(model, x):
+        raise KeyboardInterrupt
+
+    for name in "ab":
+        pcmm.export(pcmm.convert(model := nn.Sequential(nn.Linear(2, 2))), tmp_path / name)
+    private = pcmm.load(tmp_path / "a", model=model, evaluator=pcmm.Evaluator(tmp_path / "b"))
+    with pytest.raises(KeyboardInterrupt):
+        pcmm.convert(Branches(interrupt))(rows(1))
+    with pytest.raises(pcmm.PcmmError, match="stopped for good"):
+        private[0](rows(1))
 
 
 @pytest.mark.parametrize("rare", [lambda m, y: y, lambda m, y: m.a(y), lambda m, y: m.b(y[:1])])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
@@ -73,34 +73,41 @@ def copied(model: ModelProto, layers: Sequence[ClientLayer]) -> dict[str, str]:
     return find_exposed(([layer] for layer in layers), copies)
 
 
-def overlapping(build: Builder) -> dict[str, str]:
-    """The client's matrix for each layer that is a block of it, or has it as a block.
+def tied(build: Builder, stored: Mapping[str, Sequence[str]]) -> tuple[dict[str, str], list[str]]:
+    """The client's tensor for each layer that it shows in part, and the nodes that it shows whole.
 
-    An exporter that folds a slice or a concatenation of a tied weight leaves such a copy.
+    `stored` has the initializers that each node's weights were made from. An exporter that folds a
+    transpose, a slice or a concatenation of a tied weight leaves a copy, or a block of one.
     """
-    found = {}
-    matrices = {
-        name: layer.values for name, layer in build.layers.items() if layer.values.ndim == 2
-    }
+    exposed, whole = {}, set()
+    for layer in build.layers.values():
+        sources = [build.source.initializers[name] for name in stored[layer.names[1]]]
+        if shared := [tensor.name for tensor in sources if tensor.name in build.initializers]:
+            exposed[layer.name] = shared[-1]
+            largest = max(map(_size, sources))
+            if all(t.name in shared for t in sources if _size(t) > 1 or largest == 1):
+                whole.add(layer.name)
+    matrices = [layer for layer in build.layers.values() if layer.values.ndim == 2]
     for name, tensor in build.initializers.items():
         if tensor.data_type in FLOATS and len(tensor.dims) == 2 and min(tensor.dims) > 1:
-            alike = {
-                layer: weights
-                for layer, weights in matrices.items()
-                if set(weights.shape) & set(tensor.dims)
-            }
+            alike = [layer for layer in matrices if set(layer.values.shape) & set(tensor.dims)]
             held = to_array(tensor) if alike else np.empty(0)
-            for layer, weights in alike.items():
-                pairs = itertools.product((weights, weights.T), (held, held.T))
-                if any(_is_block(a, b) or _is_block(b, a) for a, b in pairs):
-                    found[layer] = name
-    return found
+            for layer in alike:
+                for own, theirs in itertools.product(
+                    (layer.values, layer.values.T), (held, held.T)
+                ):
+                    if _is_block(own, theirs):
+                        whole.add(layer.name)
+                    if _is_block(own, theirs) or _is_block(theirs, own):
+                        exposed.setdefault(layer.name, name)
+    secret = {layer.names[1] for layer in build.layers.values() if layer.name not in whole}
+    return exposed, [node for node in stored if node not in secret]
 
 
 def _is_block(part: Array, whole: Array) -> bool:
-    """Whether `part` is a run of the columns of `whole`."""
+    """Whether `part` is a run of the columns of `whole`, or all of them."""
     (rows, width), spare = part.shape, whole.shape[1] - part.shape[1]
-    if rows != len(whole) or spare < 1 or min(part.shape) < 2:
+    if rows != len(whole) or spare < 0 or min(part.shape) < 2:
         return False
     row, column = divmod(int(np.abs(part).argmax()), width)  # a zero would match in many places
     starts = np.flatnonzero(whole[row, column : column + spare + 1] == part[row, column])

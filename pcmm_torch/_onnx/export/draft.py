@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto
 from onnx.checker import ValidationError
@@ -14,7 +15,7 @@ from onnx.checker import ValidationError
 from ..._errors import FormatError, PcmmError
 from ..._io.files import StrPath, write_atomically
 from ..._io.terminal import ProgressBar, escape
-from ..._model.draft import Draft, RoundedModel
+from ..._model.draft import TIED, Draft, DraftLayer, RoundedModel, all_tied, shows_offsets
 from ..._model.selection import Only, choose
 from ..graphs import (
     CONTROL,
@@ -22,8 +23,10 @@ from ..graphs import (
     MULTIPLYING,
     OPSET_OF_SCAN,
     all_nodes,
+    attributes,
     named,
     operator_of,
+    optional_input,
     remove_nodes,
     subgraphs,
 )
@@ -33,7 +36,7 @@ from ..run.client_weights import held_weights
 from ..runtime import make_model, reason
 from . import classical, client_weights, einsum, experts, fused, products, recurrent
 from .builder import CALL, Builder, Obstacle
-from .constants import Constants, fold_sizes
+from .constants import Array, Constants, fold_sizes
 from .metadata import Stated, make_metadata
 from .reading import FlatModel, read_source
 
@@ -50,6 +53,10 @@ class _Family(Protocol):
     def replace(self, build: Builder, node: NodeProto) -> None: ...
 
 
+_TAKE_A_BIAS = (
+    *("Conv", "ConvTranspose", "Gemm", "MatMul"),
+    *("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor"),
+)
 _FAMILIES: list[_Family] = [classical, einsum, fused, products, experts, recurrent]
 
 
@@ -62,21 +69,35 @@ def draft_graph(
     model: ModelProto | StrPath, only: Only = None, exclude: Only = None, **stated: Any
 ) -> Draft[Graph]:
     """`stated` goes into the metadata. What no client could load is refused here."""
-    source = read_source(model)
-    metadata = make_metadata(source, Stated(**stated))
+    only, exclude = (list(rule) if isinstance(rule, Iterator) else rule for rule in (only, exclude))
+    draft, tied = _cut(read_source(model), only, exclude, Stated(**stated), [])
+    if only is None and tied:  # which shows only once the client's graph is known
+        del draft
+        draft, _ = _cut(read_source(model), only, exclude, Stated(**stated), tied)
+    return draft
+
+
+def _cut(
+    source: FlatModel, only: Only, exclude: Only, stated: Stated, tied: Sequence[str]
+) -> tuple[Draft[Graph], list[str]]:
+    """The nodes in `tied` stay plain. Also gives those whose weights the client has in any case."""
+    metadata = make_metadata(source, stated)
     classical.drop_zipmaps(source)
     fold_sizes(source)
     build = Builder(source, Constants(source))
     found = _find_products(build)
     candidates = [node for node in all_nodes(source.nodes) if node.name in found]
     marks = choose(only, [(node.name,) for node in candidates], candidates, exclude)
-    chosen = dict(itertools.compress(found.items(), marks))
+    chosen = {n: found[n] for n in itertools.compress(found, marks) if n not in tied}
+    if not chosen:
+        raise all_tied(tied[0])
     left_out = [name for name in found if name not in chosen]
     build.make_room(len(chosen))
     with ProgressBar("Cutting", len(chosen), unit="nodes") as bar:
         _rewrite(build, source.nodes, chosen, bar)
+    layers = list(_with_what_follows(build))
 
-    plain = client_weights.plain(build, chosen, left_out)
+    plain = client_weights.plain(build, chosen, left_out) | dict.fromkeys(tied, TIED)
     stored = {
         node: [tensor.name for name in constants for tensor in build.constants.sources(name)]
         for node, (_, constants) in chosen.items()
@@ -85,19 +106,11 @@ def draft_graph(
     client_weights.check_no_nan(build)
     alive = {node.name for node in all_nodes(build.nodes)}
     plain = {name: kind for name, kind in plain.items() if name in alive} | build.kept
-    tied = client_weights.overlapping(build)
-    for layer in build.layers.values():
-        _, node = layer.names
-        for name in stored[node]:
-            if name in build.initializers:
-                tied[layer.name] = name
-    layers = [
-        dataclasses.replace(layer, exposed_as=tied.get(name))
-        for name, layer in build.layers.items()
-    ]
+    exposed, held = client_weights.tied(build, stored)
+    layers = [dataclasses.replace(layer, exposed_as=exposed.get(layer.name)) for layer in layers]
     geometries = {layer.name: layer.geometry for layer in layers}
     graph = Graph(_client_half(build, metadata), plain, geometries)
-    return Draft(layers, [(name,) for name in left_out], graph.with_layers)
+    return Draft(layers, [(name,) for name in left_out], graph.with_layers), held
 
 
 def _within_reach(nodes: Iterable[NodeProto], opset: int) -> Iterator[NodeProto]:
@@ -194,6 +207,46 @@ def _rewrite(
                 new.node.extend(inner)
         else:
             build.nodes.append(node)
+
+
+def _with_what_follows(build: Builder) -> Iterator[DraftLayer]:
+    """The layers, with the biases that the graph adds to them, and what their batch norms show."""
+    nodes = {node.name: node for node in all_nodes(build.source.nodes)}
+    readers = defaultdict(list)
+    for node in nodes.values():
+        for name in node.input:
+            readers[name].append(node)
+    for layer in build.layers.values():
+        node = nodes[layer.names[1]]
+        if node.op_type not in _TAKE_A_BIAS or layer.exact or node.input[0] in build.constants:
+            yield layer
+            continue
+        kind, constants = "", []
+        if len(following := readers[node.output[0]]) == 1:
+            kind = following[0].op_type
+            if kind in ("Add", "BatchNormalization"):
+                constants = [build.constants[n] for n in following[0].input if n in build.constants]
+        is_norm = kind == "BatchNormalization" and len(constants) == 4
+        is_norm = is_norm and constants[2].shape == constants[3].shape
+        yield dataclasses.replace(
+            layer,
+            later_bias=_bias(build, node, layer, constants if kind == "Add" else []),
+            has_offsets=is_norm and shows_offsets(*constants[2:]),
+        )
+
+
+def _bias(build: Builder, node: NodeProto, layer: DraftLayer, added: list[Array]) -> Array | None:
+    """For each output, the sum of the node's own bias and of what is `added` to it."""
+    options, channels = attributes(node), layer.geometry.channel_shape
+    terms = [np.array(options.get("intercepts", options.get("rho", [])))]
+    if (own := optional_input(node, 2)) in build.constants:
+        terms.append(build.constants[own] * options.get("beta", 1))
+    terms += [term for term in added if term.shape[-len(channels) :] == channels]
+    bias = np.zeros(channels[0])
+    with np.errstate(all="ignore"):
+        bias += sum(term.ravel() for term in terms if term.size in (1, len(bias)))
+        bias /= options.get("alpha", 1)
+    return bias if bias.any() and np.isfinite(bias).all() else None
 
 
 def _client_half(build: Builder, metadata: Metadata) -> bytes:

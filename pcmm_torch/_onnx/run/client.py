@@ -12,6 +12,7 @@ from ..._client.layers import ClientLayer
 from ..._client.links import Link
 from ..._client.opening import Build, open_bundle
 from ..._client.product import Compactness, Transport, Verify
+from ..._errors import AccuracyError
 from ..._io.files import StrPath
 from ..._pickles import pickled
 from ..._plan.geometry import Geometry
@@ -86,9 +87,15 @@ class Graph:
                 f"given {len(args)} in order{by_name}."
             )
         feeds = {port.name: port.feed(given[port.name]) for port in self.inputs}
-        with forward_pass(len(self.layers), of_model=True):
-            results = tuple(map(copy.copy, self._run(feeds)))
-        return results[0] if len(results) == 1 else results
+        outputs = None
+        try:
+            with forward_pass(len(self.layers), must_end=True):
+                results = tuple(map(copy.copy, self._run(feeds)))
+                outputs = results[0] if len(results) == 1 else results
+        except AccuracyError as error:
+            error.outputs = outputs
+            raise
+        return outputs
 
     def _run(self, feeds: dict[str, Any]) -> Sequence[Any]:
         run = functools.partial(self._stages.run, products=self._products)

@@ -42,13 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--bits",
         type=_options.whole_number(2, 24),
         metavar="T",
-        help="bits to a weight, from 2 to 24 (default: 8, or more for a small balanced layer)",
+        help="bits to a weight, from 2 to 24 (default: 24, or 12 in a large layer)",
     )
     parser.add_argument(
         "--activation-bits",
         type=_options.whole_number(2, 32),
         metavar="B",
-        help="bits to an activation, from 2 to 32 (default: 12, or more likewise)",
+        help="bits to an activation, from 2 to 32 (default: 24, or 14 in a large layer)",
     )
     parser.add_argument(
         "--balance",
