@@ -176,6 +176,17 @@ def test_a_call_that_a_later_layer_cannot_afford_spends_nothing(
         assert left(server) == [16, 0]
 
 
+def test_a_graph_that_routes_is_not_charged_for_the_path_of_blank_inputs(served, tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 17]> low (float[n,1] x) => (float[m,1] y)
+        <float[1,1] w = {2}, float one = {1}> {
+        flat = ReduceMax<axes = [1], keepdims = 0>(x)  low = Less(flat, one)
+        rows = Compress<axis = 0>(x, low)  y = MatMul(rows, w) }"""
+    pcmm.export(onnx.parser.parse_model(text), tmp_path / "low.pcmm", reveal_path=True)
+    with served(tmp_path / "low.pcmm", 1) as server:
+        private = pcmm.Client(server.url, token=TOKEN, reveal_path=True)
+        assert private(np.array([[5], [0.5], [7]], "f")).tolist() == [[1]]
+
+
 def test_a_call_knows_what_other_processes_have_spent(bundle, served):
     with served(bundle, 10, max_body=16_000) as server:
         first, second = load(server), load(server)

@@ -99,7 +99,8 @@ class Graph:
 
     def _run(self, feeds: dict[str, Any]) -> Sequence[Any]:
         run = functools.partial(self._stages.run, products=self._products)
-        if self.layers and (quota := self.layers[0].link.quota) is not None:
+        quota = self.layers[0].link.quota if self.layers else None
+        if quota is not None and self._leak is None:  # or else blanks might take another path
             quota.foresee(feeds, run)
         return run(feeds)
 
