@@ -103,6 +103,9 @@ bench-seal: $(VENV)/extras.done $(VENV)/bench.done ## compare with SEAL alone, i
 bench-footprint: $(VENV)/extras.done ## measure the time, memory and disk that the commands take
 	@$(BIN)/python -m benchmarks.footprint $(ARGS)
 
+bench-short-runs: $(VENV)/extras.done $(VENV)/test.done $(VENV)/pretrained.done ## measure clients that live for one row
+	@$(BIN)/python -m benchmarks.short_runs $(ARGS)
+
 bench-timing: build ## look for secrets in the time that calls take
 	@$(BIN)/python -m benchmarks.timing $(ARGS)
 
