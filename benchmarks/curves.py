@@ -1,7 +1,8 @@
 """GLS254 beside P-256, on each backend that runs here: one thread, 8-bit weights, about a minute.
 
 Each backend of GLS254 is compared with the one that P-256 would use on a CPU of its kind. All take
-turns, each counts its best, and every result is checked.
+turns, each counts its best, and every result is checked. --models needs transformers, timm and
+scikit-learn: MiniLM adds under a minute, and ResNet-18 several.
 """
 
 import functools
@@ -13,7 +14,7 @@ import numpy as np
 import pcmm_torch as pcmm
 from pcmm_torch import _native
 from pcmm_torch._elgamal.compact import CompactTensor, generators
-from pcmm_torch._elgamal.points import CURVES, Curve
+from pcmm_torch._elgamal.points import Curve
 from pcmm_torch._io.limits import set_threads
 from pcmm_torch._plan.geometry import LinearGeometry
 from pcmm_torch._plan.kernel import Kernel
@@ -21,6 +22,7 @@ from pcmm_torch.cli.bench.elgamal import Compact
 from pcmm_torch.cli.bench.workloads import WORKLOADS, inputs, signed_weights
 
 from . import harness
+from .harness import CURVE_OF
 
 RIVALS = {
     "gls254-avx512": "ifma",
@@ -29,7 +31,6 @@ RIVALS = {
     "gls254-pmull": "neon",
     "gls254-portable": "portable",
 }
-CURVE_OF = {backend: curve for curve in CURVES.values() for backend in curve.backends}
 VALUES = 1024
 LOG_BITS, LOG_BOUND = 18, 2**24
 
@@ -82,6 +83,15 @@ def variable_base(curve: Curve) -> Trial:
     return functools.partial(_native.multiply, curve.job(), points, scalar), VALUES
 
 
+def combs(curve: Curve) -> Trial:
+    """Masking a value before its layer is set up, by the table of its point of g."""
+    job, table = curve.job(), _native.CompactKey(curve.name).table(curve.backend())
+    g = _native.FixedPoints(job, generators(curve, VALUES), tables=True)
+    return functools.partial(
+        _native.mask, job, table, g, np.ones((1, VALUES, 1), np.int64), 1
+    ), VALUES
+
+
 def unmasking(curve: Curve) -> Trial:
     """A logarithm, with the two fixed-base multiples that put its mask on and take it off."""
     job, table = curve.job(), _native.CompactKey(curve.name).table(curve.backend())
@@ -116,11 +126,36 @@ def round_trip(workload: str, curve: Curve) -> Trial:
     return call, 1
 
 
+def forward_pass_seconds(name: str, backends: list[str]) -> dict[str, float]:
+    """One pass on each backend, in one process. A corner of the input sets the layers up."""
+    import torch
+
+    from .pretrained import TASKS
+
+    set_threads(1)  # of torch, which has only now been imported
+    task, bits, seconds = TASKS[name](), {"weight_bits": 8, "activation_bits": 12}, {}
+    corner = {key: value[..., :32, :32] for key, value in task.inputs.items()}
+    with torch.no_grad():
+        expected = task.run(pcmm.convert(task.model, simulate=True, **bits))
+        for curve in dict.fromkeys(CURVE_OF[backend] for backend in backends):
+            private = pcmm.convert(task.model, curve=curve.name, compact=True, **bits)
+            for backend in filter(curve.backends.__contains__, backends):
+                with pcmm.use_backend(backend):
+                    private(**corner)
+                    start = time.thread_time()
+                    result = task.run(private)
+                    seconds[backend] = time.thread_time() - start
+                if not torch.equal(result, expected):
+                    raise ArithmeticError(f"{name} is wrong on {backend}")
+    return seconds
+
+
 OPERATIONS: dict[str, Callable[[Curve], Trial]] = {
     "addition, many columns": functools.partial(additions, "square"),
     "addition, one column": functools.partial(additions, "layer"),
     "fixed base": fixed_base,
     "variable base": variable_base,
+    "comb": combs,
     "mask and logarithm": unmasking,
     "decoding": decoding,
 }
@@ -143,22 +178,23 @@ def gains(found: Mapping[str, Mapping[str, float]], backends: list[str]) -> list
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    vector = [name for name in CURVE_OF if name != "miracl" and "portable" not in name]
-    parser.add_argument("--backends", nargs="+", choices=CURVE_OF, default=vector or None)
+    parser.add_argument("--backends", nargs="+", choices=CURVE_OF, default=harness.FAST_BACKENDS)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=3, help="for each figure (default: 3)")
+    parser.add_argument("--models", nargs="+", choices=["minilm", "resnet18"], default=[])
     options = parser.parse_args()
-    backends = options.backends or ["portable", "gls254-portable"]
+    backends = options.backends
     set_threads(1)
     measure = functools.partial(best_seconds, backends=backends, seconds=options.seconds)
     operations = {what: measure(prepare) for what, prepare in OPERATIONS.items()}
     trips = {name: measure(functools.partial(round_trip, name)) for name in options.workloads}
+    trips |= {name: forward_pass_seconds(name, backends) for name in options.models}
     many, one = operations["addition, many columns"], operations["addition, one column"]
     tables = {
         "one operation": times(operations, backends),
         "an addition in one column, over one in many": [{b: one[b] / many[b] for b in backends}],
         "GLS254's speed over P-256's, in one operation": gains(operations, backends),
-        "a round trip after set-up, from bytes to bytes": times(trips, backends),
+        "a round trip after set-up": times(trips, backends),
         "GLS254's speed over P-256's, in a round trip": gains(trips, backends),
     }
     harness.report(options, tables)

@@ -39,9 +39,9 @@ def _on_one_thread(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
-    """On one thread, in a process that has imported the function's module and built no table."""
+    """On one thread, in a process that has built no table yet."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([function.__module__])
+    context.set_forkserver_preload([__name__, function.__module__])
     with context.Pool(1) as pool:
         return pool.apply(_on_one_thread, (function, *arguments))
 

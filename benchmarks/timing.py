@@ -14,7 +14,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.asymmetric import ec
 from numpy.typing import NDArray
 
 import pcmm_torch as pcmm
@@ -23,7 +22,7 @@ from pcmm_torch._client.links import Link
 from pcmm_torch._client.product import Layer, Product
 from pcmm_torch._elgamal.compact import secret_steps, shared_generators
 from pcmm_torch._elgamal.keys import curve_of
-from pcmm_torch._elgamal.points import CURVES, GLS254, Curve
+from pcmm_torch._elgamal.points import Curve
 from pcmm_torch._plan.geometry import LinearGeometry
 from pcmm_torch._plan.kernel import Kernel
 
@@ -42,9 +41,7 @@ def values(largest: int, count: int = VALUES) -> torch.Tensor:
 
 
 def key_of(curve: Curve, scalar: int) -> pcmm.SecretKey:
-    if curve is GLS254:
-        return pcmm.SecretKey._on_gls254(scalar.to_bytes(32))
-    return pcmm.SecretKey(ec.derive_private_key(scalar, ec.SECP256R1()))
+    return pcmm.SecretKey._of(curve, scalar.to_bytes(32))
 
 
 def encrypting(key: pcmm.SecretKey, plain: torch.Tensor) -> Call:
@@ -146,14 +143,15 @@ def measure(what: str, prepare: Callable[[bool], Call], samples: int) -> harness
 
 
 def main() -> None:
-    curves = {backend: name for name, curve in CURVES.items() for backend in curve.backends}
     parser = harness.parser(__doc__)
     parser.add_argument("--samples", type=int, default=4000, help="calls timed in each trial")
-    parser.add_argument("--backend", choices=curves, default=pcmm.backends()[0])
+    parser.add_argument("--backend", choices=harness.CURVE_OF, default=pcmm.backends()[0])
     options = parser.parse_args()
     torch.set_num_threads(1)
     with pcmm.use_backend(options.backend):
-        chosen = trials(pcmm.SecretKey.generate(curve=curves[options.backend])).items()
+        chosen = trials(
+            pcmm.SecretKey.generate(curve=harness.CURVE_OF[options.backend].name)
+        ).items()
         rows = [measure(what, prepare, options.samples) for what, prepare in chosen]
     harness.report(options, {options.backend: rows})
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import pcmm_torch as pcmm
+from pcmm_torch import EncryptedLinear, EncryptedTensor, Evaluator, SecretKey, convert, export, load
 from pcmm_torch._elgamal.points import CURVES
 from pcmm_torch.cli.bench.workloads import LARGEST_INPUT, WORKLOADS, inputs, signed_weights
 
@@ -34,7 +34,7 @@ class Wire:
     def __call__(self, tensor: Any) -> Any:
         data = tensor.to_bytes()
         self.bytes += len(data)
-        return pcmm.EncryptedTensor.from_bytes(data)
+        return EncryptedTensor.from_bytes(data)
 
 
 def layer_and_input(workload: str) -> tuple[nn.Linear, Tensor]:
@@ -51,20 +51,20 @@ def converted(linear: nn.Linear, curve: str, wire: Wire) -> tuple[Call, Call]:
     """A model with the default options, and one that is set up at once."""
     model = nn.Sequential(linear)
     with tempfile.TemporaryDirectory() as folder:
-        private = pcmm.convert(model, weight_bits=BITS, activation_bits=BITS, balance=False)
-        pcmm.export(private, bundle := Path(folder, "layer.pcmm"))
-        evaluator = pcmm.Evaluator(bundle)
+        private = convert(model, weight_bits=BITS, activation_bits=BITS, balance=False)
+        export(private, bundle := Path(folder, "layer.pcmm"))
+        evaluator = Evaluator(bundle)
 
         def ask(name: str, request: Any) -> Any:
             return wire(evaluator(name, wire(request)))
 
         options = {"model": model, "evaluator": ask, "curve": curve, "cache": False}
-        return pcmm.load(bundle, **options), pcmm.load(bundle, **options, compact=True)
+        return load(bundle, **options), load(bundle, **options, compact=True)
 
 
 def by_hand(linear: nn.Linear, curve: str, wire: Wire) -> tuple[Call, Call]:
-    key = pcmm.SecretKey.generate(curve=curve)
-    layer = pcmm.EncryptedLinear.from_float(linear, weight_bits=BITS)
+    key = SecretKey.generate(curve=curve)
+    layer = EncryptedLinear.from_float(linear, weight_bits=BITS)
     layer._rounded().kernel.matrix.compiled()
 
     def call(x: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def measure(workload: str, way: str, curve: str, budget: float) -> harness.Row:
         wire.bytes, start = 0, time.perf_counter()
         result = call(x)
         elapsed = time.perf_counter() - start
-        if not torch.equal(result, expected):
+        if not torch.equal(result.round(), expected):  # the scales are floats
             raise ArithmeticError(f"{way} is wrong on {workload} and {curve}")
         return elapsed
 
