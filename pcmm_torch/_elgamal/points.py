@@ -220,6 +220,7 @@ class BabySteps:
         bits = log_bits(self._width, bound)
         table = self._table
         if table is None or table.bits < bits:
+            table = self._table = None  # so that both are not in memory at once
             job = _native.Job(self._backend, thread_count())
             table = self._table = _native.LogTable(job, self.base, bits)
         return table
