@@ -3,12 +3,14 @@
 import copy
 import json
 import pickle
+import shutil
 
 import pytest
 import torch
 from torch import nn
 
 import pcmm_torch as pcmm
+from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._io.container import peek
 from tests.release.golden import FILES, SAMPLES, torch_model
 from tests.server.parties import SAMPLE, altered, in_thread, network
@@ -135,6 +137,15 @@ def test_each_curve_is_held_to_its_own_hash(bundle):
     private = pcmm.load(bundle, model=network(), evaluator=pcmm.Evaluator(other), curve="gls254")
     with pytest.raises(pcmm.DecryptionError, match="stopped for good"):
         private(torch.randn(1, *SAMPLE))
+
+
+def test_a_bundle_with_one_curves_hashes_names_that_curve(bundle, tmp_path):
+    shutil.copytree(bundle, own := tmp_path / "own.pcmm")
+    manifest = read_manifest(own)
+    images = {name: {"p256": by["p256"]} for name, by in manifest.images.items()}
+    (own / "manifest.json").write_bytes(manifest.with_images(images).to_bytes())
+    with pytest.raises(pcmm.UnsupportedError, match=r'not on gls254\. Pass curve="p256"'):
+        pcmm.load(own, model=network(), curve="gls254")
 
 
 @pytest.mark.parametrize("compact", ["auto", False])

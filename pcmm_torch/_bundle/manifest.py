@@ -183,6 +183,10 @@ class Manifest:
         """By layer, for those that have one."""
         return {name: by[curve] for name, by in (self.images or {}).items() if curve in by}
 
+    def checked_curves(self) -> list[str]:
+        """Those on which every layer has a hash."""
+        return [name for name in EC_ELGAMAL if self.image_hashes(name).keys() == self.layers.keys()]
+
     def layer(self, name: str) -> LayerFacts:
         if not isinstance(name, str):
             raise TypeError(f"a layer's name is a str, not a {type(name).__name__}.")

@@ -122,6 +122,11 @@ def hold_to(link: Link, manifest: Manifest, verify: Verify, cache: Cache | None)
         if manifest.images is None:
             cause = "the bundle is of an earlier release, and has no hashes"
             remedy = "write it anew with `pcmm export OLD.pcmm -o NEW.pcmm`"
+        elif other := next(iter(manifest.checked_curves()), None):
+            raise UnsupportedError(
+                f"the bundle has hashes to check the results against on {other}, but not on "
+                f'{link.curve.name}. Pass curve="{other}" (--curve), or a key of that curve.'
+            )
         else:
             cause = f"the bundle has no hash for layer '{escape(min(unchecked), limit=200)}'"
             remedy = "export it without commit=False (--no-commit)"

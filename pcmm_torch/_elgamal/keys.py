@@ -152,7 +152,8 @@ class SecretKey(BaseSecretKey):
     def _restore(cls, container: Container, password: bytes | None, origin: str) -> Self:
         public = PublicKey._restore(container)
         scalar = Hidden(restore_secret(container, password, public._scheme.key_bytes, origin))
-        if len(scalar) != 32 or (key := cls._of(GLS254, scalar)).public_key != public:
+        in_range = len(scalar) == 32 and 0 < int.from_bytes(scalar) < _ORDERS[GLS254]
+        if not in_range or (key := cls._of(GLS254, scalar)).public_key != public:
             raise container.error("secret", "is not the one that goes with the public key")
         return key
 

@@ -161,3 +161,9 @@ def test_a_public_key_that_would_hide_nothing_or_is_no_point_is_refused(key, poi
 def test_a_secret_that_does_not_go_with_its_public_key_is_refused(key, secret):
     with pytest.raises(pcmm.FormatError, match="goes with the public key"):
         pcmm.SecretKey.from_bytes(altered(key.to_bytes(), secret=np.frombuffer(secret, np.uint8)))
+
+
+def test_a_secret_has_only_one_encoding(key):
+    same = (int.from_bytes(key._scalar) + ORDER).to_bytes(32)
+    with pytest.raises(pcmm.FormatError, match="goes with the public key"):
+        pcmm.SecretKey.from_bytes(altered(key.to_bytes(), secret=np.frombuffer(same, np.uint8)))
