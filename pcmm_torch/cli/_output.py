@@ -34,6 +34,17 @@ def format_shape(shape: Sequence[object]) -> str:
     return " × ".join("?" if size is None else str(size) for size in shape) or "one value"
 
 
+def format_runs(numbers: Sequence[int]) -> str:
+    """Ascending numbers, as in `3, 7-9`."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 

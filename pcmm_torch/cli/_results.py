@@ -223,16 +223,18 @@ def present(
     return copied | arrays, classes
 
 
-def without(arrays: Arrays, bad: NDArray[np.bool_], kept: int) -> Arrays:
+def without(arrays: Arrays, bad: list[int], count: int, kept: int) -> Arrays:
     """NaN or empty text in place of the `bad` samples' results, so that each row keeps its place.
 
-    The first `kept` arrays are the user's own columns.
+    The first `kept` arrays are the user's own columns. An array that has no row for each of the
+    `count` samples may depend on any, and so is blanked whole.
     """
     blanked = dict(arrays)
     for name, array in list(arrays.items())[kept:]:
         is_text = array.dtype.kind == "U"
         blanked[name] = array.copy() if array.dtype.kind in "Uf" else array.astype(np.float64)
-        blanked[name][bad if array.shape[:1] == bad.shape else ...] = "" if is_text else np.nan
+        rows = bad if array.shape[:1] == (count,) else ...
+        blanked[name][rows] = "" if is_text else np.nan
     return blanked
 
 

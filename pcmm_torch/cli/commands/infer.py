@@ -5,6 +5,9 @@ or Parquet) each row is a sample, and the columns are found by name if the model
 A .npy file may hold one sample or a batch. For a model with several inputs that are no columns,
 give a file for each, in order or as NAME=FILE, or an .npz with their names. The input `-` is
 standard input, and each line of a pipe is answered as it comes.
+
+If rounding would make a row's result wrong, that row gets NaN and is named on standard error. The
+other rows are still written, and the exit status is 1.
 """
 
 from __future__ import annotations
@@ -15,12 +18,13 @@ import json
 import stat
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..._io.terminal import ProgressBar
+from ..._errors import AccuracyError
+from ..._io.terminal import ProgressBar, escape
 from .. import _options
 from .._options import add_csv_options, add_pixel_options, column_list
-from .._output import check_output, format_lines, format_shape, print_notes
+from .._output import check_output, format_lines, format_runs, format_shape, print_notes
 from .._secrets import add_server_options, server_keywords
 
 if TYPE_CHECKING:
@@ -67,7 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="do the same arithmetic with no encryption: the same result, much sooner",
     )
     parser.add_argument(
-        "--digest", metavar="HEX", help="refuse any bundle but this one (see `pcmm inspect`)"
+        "--digest",
+        metavar="HEX",
+        help="refuse any bundle but the one with this hash, which `pcmm export` printed",
     )
     _options.add_compact(parser)
     _options.add_curve(parser)
@@ -75,8 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--verify",
         action=argparse.BooleanOptionalAction,
         default="auto",
-        help="insist on checked results, or take a bundle that has no hashes too (default: check "
-        "every result, unless --no-compact is given)",
+        help="check every result, which is the default; --no-verify also takes a bundle that has "
+        "no hashes to check against",
     )
     parser.add_argument(
         "--reveal-path",
@@ -103,7 +109,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_csv_options(parser)
 
 
-def run(options: argparse.Namespace) -> None:
+class _Results(NamedTuple):
+    """`drowned` lists the samples, from 0, whose results are wrong for the reason in `error`."""
+
+    outputs: dict[str, NDArray[Any]]
+    drowned: list[int]
+    error: AccuracyError | None
+
+
+def run(options: argparse.Namespace) -> int:
     from .._inputs import Inputs, Signature, input_files
     from .._results import files_for
 
@@ -127,14 +141,23 @@ def run(options: argparse.Namespace) -> None:
     signature = Signature(model.inputs, model._graph.columns, model._graph.metadata)
     if len(files) == 1 and _is_pipe(files[0].path) and not (output or options.json):
         if signature.takes_rows():
-            _answer_lines(model, files[0], signature, options)
-            return
+            return _answer_lines(model, files[0], signature, options)
         _note(
             options, ["waiting for the end of the input, as a line may not be a sample by itself"]
         )
     inputs = Inputs(files, signature, options)
-    _report(_run_calls(model, inputs), inputs, signature, paths, options)
+    results = _run_calls(model, inputs, signature)
+    _report(results, inputs, signature, paths, options)
     _note(options, inputs.notes)
+    _name_drowned(results)
+    return 1 if results.drowned else 0
+
+
+def _name_drowned(results: _Results, done: int = 0) -> None:
+    if results.drowned:
+        rows = format_runs([done + 1 + sample for sample in results.drowned])
+        noun = "row" if len(results.drowned) == 1 else "rows"
+        print(f"pcmm: no result for {noun} {rows}, as {escape(results.error)}", file=sys.stderr)
 
 
 def _note(options: argparse.Namespace, notes: list[str]) -> None:
@@ -153,33 +176,38 @@ def _is_pipe(path: Path) -> bool:
 
 def _answer_lines(
     model: Any, file: InputFile, signature: Signature, options: argparse.Namespace
-) -> None:
+) -> int:
     from .._inputs import arriving
-    from .._results import by_sample, present, print_csv
+    from .._results import by_sample, present, print_csv, without
 
-    done, said = 0, collections.deque[str](maxlen=100)  # each part repeats the notes on the layout
+    done = status = 0
+    said = collections.deque[str](maxlen=100)  # each part repeats the notes on the layout
     for inputs in arriving(file, signature, options):
-        outputs, count = _run_calls(model, inputs, done), inputs.count
-        outputs = {name: by_sample(name, array, count) for name, array in outputs.items()}
+        results, count = _run_calls(model, inputs, signature, done), inputs.count
+        outputs = {name: by_sample(name, array, count) for name, array in results.outputs.items()}
         kept = dict(zip(options.keep, inputs.kept(), strict=True))
         arrays, classes = present(outputs, count, signature.metadata, kept, options.top, True)
+        if results.drowned:
+            arrays, status = without(arrays, results.drowned, count, len(kept)), 1
         print_csv(arrays, vector_is_row=False, classes=classes, header=not done)
         sys.stdout.flush()
         _note(options, [note for note in inputs.notes if note not in said])
+        _name_drowned(results, done)
         said += inputs.notes
         done += count
+    return status
 
 
 def _report(
-    outputs: dict[str, NDArray[Any]],
+    results: _Results,
     inputs: Inputs,
     signature: Signature,
     paths: list[Path],
     options: argparse.Namespace,
 ) -> None:
-    from .._results import is_csv, present, print_csv, to_json, write_results
+    from .._results import is_csv, present, print_csv, to_json, without, write_results
 
-    output, count = options.output, inputs.count
+    outputs, output, count = results.outputs, options.output, inputs.count
     kept = dict(zip(options.keep, inputs.kept(), strict=True))
     if options.top and inputs.several_files:
         kept = {"file": inputs.paths(), **kept}
@@ -189,6 +217,9 @@ def _report(
     one_row = inputs.samples == [None] and arrays is outputs
 
     facts: dict[str, Any] = {"samples": count, "simulated": options.simulate, "notes": inputs.notes}
+    if results.drowned:
+        arrays = without(arrays, results.drowned, count, len(kept))
+        facts["failed_rows"] = [sample + 1 for sample in results.drowned]
     described = [
         {"name": name, "shape": array.shape}
         | ({"classes": classes[name]} if name in classes else {})
@@ -201,7 +232,7 @@ def _report(
             {**entry, "path": str(path)} for entry, path in zip(described, homes, strict=True)
         ]
         lines = [
-            ("Wrote", f"{path}: {name[:80]}, {format_shape(array.shape)}")
+            ("Wrote", f"{path}: {name[:80]}, of shape {format_shape(array.shape)}")
             for (name, array), path in zip(arrays.items(), homes, strict=True)
         ]
         if options.json:
@@ -235,26 +266,37 @@ def _load(options: argparse.Namespace) -> Any:
     return Client(options.bundle, **keywords)
 
 
-def _run_calls(model: Any, inputs: Inputs, done: int = 0) -> dict[str, NDArray[Any]]:
+def _run_calls(model: Any, inputs: Inputs, signature: Signature, done: int = 0) -> _Results:
     """`done` counts the samples before these."""
     from ..._client.quota import rows_ahead
     from .._feeds import join_outputs, refuse_unfilled
 
     results, count = [], len(inputs.samples)
-    later = sum(samples or 1 for samples in inputs.samples)
+    start, drowned, first_error = 0, list[int](), None
     with ProgressBar("Running", count, unit="calls") as bar:
         for call in inputs:
             rows = call.samples or 1
-            later -= rows
-            with rows_ahead(this_call=rows, later=later):
-                result = model(*call.inputs)
+            try:
+                with rows_ahead(this_call=rows, later=inputs.count - start - rows):
+                    result = model(*call.inputs)
+            except AccuracyError as error:  # raised once the pass is over, so nothing is sent anew
+                result, first_error = error.outputs, first_error or error
+                drowned += [start + row for row in _drowned_rows(error, rows, signature)]
             arrays = result if isinstance(result, tuple) else [result]
-            refuse_unfilled(call, arrays, done)
-            done += rows
+            refuse_unfilled(call, arrays, done + start)
+            start += rows
             results.append([a.astype(str) if a.dtype == object else a for a in arrays])
             if count > 1:  # a lone call has the bar of its forward pass
                 bar.advance()
-    return {
+    outputs = {
         port.name: join_outputs(port.name, parts, inputs.samples)
         for port, parts in zip(model.outputs, zip(*results, strict=True), strict=True)
     }
+    return _Results(outputs, drowned, first_error)
+
+
+def _drowned_rows(error: AccuracyError, rows: int, signature: Signature) -> list[int]:
+    """All of a call's, unless a layer's rows are the samples and none affects another."""
+    if signature.metadata.by_row and error.rows is not None and len(error.rows) == rows:
+        return [row for row in range(rows) if error.rows[row]]
+    return list(range(rows))
