@@ -4,7 +4,7 @@ import dataclasses
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._io.terminal import escape, format_bytes, format_count, format_seconds, format_table
@@ -47,6 +47,27 @@ class LayerReport:
     def queries(self) -> int:
         """How many samples of a client's own choice reveal the weights, at most."""
         return self.weight_shape[1] if len(self.weight_shape) == 2 else 1
+
+
+# What may have been done to a layer, in words for a reader who has not met the option.
+_TREATMENTS: list[tuple[str, Callable[[LayerReport], bool], str]] = [
+    (
+        "Units evened",
+        lambda layer: layer.balanced,
+        "features are rescaled before rounding, as they seem to be in different units. The client "
+        "learns the rough size of each one's weights",
+    ),
+    (
+        "Sent in parts",
+        lambda layer: max(layer.limbs) > 1,
+        "wide numbers take several ciphertexts, which costs time and no accuracy",
+    ),
+    (
+        "Rounded again",
+        lambda layer: layer.rounded_again,
+        "the model's own integer weights had a scale for each group, and now have one to an output",
+    ),
+]
 
 
 @pickled
@@ -180,18 +201,14 @@ class Report:
                 )
             lines += _paragraph("" if index else "Stays plain", text)
         if not by_kind:
-            lines += _paragraph("Stays plain", "no weights, bar any biases")
+            lines += _paragraph("Stays plain", "no weights except biases")
         return "\n".join([*lines, *self._holding_lines()])
 
     def _rounding_lines(self) -> list[str]:
         lines = []
         if self.error is not None:
             lines += _paragraph("Output error", describe_error(self.error, self.equal_labels))
-        for title, marked, meaning in (
-            ("Balanced", lambda x: x.balanced, "the client holds each column's rough size"),
-            ("In limbs", lambda x: max(x.limbs) > 1, "wide integers are sent in parts"),
-            ("Rounded again", lambda x: x.rounded_again, "the model had a scale for each group"),
-        ):
+        for title, marked, meaning in _TREATMENTS:
             if names := [layer.name for layer in self.layers if marked(layer)]:
                 lines += _paragraph(title, f"{_some(names)}: {meaning}")
         return lines
@@ -217,7 +234,7 @@ class Report:
             [*_first_cells(layer, _shape(layer.weight_shape)), _count(layer.additions)]
             for layer in self.layers
         ]
-        header = ["layer", "weight", "bits", "method", "additions a row or patch"]
+        header = ["layer", "weight", "bits (weight/input)", "method", "additions a row or patch"]
         if any(layer.error is not None for layer in self.layers):
             header.append("error")
             rows = [[*row, _percent(x.error)] for row, x in zip(rows, self.layers, strict=True)]
@@ -310,7 +327,8 @@ def _compact_lines(cost: CompactCost) -> list[str]:
         repaid = f"repaid by {calls:,} such {'call' if calls == 1 else 'calls'}"
     size = format_bytes(cost.bytes_sent + cost.bytes_received)
     set_up = f"{format_seconds(cost.set_up_seconds)} and {format_bytes(cost.set_up_bytes)}"
+    meaning = "It is one exchange that makes later calls faster. A client makes it once that pays"
     return [
         *_paragraph("After set-up", f"{format_seconds(cost.seconds)} and {size} a call"),
-        *_paragraph("Set-up", f"{set_up}, {repaid}"),
+        *_paragraph("Set-up", f"{set_up}, {repaid}. {meaning}"),
     ]

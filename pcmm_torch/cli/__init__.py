@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from .. import PcmmError, __version__
+from .._io.terminal import escape
 from . import commands
 
 __all__ = ["main"]
@@ -36,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 def _line(message: str) -> str:
     """`message` on one line. It may quote a file or a server, so control codes are spelled out."""
     joined = " ".join(line.strip() for line in message.split("\n"))
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in joined) + "\n"
+    return escape(joined) + "\n"
 
 
 def _epilog(examples: str) -> str:
@@ -47,7 +48,7 @@ def _parser(first_word: str = "") -> argparse.ArgumentParser:
     """If the `first_word` of the arguments is a command, the others are left out."""
     parser = _Parser(
         prog="pcmm",
-        description="Exact encrypted linear layers for PyTorch.",
+        description="Run a model's linear layers on a server that sees only encrypted data.",
         epilog=_epilog(_EXAMPLES),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

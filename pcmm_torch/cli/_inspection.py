@@ -57,7 +57,7 @@ def describe_file(path: Path, password_file: Path | None) -> Description:
 def _key(path: Path, kind: KeyKind, password_file: Path | None) -> Description:
     title = "secret key" if kind.secret else "public key"
     facts: dict[str, Any] = {"kind": title, "scheme": None, "fingerprint": None}
-    lines = {"Kind": title + ", protected by a password" * kind.protected}
+    lines = {"Kind": f"{title}, protected by a password" if kind.protected else title}
     if kind.secret:
         facts["protected"] = kind.protected
     if kind.protected and password_file is None:
@@ -202,8 +202,8 @@ def describe_bundle(folder: Path, place: Sequence[tuple[str, str]] = ()) -> Desc
         ("Digest", manifest.digest),
         *place,
         ("Results", "are checked" if checked else "cannot be checked: the layers have no hashes"),
-        ("Server half", format_bytes(manifest.server.size) + ", not here" * (not has_server)),
-        ("Client half", format_bytes(manifest.client.size) + ", not here" * (not has_client)),
+        ("Server half", _half(manifest.server.size, "has the weights", has_server)),
+        ("Client half", _half(manifest.client.size, "every client gets", has_client)),
     ]
     if client is not None and manifest.source == "onnx":
         more_facts, more_lines = _interface(client)
@@ -212,6 +212,11 @@ def describe_bundle(folder: Path, place: Sequence[tuple[str, str]] = ()) -> Desc
     below_its_table = str(whole).rpartition("\n\n")[2]
     sections = [format_lines(lines), _layer_table(layers), below_its_table]
     return Description(facts, "\n\n".join(sections))
+
+
+def _half(size: int, role: str, is_here: bool) -> str:
+    text = f"{format_bytes(size)}, which {role}"
+    return text if is_here else f"{text}, not here"
 
 
 def _interface(client: bytes) -> tuple[dict[str, Any], list[tuple[str, str]]]:
@@ -261,4 +266,8 @@ def _layer_table(layers: list[dict[str, Any]]) -> str:
         for layer in layers
     ]
     header = ["layer", "weight", "bits", "method", "additions", *_BASELINES]
-    return f"{format_table(header, rows, align='<<<<')}\nAdditions are for one row or patch."
+    key = (
+        "Bits are those of a weight / of an input. Additions are the server's work for one row or\n"
+        "image patch. The last two columns have what other methods would take."
+    )
+    return f"{format_table(header, rows, align='<<<<')}\n{key}"

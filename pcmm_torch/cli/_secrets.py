@@ -62,7 +62,7 @@ def add_server_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     server.add_argument(
         "--insecure",
         action="store_true",
-        help="beyond loopback, allow plain http with a token, or without a digest",
+        help="to another machine, allow plain http with a token, or without a digest",
     )
     server.add_argument(
         "--timeout",

@@ -224,7 +224,7 @@ def test_limbs_do_not_count_as_more_encrypted_work():
     private = pcmm.convert(nn.Linear(40, 3), weight_bits=24, activation_bits=32, simulate=True)
     report = pcmm.summary(private, torch.randn(2, 40))
     assert (report.totals.encrypted_macs, min(report.layers[0].limbs) > 1) == (240, True)
-    assert "In limbs" in str(report)
+    assert "Sent in parts" in str(report)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -74,7 +74,7 @@ def _describe(results: dict[str, Any]) -> str:
         align="<<",
     )
     set_ups = format_table(
-        ["workload", "set-up", "a call after it", "a call without", "calls that repay it"],
+        ["workload", "preparation", "a call after it", "a call without", "calls that repay it"],
         (
             [
                 marked(name, cost),
@@ -119,7 +119,7 @@ def _describe(results: dict[str, Any]) -> str:
         f"{results['hardware']}\nCurve {results['curve']}, backend {results['backend']}, {threads}",
         f"One point addition, on each backend of each curve\n{additions}",
         f"Round trips, bytes in to bytes out (8-bit weights m × n, times l columns)\n{workloads}",
-        f"Those use compact ciphertexts, which are set up once for each layer\n{set_ups}",
+        f"Those follow a preparation, made once for each layer that is used often\n{set_ups}",
         f"The same round trips on each curve. GLS254 is in no standard\n{gains}",
         f"The product alone, n × n × n, beside Ramapragada and Banerjee's (8 bits)\n{products}",
     ]

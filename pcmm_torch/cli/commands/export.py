@@ -1,8 +1,9 @@
-"""Make a bundle from an ONNX model: a server half with the weights, and a client half.
+"""Make a bundle from an ONNX model: a folder with a server's half and a client's half.
 
 Each matrix product and convolution with constant weights becomes an encrypted layer. The rest of
-the graph runs at the client. The report says which weights stay there. Given a bundle of an earlier
-release, it writes that anew with the hashes against which clients check results.
+the graph runs at the client. The report says which weights stay there, and gives the digest: a hash
+by which a client knows this bundle from any other. Given a bundle of an earlier release, it writes
+that anew with the hashes against which clients check results.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from .._output import format_lines, print_notes
 if TYPE_CHECKING:
     from ..._model.report import Report
 
-SUMMARY = "make a bundle from an ONNX model"
+SUMMARY = "split an ONNX model into a bundle, for a server and its clients"
 EXAMPLES = """
 pcmm export net.onnx -o net.pcmm
 pcmm export net.onnx -o net.pcmm --bits 4 --activation-bits 8 --force
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activation-bits",
         type=_options.whole_number(2, 32),
         metavar="B",
-        help="bits to an activation, from 2 to 32 (default: 24, or 14 in a large layer)",
+        help="bits to each input of a layer, from 2 to 32 (default: 24, or 14 in a large layer)",
     )
     parser.add_argument(
         "--balance",

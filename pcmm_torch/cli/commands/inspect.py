@@ -1,9 +1,9 @@
-"""Show what a bundle, a plan, a ciphertext or a key is. Nothing secret is printed.
+"""Show what a bundle, a plan (a saved pcmm_torch.Plan), a ciphertext or a key is.
 
-For a plan, and for each layer of a bundle, it counts the ciphertext additions beside those of
-Cussen's method and of schoolbook multiplication. For a bundle it prints the digest, which a client
-can pin with `pcmm infer --digest`. Given the URL of `pcmm serve`, it describes the bundle there,
-and says what is left of your quota.
+Nothing secret is printed. For a bundle it prints the digest, the hash by which `pcmm infer
+--digest` refuses any other. Given the URL of `pcmm serve`, it describes the bundle there, and says
+what is left of your quota. For weights it counts the server's work, in additions of ciphertexts,
+beside that of Cussen's method and of schoolbook multiplication.
 """
 
 import argparse

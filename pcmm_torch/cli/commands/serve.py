@@ -51,7 +51,7 @@ def add_listening(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--allow-no-token",
         action="store_true",
-        help="with no token, serve whoever can connect: beyond loopback, and under any host name",
+        help="with no token, serve anyone who connects, from any machine and by any host name",
     )
     parser.add_argument("--tls-cert", type=_path, metavar="FILE", help="a PEM certificate chain")
     parser.add_argument("--tls-key", type=_path, metavar="FILE", help="its PEM private key")
