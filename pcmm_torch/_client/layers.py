@@ -131,6 +131,8 @@ class ClientLayer(Layer):
     """Of the usual variance of rounding. It is less where many weights are exact."""
     automatic: bool = False
     """Whether nobody has set its bits, so that a drowned result is an error."""
+    is_first: bool = False
+    """Whether it is the first of its model, and so may meet raw inputs."""
     later_bias: Floats | None = field(default=None, repr=False)
     """What a graph adds to each output afterwards. Noise is judged against the sum."""
     residual: Array | None = field(default=None, repr=False)
@@ -158,10 +160,11 @@ class ClientLayer(Layer):
             cls(
                 link=link,
                 facts=facts,
+                is_first=index == 0,
                 exposed_as=manifest.exposed.get(name),
                 **_stored_fields(facts, arrays[name], link),
             )
-            for name, facts in manifest.layers.items()
+            for index, (name, facts) in enumerate(manifest.layers.items())
         ]
 
     def arrays(self) -> dict[str, Array]:
@@ -209,7 +212,13 @@ class ClientLayer(Layer):
     def _noise(self) -> Noise:
         bits = self.weight_bits, self.activation_bits
         return Noise(
-            self.geometry, self.scale, bits, self.input_bound, self.noise_share, self.automatic
+            self.geometry,
+            self.scale,
+            bits,
+            self.input_bound,
+            self.noise_share,
+            self.automatic,
+            self.is_first,
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -281,8 +290,8 @@ class ClientLayer(Layer):
                     results[part], drowned[part] = self._rounded(multiply, floats, bias)
             progress(1, 1)
             if drowned.any() and self.automatic:
-                rows = drowned.reshape(len(x) if x.ndim > dims else 1, -1).any(1)
-                raise_afterwards(progress, self.name, rows)
+                by_row = drowned.reshape(len(x) if x.ndim > dims else 1, -1)
+                raise_afterwards(progress, self.name, np.asarray(by_row.any(1)))
             elif drowned.any():
                 warn_afterwards(progress, self.link, self.name, self.balance is not None)
         return y

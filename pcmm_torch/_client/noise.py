@@ -4,6 +4,9 @@ Each weight is off by up to half its output's scale, evenly, which is a variance
 square. The client knows just what it has rounded off the input, and takes the weights that meet
 this to be a third of the largest. That gives a variance for each output of each sample.
 
+Deep in a large network, a few huge outputs often dwarf the rest at no harm, as at a transformer's
+first token. So the outputs of such an *inner* layer may be far noisier, if the whole is clear.
+
 Any one result may be near zero by chance, and then its noise says nothing. So a result counts as
 drowned only among many others that are.
 """
@@ -29,6 +32,7 @@ _USUAL_WEIGHT = 1 / 3
 # Noise over result, past which a result is drowned.
 _AUTOMATIC_LIMIT = 0.025
 _FLOAT32_LIMIT = 0.15  # for float32 inputs at its own width, where the float model is as far off
+_INNER_LIMIT = 1.0  # with automatic bits. With others, an inner layer is judged only as a whole
 
 _MANY = 16  # drowned values, which chance does not explain
 _MANY_WHEN_WIDE = 4  # in one sample at 24 bits, where a value is drowned by chance once in 100,000
@@ -80,9 +84,11 @@ class Noise:
         input_bound: int,
         share: float,
         automatic: bool,
+        is_first: bool,
     ) -> None:
         self._groups, self._automatic = geometry.groups, automatic
         self._is_wide = min(bits) >= FLOAT32_BITS
+        self._is_inner = not (is_first or self._is_wide)
         self._limit = drowning_share(min(bits), automatic)
         terms = geometry.input_features * geometry.taps / self._groups
         if isinstance(geometry, ConvGeometry) and geometry.transposed:
@@ -104,7 +110,12 @@ class Noise:
         signal = _mean_squares(result, outputs)
         if not self._automatic and self._is_drowned_lately(noise, signal, result.size):
             return np.ones(count, bool)
-        faint = noise > signal * self._limit**2
+        limit = self._limit
+        if self._is_inner and noise.sum() <= signal.sum() * limit**2:
+            if not self._automatic:
+                return np.zeros(count, bool)
+            limit = _INNER_LIMIT
+        faint = noise > signal * limit**2
         if not faint.any():
             return np.zeros(count, bool)
         values = samples.reshape(count, -1)

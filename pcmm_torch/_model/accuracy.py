@@ -48,7 +48,7 @@ class Closeness:
                 labels.append(got == want)
                 self.values += want.size
                 continue
-            self.values += np.count_nonzero(np.isfinite(want))
+            self.values += int(np.isfinite(want).sum())
             self.add_values(got, want, place)
             if want.ndim in (1, 2, 3) and want.shape[-1] > 1:
                 if (differences := _centred(want, want)).any():

@@ -35,7 +35,7 @@ _SINGLE_PRECISION_UP_TO = 2**20  # weights, past which half is enough
 
 _FEW_WEIGHTS = 2**18
 _FEW_FEATURES = 32
-_LARGE_WEIGHT_BITS, _LARGE_ACTIVATION_BITS = 12, 14
+_LARGE_WEIGHT_BITS, _LARGE_ACTIVATION_BITS = 12, 16
 _SEQUENCE_BITS = 22  # a whole sequence has one scale, and its quiet stretches may count as much
 
 
@@ -135,7 +135,7 @@ def round_layers(draft: Draft[Any], options: Options, link: Link) -> list[Client
             kernel = link.kernels[layer.name] = link.kernels[first.name]
             if not link.simulate:
                 kernel.matrix.compiled()  # now, under the bar
-            layers.append(dataclasses.replace(layer, residual=first.residual))
+            layers.append(dataclasses.replace(layer, residual=first.residual, is_first=not layers))
             bar.advance(size)
     return layers
 
@@ -193,8 +193,10 @@ def _quantized(layer: DraftLayer, rounding: Rounding) -> tuple[Quantized, Array]
     geometry = layer.geometry
     assert layer.weights is not None
     weights = balanced(geometry, layer.weights, rounding.balance)
+    bits = rounding.weight_bits
+    keep_sums = rounding.automatic and bits < FLOAT32_BITS
     try:
-        integers, scale = quantize_weights(geometry, weights, rounding.weight_bits)
+        integers, scale = quantize_weights(geometry, weights, bits, keep_sums=keep_sums)
     except RangeError as error:
         raise RangeError(f"layer '{escape(layer.name)}': {error}") from None
     rows, rounded = geometry.by_output(weights), geometry.by_output(integers)
@@ -203,7 +205,7 @@ def _quantized(layer: DraftLayer, rounding: Rounding) -> tuple[Quantized, Array]
         residual[block] = (rows[block] / scale[block, None] - rounded[block]) * _RESIDUAL_STEPS
     if rounding.automatic:  # a row of zeros is exact at any scale, and at this one shows no noise
         scale[~rounded.any(1)] *= 2.0**-600
-    return Quantized(integers, scale, rounding.weight_bits), residual
+    return Quantized(integers, scale, bits), residual
 
 
 def _weight(layer: ClientLayer, residual: Array | None) -> Floats:

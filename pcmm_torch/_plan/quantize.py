@@ -46,11 +46,14 @@ def quantize_weights(
     bits: int,
     per_channel: bool = True,
     least_scale: Floats | None = None,
+    *,
+    keep_sums: bool = False,
 ) -> tuple[Array, Floats]:
     """Integers within ±(2**(bits - 1) - 1), and a float64 scale for each output feature.
 
     A row of zeros takes the largest scale of the others. If all are zero it takes `least_scale`,
-    which is otherwise a floor on each scale, or failing that 1.
+    which is otherwise a floor on each scale, or failing that 1. With `keep_sums`, the errors of
+    each filter's taps cancel, or else those of each row, so what inputs share adds no error.
     """
     largest = largest_integer(bits)
     rows = geometry.by_output(weight)
@@ -68,8 +71,22 @@ def quantize_weights(
     scale = np.where(scale > 0, scale, scale.max() if scale.any() else 1.0)
     integers = np.empty(rows.shape, np.min_scalar_type(-largest))
     for block in row_blocks(*rows.shape):
-        integers[block] = np.rint(rows[block] / scale[block, None]).clip(-largest, largest)
+        steps = rows[block] / scale[block, None]
+        if keep_sums:
+            runs = steps.reshape(-1, geometry.taps) if geometry.taps > 1 else steps
+            steps = _by_largest_remainders(runs).reshape(steps.shape)
+        integers[block] = np.rint(steps).clip(-largest, largest)
     return geometry.from_output(integers), scale
+
+
+def _by_largest_remainders(rows: Floats) -> Floats:
+    """Each value rounded up or down, so that a row's sum is the nearest to what it was."""
+    floors = np.floor(rows)
+    remainders = (rows - floors).astype(np.float32)
+    raised = np.arange(rows.shape[1]) < np.rint(remainders.sum(1, keepdims=True))
+    ones = np.empty(rows.shape, bool)
+    np.put_along_axis(ones, np.argsort(-remainders), raised, 1)
+    return floors + ones
 
 
 _LOW_BITS = 40  # a sum is held as two integers, each of which a float64 holds exactly

@@ -118,7 +118,8 @@ class _Copier:
         if not fields and not isinstance(value, (dict, set, *_SEQUENCES)):
             return value
         try:
-            new = object.__new__(type(value)) if isinstance(value, nn.Module) else copy.copy(value)
+            is_module = isinstance(value, nn.Module)
+            new: Any = object.__new__(type(value)) if is_module else copy.copy(value)
         except (TypeError, RuntimeError, copy.Error):
             return value
         self._done[id(value)] = value, new  # before it is filled, as it may refer to itself
@@ -213,7 +214,7 @@ class _Run(Rehearsal):
         self._private = weakref.WeakSet[object]()
         self._shared = weakref.WeakSet[object]()
 
-    def play(self, forward: Callable[..., Any], hooks: Container[int], inputs: Any) -> None:
+    def play(self, forward: "LoadedForward", hooks: Container[int], inputs: Any) -> None:
         """`hooks` has the keys of those that the model had when it was loaded."""
 
         def drop_later_hooks(module: nn.Module) -> None:

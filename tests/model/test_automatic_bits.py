@@ -39,7 +39,7 @@ def large():
 
 def test_cheap_and_narrow_layers_get_float32s_bits_and_large_ones_fewer():
     assert bits(nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 300))) == [(24, 24)] * 2
-    assert bits(large()) == [(24, 24), (12, 14), (24, 24)]
+    assert bits(large()) == [(24, 24), (12, 16), (24, 24)]
     assert bits(nn.Conv1d(300, 300, 3)) == [(12, 22)]
 
 
@@ -99,14 +99,35 @@ def test_a_year_before_batch_norm_in_a_large_model():
 def test_a_large_layer_is_wide_if_its_batch_norm_shows_an_offset():
     model = nn.Sequential(*large()[:2], nn.BatchNorm1d(600, momentum=1.0)).requires_grad_(False)
     model(torch.randn(50, 40))
-    assert bits(model) == [(24, 24), (12, 14)]
+    assert bits(model) == [(24, 24), (12, 16)]
     model(1000 + torch.randn(50, 40))
     assert bits(model) == [(24, 24), (24, 24)]
     steps = "g = MatMul(x, a) h = MatMul(g, b) y = BatchNormalization(h, one, one, mean, one)"
     text = f"(float[n, 40] x) => (float[n, 600] y) {{ {steps} }}"
     tensors = {"a": normal(40, 600), "b": normal(600, 600), "one": np.ones(600, "f4")}
-    assert bits(parse(text, **tensors, mean=normal(600)))[1] == (12, 14)
+    assert bits(parse(text, **tensors, mean=normal(600)))[1] == (12, 16)
     assert bits(parse(text, **tensors, mean=100 * normal(600)))[1] == (24, 24)
+
+
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+def test_an_offset_that_inputs_share_adds_little_error(kind):
+    layer = nn.Linear(600, 600) if kind == "linear" else nn.Conv2d(180, 180, 3)
+    x = torch.ones(1, 600) if kind == "linear" else torch.rand(1, 180, 1, 1).expand(-1, -1, 3, 3)
+    ours, nearest = (
+        distance(pcmm.convert(layer, simulate=True, **options)(x), layer(x))
+        for options in ({}, {"weight_bits": 12})
+    )
+    assert ours < nearest / 2
+
+
+def test_a_few_huge_outputs_of_an_inner_layer_are_no_error():
+    model, x = large(), torch.randn(1, 40)
+    model[0].bias[0] = 15000
+    model[1].weight[2:, 0] *= 1e-3
+    model[1].weight[:2, 0] = 1
+    assert distance(pcmm.convert(model, simulate=True, balance=False)(x), model(x)) < 0.01
+    with pytest.raises(pcmm.AccuracyError):
+        pcmm.convert(model[1:], simulate=True, balance=False)(model[0](x))
 
 
 def test_a_spectrum_in_decibels_is_right():

@@ -107,6 +107,14 @@ def test_the_report_prints_as_inert_text_and_converts_to_json(capsys):
     assert fields["totals"]["estimated_seconds"] > 0
 
 
+def test_a_whole_generate_can_be_costed():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2)
+    private, prompt = pcmm.convert(transformers.GPT2LMHeadModel(config)), torch.tensor([[3, 4]])
+    whole = pcmm.summary(private.generate, prompt, max_new_tokens=3, pad_token_id=0)
+    assert whole.totals.rounds == 3 * pcmm.summary(private, prompt).totals.rounds
+
+
 def test_the_estimate_grows_with_each_kind_of_work():
     key, request = pcmm.SecretKey.generate(), Request(10, 10, 100, 1000, 1)
     base = estimate(key, [request])
