@@ -27,7 +27,7 @@ from .._tensor.tensor import EncryptedTensor
 from .forward import current_pass
 from .masking import Compact
 from .product import BadReply, Compactness, Fit, Layer, Product, Resize, Transport
-from .quota import Quota
+from .quota import Demand, Quota
 
 
 class _Stopped(BadReply, DecryptionError):
@@ -159,11 +159,15 @@ class Link:
             return self.simulated
         self.fuse.guard()
         if self.quota is not None:
-            self.quota.admit(layer.name, shape[0])
+            self.quota.admit(self.demand(layer, shape))
         product = (
             self._ordinary if self.compact is None else self.compact.product_for(self, layer, shape)
         )
         return functools.partial(self._guarded, product)
+
+    def demand(self, layer: Layer, shape: Shape) -> Demand:
+        set_up = 0 if self.compact is None else self.compact.samples_to_set_up(layer, shape)
+        return Demand(layer.name, shape[0], set_up)
 
     def _guarded(self, product: Product, layer: Layer, integers: Integers, bound: int) -> Integers:
         """After a reply that failed, each request is still made, and each result is zero."""

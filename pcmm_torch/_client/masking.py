@@ -184,6 +184,18 @@ class Compact:
             shape = shape[:1]
         return max(_MOST_MASKS * shape[0] // layer.geometry.image_multiples(shape), 1)
 
+    def samples_to_set_up(self, layer: Layer, shape: Shape) -> int:
+        """Those that must come before a batch of `shape`, and so are part of its job.
+
+        Only a large convolution has any, as one sample's masks would not fit in memory.
+        """
+        if len(shape) == 2 or isinstance(self._masks.get(layer.name), _native.LayerKey):
+            return 0
+        if layer.geometry.image_multiples((1, *shape[1:])) <= _MOST_MASKS:
+            return 0
+        set_up = cheapest_set_up(layer.geometry, layer.gain)
+        return 0 if set_up is None else set_up.limbs
+
     def _prepared(self, link: Asker, layer: Layer, shape: Shape) -> _Masks:
         masks = self._masks.get(layer.name)
         if isinstance(masks, _native.LayerKey):
@@ -217,12 +229,9 @@ class Compact:
             return None
         if not self.eager and self._saved[layer.name] < set_up.cost:
             return None
-        if link.quota is None:
+        if link.quota is None or self.samples_to_set_up(layer, shape):
             return set_up
-        # A large convolution cannot do without, as one sample's masks would not fit in memory.
-        needed = len(shape) > 2 and geometry.image_multiples((1, *shape[1:])) > _MOST_MASKS
-        allowed = link.quota.allows_set_up(layer.name, set_up.limbs, self.eager or needed)
-        return set_up if allowed else None
+        return set_up if link.quota.allows_set_up(layer.name, set_up.limbs, self.eager) else None
 
     def _image(self, link: Asker, layer: Layer) -> Points:
         """Nothing is decrypted with an image until it has matched its hash."""

@@ -7,9 +7,10 @@ later, when it has spent what it had.
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,14 @@ def rows_ahead(*, this_call: int, later: int) -> Iterator[None]:
         _job_over_call.reset(token)
 
 
+class Demand(NamedTuple):
+    """The samples of a layer's call, and those of a set-up that it cannot do without."""
+
+    layer: str
+    samples: int
+    set_up: int
+
+
 class _Counting(Rehearsal):
     """Notes each layer's call, and answers it with zeros."""
 
@@ -68,9 +77,9 @@ class Quota:
         self._needed = dict.fromkeys(layers, 0.0)  # by the latest job
         self._run = dict.fromkeys(layers, 0.0)
         self._admitted: weakref.WeakSet[Pass] = weakref.WeakSet()
-        self._foreseen: weakref.WeakKeyDictionary[Pass, dict[str, float]]
+        self._foreseen: weakref.WeakKeyDictionary[Pass, Sequence[LayerCall]]
         self._foreseen = weakref.WeakKeyDictionary()
-        self._by_shapes: dict[tuple[Shape, ...], dict[str, float]] = {}
+        self._by_shapes: dict[tuple[Shape, ...], Sequence[LayerCall]] = {}
 
     def foresee(self, inputs: Mapping[str, Any], run: Callable[[dict[str, Array]], object]) -> None:
         """Find what the running pass needs, by having `run` try blank inputs in the clear.
@@ -81,7 +90,7 @@ class Quota:
         if running is None or not all(isinstance(x, np.ndarray) for x in inputs.values()):
             return
         shapes = tuple(x.shape for x in inputs.values())
-        if (rows := self._by_shapes.get(shapes)) is None:
+        if (calls := self._by_shapes.get(shapes)) is None:
             blanks = {
                 name: np.full_like(x, "" if x.dtype.kind in "OU" else 0)
                 for name, x in inputs.items()
@@ -91,19 +100,18 @@ class Quota:
                 run(blanks)
             if len(self._by_shapes) >= _REMEMBERED_SHAPES:
                 self._by_shapes = {}
-            rows = self._by_shapes[shapes] = self._rows_of(counting.calls)
-        self._foreseen[running] = rows
+            calls = self._by_shapes[shapes] = counting.calls
+        self._foreseen[running] = calls
 
-    def admit(self, name: str, samples: int) -> None:
+    def admit(self, call: Demand) -> None:
         """Refuse a layer's call that cannot fit. The first of a pass answers for all of the job."""
-        running, rows = current_pass.get(), self._rows(name, samples)
-        if running is None:
-            self._admit_job({name: rows})
-        elif running not in self._admitted:
-            self._admit_job({name: rows} | self._rows_of_pass(running))
+        running, name = current_pass.get(), call.layer
+        rows = self._rows(name, call.samples)
+        if running is not None and running not in self._admitted:
+            self._admit_job(self._demands_of(running) or [call])
             self._admitted.add(running)
-        elif self._is_short(name, rows):
-            self._admit_job({name: rows})
+        if running is None or self._is_short(name, rows + self._rows(name, call.set_up)):
+            self._admit_job([call])
         self._needed[name] = max(self._needed[name], rows)
         self._run[name] += rows
 
@@ -122,41 +130,43 @@ class Quota:
     def _rows(self, name: str, samples: int) -> float:
         return samples / limbs_in_a_row(self._layers[name])
 
-    def _rows_of(self, calls: Iterable[LayerCall]) -> dict[str, float]:
-        rows: dict[str, float] = {}
-        for layer, shape in calls:
-            if layer.link.quota is self:  # a model may be made of several that were loaded
-                samples = shape[0] * layer.input_limbs.count
-                rows[layer.name] = rows.get(layer.name, 0) + self._rows(layer.name, samples)
-        return rows
-
-    def _rows_of_pass(self, running: Pass) -> dict[str, float]:
-        if running.schedule is not None:
-            return self._rows_of(running.schedule.calls)
-        return self._foreseen.get(running, {})
+    def _demands_of(self, running: Pass) -> list[Demand]:
+        schedule = running.schedule
+        calls = self._foreseen.get(running, ()) if schedule is None else schedule.calls
+        return [
+            layer.link.demand(layer.served, (shape[0] * layer.input_limbs.count, *shape[1:]))
+            for layer, shape in calls
+            if layer.link.quota is self  # a model may be made of several that were loaded
+        ]
 
     def _is_short(self, name: str, rows: float) -> bool:
         return self._left[name] < rows - ROW_TOLERANCE
 
-    def _admit_job(self, call: Mapping[str, float]) -> None:
-        job = {name: rows * _job_over_call.get() for name, rows in call.items()}
+    def _admit_job(self, calls: Sequence[Demand]) -> None:
+        job, set_ups = defaultdict[str, float](float), defaultdict[str, float](float)
+        for name, samples, set_up in calls:
+            job[name] += self._rows(name, samples) * _job_over_call.get()
+            set_ups[name] = max(set_ups[name], self._rows(name, set_up))
+        totals = {name: job[name] + set_ups[name] for name in job}
         # Other processes may have spent some, and the owner may have given more. A single row is
         # not worth the question, as the server refuses its first request.
-        if any(rows > 1 or self._is_short(name, rows) for name, rows in job.items()):
+        if any(rows > 1 or self._is_short(name, rows) for name, rows in totals.items()):
             self._take(self._ask())
-        for name, rows in job.items():
+        for name, rows in totals.items():
             if self._is_short(name, rows):
-                assert self.allowance is not None
-                needed = math.ceil(rows - ROW_TOLERANCE)
-                raise ServerError(
-                    f"the server at {self._url} would answer 403: the client "
-                    f"'{escape(self.allowance.client, limit=80)}' has "
-                    f"{whole_rows(self._left[name]):,} left of its quota of "
-                    f"{self.allowance.quota:,} rows, and this job needs {needed:,} "
-                    f"for layer '{escape(name, limit=200)}'. Send fewer rows, or ask the server's "
-                    "owner for a larger quota."
-                )
+                raise self._refusal(name, rows, set_ups[name])
         self._needed = dict.fromkeys(self._layers, 0.0) | job
+
+    def _refusal(self, name: str, rows: float, set_up: float) -> ServerError:
+        assert self.allowance is not None
+        part = f", of which {set_up:.3g} set up so large a convolution" if set_up else ""
+        return ServerError(
+            f"the server at {self._url} would answer 403: the client "
+            f"'{escape(self.allowance.client, limit=80)}' has {whole_rows(self._left[name]):,} "
+            f"left of its quota of {self.allowance.quota:,} rows, and this job needs "
+            f"{math.ceil(rows - ROW_TOLERANCE):,} for layer '{escape(name, limit=200)}'{part}. "
+            "Send fewer rows, or ask the server's owner for a larger quota."
+        )
 
     def _take(self, allowance: Allowance | None) -> None:
         if allowance is None:

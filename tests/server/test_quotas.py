@@ -13,8 +13,10 @@ from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
+from pcmm_torch._client import masking
 from pcmm_torch._client.splitting import limbs_in_a_row
 from pcmm_torch._elgamal.compact import image_request
+from pcmm_torch._elgamal.points import CURVES
 from pcmm_torch._io.container import peek
 from pcmm_torch._server.usage import FREE_REPEATS
 from pcmm_torch._torch.surgery import client_layers
@@ -103,7 +105,7 @@ def test_a_row_counts_once_however_many_limbs_and_requests_it_takes(served, tmp_
 
 def test_the_manifest_implies_each_layers_limbs(tmp_path):
     model, counts = nn.Sequential(nn.Linear(200, 8), nn.Linear(8, 3)), set()
-    for weights, inputs in itertools.product([4, 8, 16, 24], [2, 8, 12, 17, 24]):
+    for weights, inputs in itertools.product([4, 8, 16, "auto"], [2, 8, 12, 17, "auto"]):
         private = pcmm.convert(model, weight_bits=weights, activation_bits=inputs)
         pcmm.export(private, tmp_path / "net.pcmm", overwrite=True)
         layers = read_manifest(tmp_path / "net.pcmm").layers
@@ -113,16 +115,17 @@ def test_the_manifest_implies_each_layers_limbs(tmp_path):
     assert len(counts) > 1
 
 
-def test_only_the_points_g_are_free(bundle, served):
+@pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
+def test_only_the_points_g_are_free(bundle, served, curve):
     layers = list(read_manifest(bundle).layers.values())
     with served(bundle, 0) as server:
         for index, layer in enumerate(layers):
-            body = image_request(layer.geometry).to_bytes()
+            body = image_request(curve, layer.geometry).to_bytes()
             points = peek(body).array("points")
             assert server.evaluate(index, body).status_code == 200
-            negated = points.copy()
-            negated.reshape(-1, 33)[-1, 0] ^= 1
-            for others in (negated, np.concatenate([points, points])):
+            changed = points.copy()
+            changed.reshape(-1, curve.point_bytes)[-1] = points.reshape(-1, curve.point_bytes)[0]
+            for others in (changed, np.concatenate([points, points])):
                 assert server.evaluate(index, altered(body, points=others)).status_code == 403
 
 
@@ -132,6 +135,24 @@ def test_a_layer_is_set_up_only_with_rows_to_spare(bundle, local, served):
         with served({f"of{quota}": bundle}, quota) as server:
             assert torch.equal(load(server)(x), local(x))
             assert (min(left(server)) < quota - 400) == sets_up
+
+
+def test_a_large_convolutions_set_up_is_part_of_its_job(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(masking, "_MOST_MASKS", 1000)
+    model, x = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Conv1d(1, 4, 3)), torch.randn(1, 1, 400)
+    private = pcmm.convert(model, weight_bits=8, activation_bits=12, simulate=True)
+    pcmm.export(private, tmp_path / "conv.pcmm")
+    with served(tmp_path / "conv.pcmm", 5) as server:
+        with pytest.raises(pcmm.ServerError, match=r"layer '1', of which \d+ set up"):
+            load(server, model)(x)
+        assert left(server) == [5, 5]
+    with served(tmp_path / "conv.pcmm", 50) as server:
+        loaded = load(server, model)
+        assert torch.equal(loaded(x), private(x))
+        first, second = left(server)
+        assert first == 49 > second
+        assert torch.equal(loaded(x), private(x))
+        assert left(server) == [first - 1, second - 1]
 
 
 class Tokens(nn.Module):
