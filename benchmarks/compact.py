@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pcmm_torch as pcmm
-from pcmm_torch._client.product import Compactness, Layer
+from pcmm_torch._client.product import Compactness, ServedLayer
 from pcmm_torch._elgamal.compact import image_bytes, image_hashes, image_of
 from pcmm_torch._elgamal.points import CURVES
 from pcmm_torch._io.limits import set_threads
@@ -60,7 +60,7 @@ class Run:
         random = np.random.default_rng(0)
         self.kernel = Kernel(geometry, random.integers(-127, 128, geometry.weight_shape))
         self.kernel.matrix.compiled()
-        self.layer = Layer(name, geometry, self.kernel.gain)
+        self.layer = ServedLayer(name, geometry, self.kernel.gain)
         self.x = random.integers(-LARGEST_INPUT, LARGEST_INPUT + 1, shape)
         self.link = MeteredLink(compact=compact, curve=curve)
         self.link.kernels[name] = self.kernel

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 import pcmm_torch as pcmm
 from pcmm_torch import _native
 from pcmm_torch._client.links import Link
-from pcmm_torch._client.product import Layer, Product
+from pcmm_torch._client.product import Product, ServedLayer
 from pcmm_torch._elgamal.compact import secret_steps, shared_generators
 from pcmm_torch._elgamal.keys import curve_of
 from pcmm_torch._elgamal.points import Curve
@@ -53,9 +53,9 @@ def decrypting(key: pcmm.SecretKey, plain: torch.Tensor) -> Call:
 
 
 @functools.cache
-def identity(curve: Curve, set_up: bool) -> tuple[Layer, Product]:
+def identity(curve: Curve, set_up: bool) -> tuple[ServedLayer, Product]:
     link = Link(compact=set_up or "auto", curve=curve.name)
-    layer = Layer("identity", LinearGeometry(1, 1), 1)
+    layer = ServedLayer("identity", LinearGeometry(1, 1), 1)
     link.kernels[layer.name] = Kernel(layer.geometry, [[1]])
     return layer, link.product_for(layer, (1, 1))
 

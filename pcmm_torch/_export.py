@@ -15,7 +15,7 @@ from ._bundle.manifest import Manifest
 from ._bundle.torch_half import TorchHalf
 from ._bundle.upgrade import rewrite_bundle
 from ._client.forward import hides_path
-from ._client.layers import ClientLayer
+from ._client.layers import Layer
 from ._client.links import Link
 from ._io.container import DTYPE_NAMES
 from ._io.extras import is_onnx, loaded_torch
@@ -175,7 +175,7 @@ def stored_model(folder: StrPath, manifest: Manifest, link: Link) -> RoundedMode
         arrays = half.layer_arrays(manifest.layers)
     return RoundedModel(
         manifest.source,
-        ClientLayer.all_of(manifest, arrays, link),
+        Layer.all_of(manifest, arrays, link),
         manifest.plain,
         held,
         manifest.exposed,

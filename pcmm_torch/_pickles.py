@@ -43,7 +43,7 @@ _HOMES = {
     "EncryptedConv": "nn._layers:EncryptedConv",
     "EncryptedLinear": "nn._layers:EncryptedLinear",
     "Kernel": "_plan.kernel:Kernel",
-    "Layer": "_client.layers:ClientLayer",
+    "Layer": "_client.layers:Layer",
     "Limbs": "_plan.quantize:Limbs",
     "LinearGeometry": "_plan.geometry:LinearGeometry",
     "SparseMatrix": "_plan.matrix:SparseMatrix",

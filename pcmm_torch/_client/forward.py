@@ -45,7 +45,7 @@ def hides_path(reveal_path: bool, *, simulate: bool = False) -> bool:
 
 
 class LayerCall(NamedTuple):
-    """All that the server sees of one call of a `ClientLayer`: its samples' count and shape."""
+    """All that the server sees of one call of a `Layer`: its samples' count and shape."""
 
     layer: Any
     shape: Shape
@@ -114,7 +114,7 @@ class Pass:
                 self.schedule = None
 
     def admit(self, layer: Any, shape: Shape) -> None:
-        """A `ClientLayer` asks this before it makes any request for an input of `shape`."""
+        """A `Layer` asks this before it makes any request for an input of `shape`."""
         if self.schedule is not None:
             self.schedule.admit(LayerCall.of(layer, shape))
 

@@ -36,7 +36,7 @@ from .._plan.quantize import WHOLE, Limbs, join_products
 from .forward import forward_pass
 from .links import Link
 from .noise import Noise, raise_afterwards, warn_afterwards
-from .product import Layer, Product, rehearsal
+from .product import Product, ServedLayer, rehearsal
 from .splitting import cheapest_split
 
 
@@ -108,7 +108,7 @@ _Multiply = Callable[[Integers], Array]
 
 @pickled
 @dataclass(frozen=True, eq=False)
-class ClientLayer(Layer):
+class Layer(ServedLayer):
     """A layer whose integer weights are behind `link`.
 
     `scale` holds each output's weight scale. Its inputs are integers within ±`input_bound`.
@@ -195,14 +195,14 @@ class ClientLayer(Layer):
         return self.input_limbs.bound(self.input_bound)
 
     @property
-    def served(self) -> Layer:
+    def served(self) -> ServedLayer:
         """The layer as the server knows it, with an output for each limb of the weights."""
         return self if self.weight_limbs.count == 1 else self._widened
 
     @functools.cached_property
-    def _widened(self) -> Layer:
+    def _widened(self) -> ServedLayer:
         geometry = self.weight_limbs.widened(self.geometry)
-        return Layer(self.name, geometry, self.gain)
+        return ServedLayer(self.name, geometry, self.gain)
 
     @functools.cached_property
     def _steps(self) -> Floats:

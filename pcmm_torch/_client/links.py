@@ -26,7 +26,7 @@ from .._tensor.scales import UNIT
 from .._tensor.tensor import EncryptedTensor
 from .forward import current_pass
 from .masking import Compact
-from .product import BadReply, Compactness, Fit, Layer, Product, Resize, Transport
+from .product import BadReply, Compactness, Fit, Product, Resize, ServedLayer, Transport
 from .quota import Demand, Quota
 
 
@@ -153,7 +153,7 @@ class Link:
     def max_bound(self) -> int:
         return min(self._scheme.max_bound, INT64_MAX)
 
-    def product_for(self, layer: Layer, shape: Shape) -> Product:
+    def product_for(self, layer: ServedLayer, shape: Shape) -> Product:
         """The product for a whole call on a batch of `shape`."""
         if self.simulate:
             return self.simulated
@@ -165,11 +165,13 @@ class Link:
         )
         return functools.partial(self._guarded, product)
 
-    def demand(self, layer: Layer, shape: Shape) -> Demand:
+    def demand(self, layer: ServedLayer, shape: Shape) -> Demand:
         set_up = 0 if self.compact is None else self.compact.samples_to_set_up(layer, shape)
         return Demand(layer.name, shape[0], set_up)
 
-    def _guarded(self, product: Product, layer: Layer, integers: Integers, bound: int) -> Integers:
+    def _guarded(
+        self, product: Product, layer: ServedLayer, integers: Integers, bound: int
+    ) -> Integers:
         """After a reply that failed, each request is still made, and each result is zero."""
         result = product(layer, integers, bound)
         self.fuse.guard()
@@ -177,7 +179,7 @@ class Link:
 
     def in_requests(
         self,
-        layer: Layer,
+        layer: ServedLayer,
         shape: Shape,
         most: int,
         ask: Callable[[slice], None],
@@ -195,12 +197,12 @@ class Link:
                 continue
             done += count
 
-    def simulated(self, layer: Layer, integers: Integers, bound: int) -> Integers:
+    def simulated(self, layer: ServedLayer, integers: Integers, bound: int) -> Integers:
         kernel = self.kernels[layer.name]
         check_bound(kernel.gain * bound, self.max_bound, "this layer")
         return kernel.simulate(integers, bound)
 
-    def _ordinary(self, layer: Layer, integers: Integers, bound: int) -> Integers:
+    def _ordinary(self, layer: ServedLayer, integers: Integers, bound: int) -> Integers:
         """Anyone with the public key can make a reply that decrypts, so nothing is checked."""
         public, shape = self.key.public_key, layer.geometry.output_shape(integers.shape)
         check_shape(shape, "the product")
@@ -215,7 +217,7 @@ class Link:
                 return values.astype(np.int64, copy=False).reshape(shape)
         return np.zeros(shape, np.int64)
 
-    def ask(self, layer: Layer, request: Any) -> Any:
+    def ask(self, layer: ServedLayer, request: Any) -> Any:
         """The reply. One that cannot be the layer's stops the model, and None takes its place.
 
         One that did not come whole is never decrypted, so it is safe to raise at once and go on.
@@ -236,7 +238,7 @@ class Link:
         self.stop()
         return None
 
-    def _fits(self, layer: Layer, request: Any, reply: Any) -> bool:
+    def _fits(self, layer: ServedLayer, request: Any, reply: Any) -> bool:
         shape = layer.geometry.for_request(request._shape).output_shape(request._shape)
         if isinstance(request, CompactTensor):
             same_curve = isinstance(reply, CompactTensor) and reply.curve == request.curve

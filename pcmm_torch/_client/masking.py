@@ -34,7 +34,7 @@ from .._plan.geometry import Geometry, Shape
 from .._plan.patches import patch_places
 from .cache import Cache
 from .forward import current_pass
-from .product import Layer, Product
+from .product import Product, ServedLayer
 from .quota import Quota
 
 _PUBLIC_MASK = 110  # a multiple of a point of g or of the image, by its comb table
@@ -94,12 +94,12 @@ class Asker(Protocol):
     @property
     def curve(self) -> Curve: ...
 
-    def ask(self, layer: Layer, request: Any) -> Any: ...
+    def ask(self, layer: ServedLayer, request: Any) -> Any: ...
 
     def stop(self) -> None: ...
 
     def in_requests(
-        self, layer: Layer, shape: Shape, most: int, ask: Callable[[slice], None]
+        self, layer: ServedLayer, shape: Shape, most: int, ask: Callable[[slice], None]
     ) -> None: ...
 
 
@@ -119,7 +119,7 @@ def _check_limits(reply: Shape, bound: int) -> None:
     check_search(math.prod(reply), bound)
 
 
-def _reply_points(link: Asker, layer: Layer, request: CompactTensor) -> Points:
+def _reply_points(link: Asker, layer: ServedLayer, request: CompactTensor) -> Points:
     """As (samples, the rest, 8). Infinite points stand in for a reply that is refused."""
     if (reply := link.ask(layer, request)) is not None:
         cipher: Points = reply._cipher
@@ -167,7 +167,7 @@ class Compact:
         """Each wipes itself as soon as no call is using it."""
         self._masks.clear()
 
-    def product_for(self, link: Asker, layer: Layer, shape: Shape) -> Product:
+    def product_for(self, link: Asker, layer: ServedLayer, shape: Shape) -> Product:
         """The product for a batch of `shape`, after whatever requests must come before it."""
         masks = self._masks.get(layer.name)
         if not isinstance(masks, _native.LayerKey):
@@ -176,7 +176,7 @@ class Compact:
                 masks = self._prepared(link, layer, shape)
         return functools.partial(_product, link, masks)
 
-    def most_samples(self, layer: Layer, shape: Shape) -> int:
+    def most_samples(self, layer: ServedLayer, shape: Shape) -> int:
         """How many of a batch one request may have, so that its masks fit in memory."""
         if isinstance(self._masks.get(layer.name), _native.LayerKey):
             return shape[0]
@@ -184,7 +184,7 @@ class Compact:
             shape = shape[:1]
         return max(_MOST_MASKS * shape[0] // layer.geometry.image_multiples(shape), 1)
 
-    def samples_to_set_up(self, layer: Layer, shape: Shape) -> int:
+    def samples_to_set_up(self, layer: ServedLayer, shape: Shape) -> int:
         """Those that must come before a batch of `shape`, and so are part of its job.
 
         Only a large convolution has any, as one sample's masks would not fit in memory.
@@ -196,7 +196,7 @@ class Compact:
         set_up = cheapest_set_up(layer.geometry, layer.gain)
         return 0 if set_up is None else set_up.limbs
 
-    def _prepared(self, link: Asker, layer: Layer, shape: Shape) -> _Masks:
+    def _prepared(self, link: Asker, layer: ServedLayer, shape: Shape) -> _Masks:
         masks = self._masks.get(layer.name)
         if isinstance(masks, _native.LayerKey):
             return masks
@@ -213,7 +213,7 @@ class Compact:
         self._masks[layer.name] = key
         return key
 
-    def _due_set_up(self, link: Asker, layer: Layer, shape: Shape) -> SetUp | None:
+    def _due_set_up(self, link: Asker, layer: ServedLayer, shape: Shape) -> SetUp | None:
         """The server sees a set-up, so whether one is due depends on public counts alone."""
         if layer.name in self._failed:
             return None
@@ -233,7 +233,7 @@ class Compact:
             return set_up
         return set_up if link.quota.allows_set_up(layer.name, set_up.limbs, self.eager) else None
 
-    def _image(self, link: Asker, layer: Layer) -> Points:
+    def _image(self, link: Asker, layer: ServedLayer) -> Points:
         """Nothing is decrypted with an image until it has matched its hash."""
         curve = link.curve
         size, kind = layer.geometry.image_size, f"image-{curve.name}"
@@ -254,7 +254,9 @@ class Compact:
         return np.zeros((size, 8), np.uint64)
 
 
-def _set_up(link: Asker, layer: Layer, public: _Public, plan: SetUp) -> _native.LayerKey | None:
+def _set_up(
+    link: Asker, layer: ServedLayer, public: _Public, plan: SetUp
+) -> _native.LayerKey | None:
     """Learn the weights times a secret vector, whose limbs go as checked samples."""
     geometry, curve = layer.geometry, link.curve
     job, steps = curve.job(), secret_steps(curve)
@@ -282,7 +284,9 @@ def _set_up(link: Asker, layer: Layer, public: _Public, plan: SetUp) -> _native.
     return key
 
 
-def _product(link: Asker, masks: _Masks, layer: Layer, integers: Integers, bound: int) -> Integers:
+def _product(
+    link: Asker, masks: _Masks, layer: ServedLayer, integers: Integers, bound: int
+) -> Integers:
     geometry, curve = layer.geometry, link.curve
     job, steps = curve.job(), secret_steps(curve)
     shape, sources = geometry.output_shape(integers.shape), _ONE_TAP

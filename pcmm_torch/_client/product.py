@@ -12,7 +12,7 @@ from .._plan.geometry import Array, Geometry, Shape
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class ServedLayer:
     """The public facts of a layer. `gain` bounds the L1 norm of each output's weights."""
 
     name: str
@@ -20,7 +20,7 @@ class Layer:
     gain: int
 
 
-Product = Callable[[Layer, Integers, int], Integers]
+Product = Callable[[ServedLayer, Integers, int], Integers]
 """`product(layer, integers, bound)`: the exact int64 result for a batch of samples within ±`bound`.
 
 The server sees `bound`, so it must be a public fact, and never read off the data.
@@ -48,7 +48,7 @@ class Rehearsal:
     """Answers for every layer while `summary` or `choose_bits` runs a model. It may also count."""
 
     def __call__(self, layer: Any, x: Array, bias: Array | None, exact: bool) -> Array:
-        """A `ClientLayer`'s output. If `exact`, its input holds whole numbers already."""
+        """A `Layer`'s output. If `exact`, its input holds whole numbers already."""
         simulated: Array = layer.through(layer.link.simulated, x, bias, exact)
         return simulated
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._client.links import Link
-from .._client.product import Layer, Rehearsal, rehearsing
+from .._client.product import Rehearsal, ServedLayer, rehearsing
 from .._errors import UnsupportedError
 from .._io.extras import is_tensor
 from .._io.plain import INT64_MAX, Floats, Integers
@@ -129,7 +129,7 @@ class Simulation(Link):
         super().__init__(simulate=True)
 
 
-def _in_float(layer: ClientLayer, x: Array, bias: Array | None, weight: Array) -> Floats:
+def _in_float(layer: Layer, x: Array, bias: Array | None, weight: Array) -> Floats:
     y = float_product(layer.geometry, x, weight)
     return y if bias is None else y + bias
 
@@ -142,11 +142,11 @@ class Replay(Rehearsal):
     """
 
     def __init__(self) -> None:
-        self.substitutes: Mapping[str, ClientLayer] = {}
+        self.substitutes: Mapping[str, Layer] = {}
         self.columns: dict[str, int] = {}
-        self._weights: dict[ClientLayer, Array] = {}
+        self._weights: dict[Layer, Array] = {}
 
-    def __call__(self, layer: ClientLayer, x: Array, bias: Array | None, exact: bool) -> Array:
+    def __call__(self, layer: Layer, x: Array, bias: Array | None, exact: bool) -> Array:
         self.columns[layer.name] = self.columns.get(layer.name, 0) + layer.geometry.columns(x.shape)
         if layer.name in self.substitutes:
             return super().__call__(self.substitutes[layer.name], x, bias, exact)
@@ -175,13 +175,13 @@ class Trial(Rehearsal):
     """
 
     def __init__(self) -> None:
-        self.uses: defaultdict[ClientLayer, Use] = defaultdict(Use)
+        self.uses: defaultdict[Layer, Use] = defaultdict(Use)
         self.encrypted_macs = self.plain_macs = 0
         self.unknown: set[str] = set()
         self.closeness: Closeness | None = None
 
     @classmethod
-    def of(cls, layers: Sequence[ClientLayer], run: Callable[[], object]) -> Self:
+    def of(cls, layers: Sequence[Layer], run: Callable[[], object]) -> Self:
         """`run` calls the model that has these `layers`, and gives its outputs."""
         with rehearsing(trial := cls()):
             outputs = run()
@@ -190,7 +190,7 @@ class Trial(Rehearsal):
                 trial.closeness = Closeness().add(outputs, run())
         return trial
 
-    def __call__(self, layer: ClientLayer, x: Array, bias: Array | None, exact: bool) -> Array:
+    def __call__(self, layer: Layer, x: Array, bias: Array | None, exact: bool) -> Array:
         if layer.kernel is None:
             raise UnsupportedError(
                 f"summary simulates the model, but only the evaluator has the weights of layer "
@@ -198,7 +198,7 @@ class Trial(Rehearsal):
                 "folder with both halves."
             )
 
-        def product(served: Layer, integers: Integers, bound: int) -> Integers:
+        def product(served: ServedLayer, integers: Integers, bound: int) -> Integers:
             use.requests.append((integers.shape, bound))
             return layer.link.simulated(served, integers, bound)
 

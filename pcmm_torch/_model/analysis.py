@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from .._bundle.manifest import COMPILING_COLUMNS
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._client.masking import calls_to_repay, cheapest_set_up, saving
 from .._io.terminal import ProgressBar
 from .._plan.geometry import Shape
@@ -62,14 +62,14 @@ def report(model: RoundedModel, trial: Trial | None = None, *, costed: bool = Fa
     return result
 
 
-def _planned(layer: ClientLayer) -> Kernel | None:
+def _planned(layer: Layer) -> Kernel | None:
     """The layer's kernel, to count additions with. A simulated model keeps no plan from this."""
     if layer.kernel is None:
         return None
     return Kernel.from_matrix(layer.kernel.geometry, layer.kernel.matrix.planned())
 
 
-def _described(layer: ClientLayer, planned: Kernel | None) -> LayerReport:
+def _described(layer: Layer, planned: Kernel | None) -> LayerReport:
     """What can be said with no input."""
     method, additions = None, None
     if planned is not None:
@@ -89,7 +89,7 @@ def _described(layer: ClientLayer, planned: Kernel | None) -> LayerReport:
     )
 
 
-def _first_form(layer: ClientLayer, shapes: Sequence[Shape]) -> Form:
+def _first_form(layer: Layer, shapes: Sequence[Shape]) -> Form:
     """The ciphertexts that a newly loaded layer ends a pass of these requests with."""
     if layer.link.compact is None:
         return "ordinary"
@@ -100,7 +100,7 @@ def _first_form(layer: ClientLayer, shapes: Sequence[Shape]) -> Form:
     return "set up" if layer.link.compact.eager or pays else "compact"
 
 
-def _costed(layer: ClientLayer, use: Use) -> tuple[LayerReport, list[Request]]:
+def _costed(layer: Layer, use: Use) -> tuple[LayerReport, list[Request]]:
     geometry, kernel = layer.served.geometry, _planned(layer)
     assert kernel is not None
     form = _first_form(layer, [shape for shape, _ in use.requests])
@@ -133,7 +133,7 @@ def _costed(layer: ClientLayer, use: Use) -> tuple[LayerReport, list[Request]]:
     return row, requests
 
 
-def _compact_cost(layers: Sequence[ClientLayer], requests: Sequence[Request]) -> CompactCost | None:
+def _compact_cost(layers: Sequence[Layer], requests: Sequence[Request]) -> CompactCost | None:
     """None unless all the layers that ran can be set up. An image counts as one more limb."""
     set_ups = []
     for layer in layers:

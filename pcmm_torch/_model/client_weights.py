@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._plan.geometry import Array
 from .._plan.matrix import row_blocks
 from .._plan.quantize import balanced
@@ -36,7 +36,7 @@ def held_share(model: RoundedModel) -> float | None:
     return count / max(count + secret, 1)
 
 
-def _plan_of(layer: ClientLayer) -> object:
+def _plan_of(layer: Layer) -> object:
     """What tied layers have in common."""
     if layer.kernel is not None:
         return layer.kernel.matrix
@@ -44,7 +44,7 @@ def _plan_of(layer: ClientLayer) -> object:
 
 
 def find_exposed(
-    weights: Iterable[Sequence[ClientLayer]], tensors: Iterable[tuple[str, Array]]
+    weights: Iterable[Sequence[Layer]], tensors: Iterable[tuple[str, Array]]
 ) -> dict[str, str]:
     """For each layer that has one, the name of a float tensor of the client's with its weights.
 
@@ -65,7 +65,7 @@ def find_exposed(
     return exposed
 
 
-def _rounds_to(values: Array, layer: ClientLayer) -> bool:
+def _rounds_to(values: Array, layer: Layer) -> bool:
     """To 8 bits at most, so that a copy in half precision is found too."""
     geometry, kernel = layer.geometry, layer.kernel
     assert kernel is not None

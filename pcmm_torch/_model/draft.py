@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._io.plain import Floats
 from .._io.terminal import escape
 from .._pickles import pickled
@@ -105,7 +105,7 @@ class Draft(Generic[_Private]):
 
     layers: Sequence[DraftLayer]
     left_out: Sequence[Names]
-    bind: Callable[[Sequence[ClientLayer]], _Private]
+    bind: Callable[[Sequence[Layer]], _Private]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,7 +121,7 @@ class RoundedModel:
     """
 
     source: str
-    layers: Sequence[ClientLayer]
+    layers: Sequence[Layer]
     plain: Mapping[str, str]
     held: Mapping[str, int] | None
     exposed: Mapping[str, str]

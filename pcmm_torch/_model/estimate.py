@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _native
 from .._client.links import Link
-from .._client.product import Layer
+from .._client.product import ServedLayer
 from .._elgamal import points
 from .._elgamal.keys import SecretKey, curve_of
 from .._io.limits import thread_count
@@ -149,7 +149,7 @@ def _compact(key: BaseSecretKey, ordinary: _Rates, *, set_up: bool) -> _Rates:
 
     def seconds_each(inputs: int, outputs: int) -> float:
         link = Link(key=key, compact=True if set_up else "auto")
-        layer = Layer("trial", LinearGeometry(inputs, outputs), 0)
+        layer = ServedLayer("trial", LinearGeometry(inputs, outputs), 0)
         link.kernels[layer.name] = Kernel(layer.geometry, np.zeros((outputs, inputs), np.int8))
         product = link.product_for(layer, (1, inputs))
 

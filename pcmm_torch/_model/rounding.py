@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._client.links import Link
 from .._client.noise import FLOAT32_BITS, drowning_share, noise_share
 from .._client.splitting import cheapest_split
@@ -120,10 +120,10 @@ def choose_roundings(
     return roundings
 
 
-def round_layers(draft: Draft[Any], options: Options, link: Link) -> list[ClientLayer]:
+def round_layers(draft: Draft[Any], options: Options, link: Link) -> list[Layer]:
     """The draft's layers, with their integer weights behind `link`. Tied ones share a plan."""
-    layers: list[ClientLayer] = []
-    firsts: dict[Hashable, ClientLayer] = {}
+    layers: list[Layer] = []
+    firsts: dict[Hashable, Layer] = {}
     sizes = [math.prod(layer.geometry.weight_shape) for layer in draft.layers]
     roundings = choose_roundings(draft.layers, draft.left_out, options)
     with ProgressBar("Converting", sum(sizes)) as bar:
@@ -140,7 +140,7 @@ def round_layers(draft: Draft[Any], options: Options, link: Link) -> list[Client
     return layers
 
 
-def round_layer(layer: DraftLayer, rounding: Rounding, method: str, link: Link) -> ClientLayer:
+def round_layer(layer: DraftLayer, rounding: Rounding, method: str, link: Link) -> Layer:
     """Put the layer's kernel behind `link`, in limbs where that is cheaper."""
     geometry, regrouped = layer.geometry, layer.regrouped
     if layer.quantized is not None and _keeps_its_integers(layer, rounding.weight_bits):
@@ -167,7 +167,7 @@ def round_layer(layer: DraftLayer, rounding: Rounding, method: str, link: Link) 
     bits = quantized.bits, rounding.activation_bits
     limit = drowning_share(min(bits), rounding.automatic)
     is_fitted = layer.trained is not None and layer.trained[:2] == bits
-    return ClientLayer(
+    return Layer(
         layer.name,
         geometry,
         kernel.gain,
@@ -208,7 +208,7 @@ def _quantized(layer: DraftLayer, rounding: Rounding) -> tuple[Quantized, Array]
     return Quantized(integers, scale, bits), residual
 
 
-def _weight(layer: ClientLayer, residual: Array | None) -> Floats:
+def _weight(layer: Layer, residual: Array | None) -> Floats:
     kernel = layer.kernel
     assert kernel is not None
     rows = layer.weight_limbs.join(kernel.geometry.by_output(kernel.weights)).astype(np.float64)
@@ -221,11 +221,11 @@ def _weight(layer: ClientLayer, residual: Array | None) -> Floats:
     return weight * at_each_weight(layer.geometry, layer.balance)
 
 
-def rounded_weight(layer: ClientLayer) -> Floats:
+def rounded_weight(layer: Layer) -> Floats:
     """The weights that the layer computes with, in torch's layout. They must be at hand."""
     return _weight(layer, None)
 
 
-def float_weight(layer: ClientLayer) -> Floats | None:
+def float_weight(layer: Layer) -> Floats | None:
     """Those that they were rounded from, which a bundle does not keep."""
     return None if layer.residual is None else _weight(layer, layer.residual)

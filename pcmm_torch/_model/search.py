@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._client.product import rehearsing
 from .._client.splitting import cheapest_split
 from .._elgamal.points import MAX_BOUND
@@ -107,7 +107,7 @@ class _Search:
         usual = choose_roundings(draft.layers, draft.left_out, options)
         self._usual = dict(zip(self._layers, usual, strict=True))
         self._run, self._bar, self._replay = run, bar, Replay()
-        self._rounded: dict[str, ClientLayer] = {}
+        self._rounded: dict[str, Layer] = {}
         self._gains: dict[str, float] = {}
         with rehearsing(self._replay):
             self._expected = run(self._private)
@@ -146,7 +146,7 @@ class _Search:
             usual.activation_bits if layer.exact else inputs,
         )
 
-    def _layer(self, name: str, setting: Setting) -> ClientLayer:
+    def _layer(self, name: str, setting: Setting) -> Layer:
         known, bits = self._rounded.get(name), self._bits(name, setting)
         if known is None or (known.weight_bits, known.activation_bits) != bits:
             rounding = Rounding(*bits, self._usual[name].balance)

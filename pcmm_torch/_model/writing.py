@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._bundle.folder import describe_half, drafting, write_plans
 from .._bundle.manifest import CLIENT_NAMES, MANIFEST_NAME, SERVER_NAME, LayerFacts, Manifest
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._elgamal.compact import image_hashes
 from .._elgamal.points import MAX_BOUND
 from .._errors import UnsupportedError
@@ -43,7 +43,7 @@ def write(model: RoundedModel, folder: StrPath, *, overwrite: bool, commit: bool
     return manifest
 
 
-def _planned(layers: Sequence[ClientLayer]) -> tuple[dict[str, LayerFacts], list[Matrix]]:
+def _planned(layers: Sequence[Layer]) -> tuple[dict[str, LayerFacts], list[Matrix]]:
     """With limbs, the facts are those of the limbs, as the server knows no others."""
     facts: dict[str, LayerFacts] = {}
     plans: list[Matrix] = []

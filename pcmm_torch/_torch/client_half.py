@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._bundle.manifest import Manifest
 from .._bundle.torch_half import TorchHalf, write_torch_half
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._client.links import Link
 from .._errors import UnsupportedError
 from .._io.container import DTYPE_NAMES, Arrays, Container, RawArray
@@ -266,7 +266,7 @@ def restore_module(skeleton: nn.Module, manifest: Manifest, data: bytes, link: L
     """A copy of `skeleton` with the client half's tensors, and its layers behind `link`."""
     container = TorchHalf(data)
     description = container.description
-    layers = ClientLayer.all_of(manifest, container.layer_arrays(manifest.layers), link)
+    layers = Layer.all_of(manifest, container.layer_arrays(manifest.layers), link)
     stored = description.record("dtypes")
     dtypes = {name: _DTYPES[stored.choice(name, _DTYPES)] for name in stored.fields}
     model, sites = _conforming_copy(skeleton, manifest, description)

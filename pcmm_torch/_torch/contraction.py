@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._io.terminal import escape
 from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape
 from .._plan.scheme import Indices
@@ -273,7 +273,7 @@ def _is_all(picked: Indices, count: int) -> bool:
     return picked.shape[-1] == count and bool((picked == np.arange(count)).all())
 
 
-def _tile(x: Tensor, layer: ClientLayer, weight: Tensor, tile: Tile, bias: Tensor | None) -> Tensor:
+def _tile(x: Tensor, layer: Layer, weight: Tensor, tile: Tile, bias: Tensor | None) -> Tensor:
     """One round. The columns that the tile lacks get zeros, and the other rows are dropped."""
     groups, (outputs, *rest) = tile.form.geometry.groups, layer.geometry.weight_shape
     rows, columns = outputs // groups, math.prod(rest)

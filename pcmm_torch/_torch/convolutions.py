@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._plan.geometry import ConvGeometry, Geometry
 from .contraction import contract
 from .sealed import PRODUCTS, SealedWeight, convolve, handles, has_sealed
@@ -39,7 +39,7 @@ def block_of(weight: SealedWeight) -> int | None:
     return block if in_order and not rest and not weight.source.numel() % size else None
 
 
-def _layer_for(weight: SealedWeight, asked: ConvGeometry) -> ClientLayer | None:
+def _layer_for(weight: SealedWeight, asked: ConvGeometry) -> Layer | None:
     for form, layers in weight.source.layers.items():
         if form.is_in_order and differs_in_padding_at_most(form.geometry, asked):
             return None if (block := block_of(weight)) is None else layers[block]

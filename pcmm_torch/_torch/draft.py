@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 import torch
 from torch import Tensor, nn
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._errors import UnsupportedError
 from .._io.plain import to_numpy
 from .._io.terminal import escape
@@ -35,7 +35,7 @@ def draft_module(model: object, only: Only, exclude: Only) -> Draft[nn.Module]:
         private = prepare(original, chosen)
 
     @torch.inference_mode(False)
-    def bind(layers: Sequence[ClientLayer]) -> nn.Module:
+    def bind(layers: Sequence[Layer]) -> nn.Module:
         rest = iter(layers)
         with replacing_tensors(private):
             for site in chosen:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from .._client.forward import begin_hooked_pass, end_hooked_pass
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._client.product import rehearsal
 from .._errors import UnsupportedError
 from .._io.terminal import escape
@@ -124,7 +124,7 @@ class _InferenceOnly(torch.autograd.Function):
         )
 
 
-def call(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
+def call(layer: Layer, weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
     """`weight` only says whether the result takes part in autograd."""
     if x.is_nested or x.layout != torch.strided:
         raise UnsupportedError(
@@ -170,7 +170,7 @@ def _array(tensor: Tensor) -> Array:
 
 
 def convolve(
-    layer: ClientLayer,
+    layer: Layer,
     weight: Tensor,
     x: Tensor,
     bias: Tensor | None,
@@ -205,7 +205,7 @@ def convolve(
     return call(layer, weight, padded, bias)[tuple(window)].contiguous()
 
 
-def call_as_matrix(layer: ClientLayer, weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+def call_as_matrix(layer: Layer, weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     """The layer on rows that hold a value for each input and, in a convolution, each tap."""
     own = layer.geometry
     if not isinstance(own, ConvGeometry):
@@ -266,11 +266,11 @@ class SealedWeight(Tensor):
         return next(source for source in self.sources if isinstance(source, SealedTensor))
 
     @property
-    def layers(self) -> tuple[ClientLayer, ...]:
+    def layers(self) -> tuple[Layer, ...]:
         return tuple(layer for layers in self.source.layers.values() for layer in layers)
 
     @functools.cached_property
-    def linear(self) -> ClientLayer | None:
+    def linear(self) -> Layer | None:
         """The linear layer whose weight this is just as it stands, if there is one."""
         if self.places is None and len(shape := self.source.shape) == 2:
             for form, layers in self.source.layers.items():

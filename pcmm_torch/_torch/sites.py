@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._errors import UnsupportedError
 from .._io.record import Record
 from .._io.terminal import escape
@@ -113,7 +113,7 @@ class SealedTensor:
 
     name: str
     shape: Shape
-    layers: Mapping[Form, tuple[ClientLayer, ...]]
+    layers: Mapping[Form, tuple[Layer, ...]]
     is_bare: bool = False
     """Otherwise its first form follows from the class of its module."""
 

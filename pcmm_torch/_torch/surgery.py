@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._client.layers import ClientLayer
+from .._client.layers import Layer
 from .._io.terminal import escape
 from .._model.draft import not_a_model
 from .._model.rounding import rounded_weight
@@ -66,7 +66,7 @@ def prepare(model: nn.Module, sites: Sequence[Site]) -> nn.Module:
 
 
 def seal(
-    model: nn.Module, site: Site, layers: Sequence[ClientLayer], *, like: Tensor | None = None
+    model: nn.Module, site: Site, layers: Sequence[Layer], *, like: Tensor | None = None
 ) -> None:
     """Replace a site's weight. The new one has the dtype and device of the old, or of `like`."""
     module, old, rest = site.module(model), site.weight(model), iter(layers)
@@ -126,7 +126,7 @@ def _settle(model: nn.Module) -> None:
 def install(
     model: nn.Module,
     sites: Sequence[Site],
-    layers: Sequence[ClientLayer],
+    layers: Sequence[Layer],
     dtypes: Mapping[str, torch.dtype],
 ) -> None:
     """Put `layers` in place of the layers of the same names, in a model that `prepare` gave."""
@@ -166,7 +166,7 @@ def sealed_weights(model: nn.Module) -> dict[str, SealedWeight]:
     }
 
 
-def client_layers(model: nn.Module) -> list[ClientLayer]:
+def client_layers(model: nn.Module) -> list[Layer]:
     """The encrypted layers, in the order of the model's modules."""
     sealed = (weight.layers for weight in sealed_weights(model).values())
     listed = (module.graph.layers for module in model.modules() if isinstance(module, OnnxModule))

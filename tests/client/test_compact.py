@@ -17,7 +17,7 @@ import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._client import masking
 from pcmm_torch._client.links import Link
-from pcmm_torch._client.product import Layer, Resize
+from pcmm_torch._client.product import Resize, ServedLayer
 from pcmm_torch._io import terminal
 from pcmm_torch._io.container import pack, peek
 from pcmm_torch._plan.geometry import ConvGeometry
@@ -45,7 +45,7 @@ def test_every_product_gives_torchs_convolution(case):
     conv, x = case
     conv.bias = None
     kernel = Kernel(ConvGeometry.of(conv), conv.weight.long())
-    layer = Layer("conv", kernel.geometry, kernel.gain)
+    layer = ServedLayer("conv", kernel.geometry, kernel.gain)
     batch = x.reshape(-1, *x.shape[-kernel.geometry.sample_dims :])
     for options in ({"simulate": True}, {"compact": False}, {}, {"compact": True}):
         link = Link(**options)

@@ -11,7 +11,7 @@ import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._bundle.torch_half import TorchHalf
 from pcmm_torch._client import layers as client
-from pcmm_torch._client.layers import ClientLayer
+from pcmm_torch._client.layers import Layer
 from pcmm_torch._client.links import Link
 from pcmm_torch._client.splitting import Split
 from pcmm_torch._model import rounding
@@ -106,7 +106,7 @@ def test_stored_limbs_that_do_not_fit_are_refused(place, value, tmp_path):
     pcmm.export(pcmm.convert(nn.Linear(6, 2), **WIDEST), tmp_path / "b")
     half = TorchHalf((tmp_path / "b" / "client.safetensors").read_bytes())
     arrays, manifest = half.layer_arrays(["model"]), read_manifest(tmp_path / "b")
-    assert ClientLayer.all_of(manifest, arrays, Link())[0].geometry.out_features == 2
+    assert Layer.all_of(manifest, arrays, Link())[0].geometry.out_features == 2
     arrays["model"]["limbs"][place] = value
     with pytest.raises(pcmm.FormatError, match="limbs do not fit layer 'model'"):
-        ClientLayer.all_of(manifest, arrays, Link())
+        Layer.all_of(manifest, arrays, Link())

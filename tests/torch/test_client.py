@@ -14,7 +14,7 @@ from torch import nn
 
 import pcmm_torch as pcmm
 from pcmm_torch._client import layers as client
-from pcmm_torch._client.layers import ClientLayer
+from pcmm_torch._client.layers import Layer
 from pcmm_torch._client.links import Link
 from pcmm_torch._plan.geometry import LinearGeometry
 from pcmm_torch._plan.kernel import Kernel
@@ -146,7 +146,7 @@ WEIGHTS = torch.tensor([[1, -2, 3], [0, 5, -7]])
 
 def weightless(evaluator):
     scale = np.array([0.5, 2.0])
-    return ClientLayer(
+    return Layer(
         "fc", LinearGeometry(3, 2), 12, scale, 4, 8, 127, Link(transport=evaluator, compact=False)
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from ..._client.layers import ClientLayer
+from ..._client.layers import Layer
 from ..._errors import RangeError
 from ..._model.client_weights import find_exposed
 from ..graphs import all_nodes, all_tensors, named, needed, pruned, subgraphs
@@ -65,7 +65,7 @@ def check_no_nan(build: Builder) -> None:
             )
 
 
-def copied(model: ModelProto, layers: Sequence[ClientLayer]) -> dict[str, str]:
+def copied(model: ModelProto, layers: Sequence[Layer]) -> dict[str, str]:
     """The client's tensor for each layer whose weights it shows, as a tie or as a copy."""
     sizes = {math.prod(layer.geometry.weight_shape) for layer in layers}
     alike = (t for t in all_tensors(model) if t.data_type in FLOATS and _size(t) in sizes)

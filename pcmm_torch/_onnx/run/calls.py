@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
 
-from ..._client.layers import ClientLayer
+from ..._client.layers import Layer
 from ..._errors import FormatError
 from ..._io.record import REMEDY, Record
 from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry, check_spread
@@ -40,7 +40,7 @@ class Call(abc.ABC):
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **vars(self)}
 
-    def bind(self, layers: Mapping[str, ClientLayer]) -> Step:
+    def bind(self, layers: Mapping[str, Layer]) -> Step:
         own = [layers[name] for name in self.layers]
         products = [layer.exact if self.exact else layer for layer in own]
         return functools.partial(self._run, own[0].geometry, products)

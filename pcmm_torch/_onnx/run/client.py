@@ -8,7 +8,7 @@ from typing import Any, Self
 from ..._bundle.manifest import Manifest
 from ..._client.cache import Caching
 from ..._client.forward import forward_pass, hides_path
-from ..._client.layers import ClientLayer
+from ..._client.layers import Layer
 from ..._client.links import Link
 from ..._client.opening import Build, open_bundle
 from ..._client.product import Compactness, Transport, Verify
@@ -40,7 +40,7 @@ class Graph:
     @classmethod
     def of(cls, manifest: Manifest, client_half: bytes, link: Link) -> Self:
         half, graph = ClientHalf.parse(client_half), cls.__new__(cls)
-        layers = ClientLayer.all_of(manifest, half.layer_arrays(manifest.layers), link)
+        layers = Layer.all_of(manifest, half.layer_arrays(manifest.layers), link)
         graph._open(
             client_half, half, manifest.plain, {each.name: each.geometry for each in layers}
         )
@@ -54,7 +54,7 @@ class Graph:
         geometries: Mapping[str, Geometry],
     ) -> None:
         self.client_half, self.plain = data, dict(plain)
-        self.layers: list[ClientLayer] = []
+        self.layers: list[Layer] = []
         self.inputs, self.outputs = half.ports()
         self.metadata = Metadata.of(half.model)
         self.columns = columns_of(half.model, self.inputs, self.metadata.features)
@@ -63,7 +63,7 @@ class Graph:
         self._leak = find_leak(half.model.graph, self._calls, self._stages.levels)
         self._products: dict[str, Step] = {}
 
-    def with_layers(self, layers: Sequence[ClientLayer]) -> Self:
+    def with_layers(self, layers: Sequence[Layer]) -> Self:
         """A graph that shares this one's sessions."""
         graph, by_name = object.__new__(type(self)), {layer.name: layer for layer in layers}
         products = {call.output: call.bind(by_name) for call in self._calls}
@@ -118,7 +118,7 @@ class Graph:
 
     @classmethod
     def reopened(
-        cls, client_half: bytes, plain: Mapping[str, str], layers: Sequence[ClientLayer]
+        cls, client_half: bytes, plain: Mapping[str, str], layers: Sequence[Layer]
     ) -> Self:
         geometries = {layer.name: layer.geometry for layer in layers}
         return cls(client_half, plain, geometries).with_layers(layers)

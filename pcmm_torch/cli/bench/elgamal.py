@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._client.links import InProcess, Link
-from ..._client.product import Compactness, Fit, Layer, Product
+from ..._client.product import Compactness, Fit, Product, ServedLayer
 from ..._elgamal.keys import SecretKey
 from ..._io.plain import Integers
 from ..._plan.geometry import LinearGeometry, Shape
@@ -51,7 +51,7 @@ class MeteredLink(Link):
         start, self._clock = self._clock, time.perf_counter()
         self.seconds["set_up" if self._setting_up else phase] += self._clock - start
 
-    def product_for(self, layer: Layer, shape: Shape) -> Product:
+    def product_for(self, layer: ServedLayer, shape: Shape) -> Product:
         self._clock, self._setting_up, sent = time.perf_counter(), True, self.bytes["set_up"]
         product = super().product_for(layer, shape)
         if self.bytes["set_up"] > sent:
@@ -59,7 +59,7 @@ class MeteredLink(Link):
         self._setting_up = False
 
         @functools.wraps(product)
-        def timed(layer: Layer, integers: Integers, bound: int) -> Integers:
+        def timed(layer: ServedLayer, integers: Integers, bound: int) -> Integers:
             self._clock = time.perf_counter()
             result = product(layer, integers, bound)
             self._lap("decrypt")
@@ -112,7 +112,7 @@ class Compact(Scheme):
     def __init__(self, weights: Matrix, columns: int, curve: str = DEFAULT_CURVE) -> None:
         kernel = Kernel(LinearGeometry(*weights.shape[::-1]), weights)
         kernel.matrix.compiled()
-        self._layer = Layer("workload", kernel.geometry, kernel.gain)
+        self._layer = ServedLayer("workload", kernel.geometry, kernel.gain)
         self._link = MeteredLink(compact=True, curve=curve)
         self._link.kernels[self._layer.name] = kernel
 

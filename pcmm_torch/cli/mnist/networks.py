@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 from ..._bundle.manifest import Manifest
 from ..._bundle.torch_half import TorchHalf, write_torch_half
-from ..._client.layers import ClientLayer
+from ..._client.layers import Layer
 from ..._client.links import Link
 from ..._errors import AccuracyWarning
 from ..._io.terminal import ProgressBar
@@ -98,7 +98,7 @@ class Private(NamedTuple):
     """A network whose layers are encrypted."""
 
     name: str
-    layers: Mapping[str, ClientLayer]
+    layers: Mapping[str, Layer]
     biases: Mapping[str, Array]
 
     @classmethod
@@ -117,12 +117,12 @@ class Private(NamedTuple):
     @classmethod
     def loaded(cls, name: str, manifest: Manifest, client_half: bytes, link: Link) -> Self:
         half = TorchHalf(client_half)
-        layers = ClientLayer.all_of(manifest, half.layer_arrays(manifest.layers), link)
+        layers = Layer.all_of(manifest, half.layer_arrays(manifest.layers), link)
         shapes = {f"{layer.name}.bias": layer.scale.shape for layer in layers}
         return cls._of(name, layers, {k: half.array(k, np.float32, s) for k, s in shapes.items()})
 
     @classmethod
-    def _of(cls, name: str, layers: Sequence[ClientLayer], biases: Mapping[str, Array]) -> Self:
+    def _of(cls, name: str, layers: Sequence[Layer], biases: Mapping[str, Array]) -> Self:
         return cls(name, {layer.name: layer for layer in layers}, biases)
 
     def digits(self, images: Array) -> Array:
