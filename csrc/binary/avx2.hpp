@@ -13,7 +13,7 @@ struct Clmul256Isa {
   using Vector [[gnu::vector_size(32)]] = uint64_t;
   using Wide = Carryless<Clmul256Isa>;  // the even lanes' products, and the odd ones'
 
-  static constexpr size_t kBatch = 256;
+  static constexpr size_t kBatch = 512;
   static constexpr size_t kRowEntries = 128;
   static constexpr size_t kLookUpBytes = 16;
 

@@ -126,8 +126,9 @@ struct Binary254 {
   static constexpr size_t kBatch = Isa::kBatch;
   static constexpr size_t kRowEntries = Isa::kRowEntries;
 
-  // Two limbs of the subfield, and then two more, which are the multiple of u.
-  struct alignas(sizeof(Vector)) Element {
+  // Two limbs of the subfield, and then two more, which are the multiple of u. Vectors fill whole
+  // cache lines.
+  struct alignas(kLanes > 1 ? 64 : 8) Element {
     Vector limb[kLimbs];
 
     [[gnu::always_inline]] Half plain() const { return {limb[0], limb[1]}; }

@@ -111,8 +111,11 @@ void bind_curve(py::module_& module) {
         const SecretScalar factor(scalar);
         Points result = copy_of(points);
         const std::span<Affine> products = edit<Affine>(result);
-        if (!products.empty())
-          call.run([&](const Job&) { call.backend.multiply(products, *factor); });
+        if (products.empty()) return result;
+        call.run([&](const Job&) {
+          call.backend.multiply(products, *factor);
+          wipe_stack();
+        });
         return result;
       },
       py::arg("job"), exact("points"), py::arg("scalar"));
@@ -126,7 +129,10 @@ void bind_curve(py::module_& module) {
         for (size_t i = 0; i < factors.size(); ++i) {
           factors[i] = from_big_endian(scalars.data() + kScalarBytes * i);
         }
-        call.run([&](const Job&) { table->multiply(factors.all(), kFullScalar, products.data()); });
+        call.run([&](const Job&) {
+          table->multiply(factors.all(), kFullScalar, products.data());
+          wipe_stack();
+        });
         return result;
       },
       py::arg("job"), py::arg("table"), exact("scalars"));

@@ -42,6 +42,8 @@ class Gls254Law {
   }
 
   // The key is the top limb of x. That is part of its multiple of u, which takes only the slope's.
+  // The endomorphism keeps it, so a point shares its key with mu times itself. Such a hit is as one
+  // by chance: a logarithm is confirmed on the whole point.
   [[gnu::always_inline]] static std::array<uint64_t, F::kLanes> sum_key(const Point<F>& a,
                                                                         const Point<F>& b,
                                                                         const Element& reciprocal,

@@ -11,7 +11,8 @@ namespace pcmm {
 // be below q. Here q = s^2 + t^2, and mu = s / t is a square root of -1.
 //
 // (s, -t) and (t, s) both stand for zero, and whole multiples of them are taken off (k, 0). Those
-// are ks / q and kt / q, to within one: q is so near 2^253 that a shift does for the division.
+// are ks / q and kt / q, to within one: q is so near 2^253 that a shift does for the division. As
+// s + t = 2^127 - 1, the bound has nothing to spare for a coarser rounding.
 inline std::array<Scalar, 2> split_scalar(const Scalar& k) {
   constexpr Words kS = {0x639973cf3fa56696, 0x3fffffffffffffff};
   constexpr Words kT = {0x9c668c30c05a9969, 0x4000000000000000};
