@@ -5,9 +5,12 @@ CLANG   ?= clang++-19
 FUZZ_SECONDS ?= 20
 # It has AVX2 and PCLMULQDQ. qemu warns of the features that are taken off here.
 HASWELL := Haswell-noTSX,-pcid,-x2apic,-tsc-deadline,-invpcid
+# The stand-ins need VPCLMULQDQ, and are of no use where AVX-512 itself runs.
+EMULATE_AVX512 := $(shell grep -sw -m 1 vpclmulqdq /proc/cpuinfo | grep -vw avx512vbmi)
 
 CORE  := $(filter-out bindings/% miracl/%,$(subst $(ROOT)/csrc/,,$(wildcard $(ROOT)/csrc/*/*.cpp)))
 TESTS := $(wildcard test_*.cpp probe_*.cpp)
+WIDE  := curve/dispatch.o curve/gls254_avx512.o curve/ifma.o
 FLAGS := -std=c++20 -pthread -Wall -Wextra -Werror -I$(ROOT)/csrc
 vpath %.cpp $(ROOT)/csrc
 
@@ -19,29 +22,44 @@ plain    := $(CXX) $(RELEASE)
 arm      := aarch64-linux-gnu-g++ -O3 -static
 address  := $(CLANG) $(CHECKED) -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp
 thread   := $(CLANG) -O1 -g1 -fsanitize=thread
+avx512   := $(CXX) -O1 -mavx2 -mpclmul -Wno-psabi -include emulated_avx512.hpp
 valgrind := $(CXX) $(RELEASE) -g1 -DPCMM_SECRETS_VALGRIND
 memory   := $(CLANG) -O3 -g1 -fsanitize=memory -fno-sanitize-memory-param-retval -DPCMM_SECRETS_MSAN
 
-define variant
+define objects
 $(BUILD)/$1/%.o: %.cpp Makefile
 	@mkdir -p $$(@D)
 	@$($1) $(FLAGS) -MMD -c $$< -o $$@
+endef
+
+define programs
 $(BUILD)/$1/tests: $(patsubst %.cpp,$(BUILD)/$1/%.o,$(CORE) $(TESTS))
 	@$($1) -pthread $$^ -o $$@
 $(BUILD)/$1/constant_time: $(patsubst %.cpp,$(BUILD)/$1/%.o,$(CORE) constant_time.cpp)
 	@$($1) -pthread $$^ -o $$@
 endef
-$(foreach name,plain arm address thread valgrind memory,$(eval $(call variant,$(name))))
+VARIANTS := plain arm address thread valgrind memory
+$(foreach name,$(VARIANTS) avx512,$(eval $(call objects,$(name))))
+$(foreach name,$(VARIANTS),$(eval $(call programs,$(name))))
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)
 
 $(BUILD)/address/fuzz_%: $(patsubst %.cpp,$(BUILD)/address/%.o,$(CORE)) $(BUILD)/address/fuzz_%.o
 	@$(address) -fsanitize=fuzzer -pthread $^ -o $@
 
-.PHONY: native arm no-avx sanitizers constant-time fuzz
+.PHONY: native avx512 arm no-avx sanitizers constant-time fuzz
 .SECONDARY:
 
-native: $(BUILD)/plain/tests
+native: $(BUILD)/plain/tests $(if $(EMULATE_AVX512),avx512)
 	$<
+
+# qemu has no AVX-512, so its two backends are built again over stand-ins for the instructions.
+$(BUILD)/avx512/tests: $(WIDE:%=$(BUILD)/avx512/%) \
+    $(addprefix $(BUILD)/plain/,$(filter-out $(WIDE),$(patsubst %.cpp,%.o,$(CORE) $(TESTS))))
+	@$(plain) -pthread $^ -o $@
+
+avx512: $(BUILD)/avx512/tests
+	PCMM_EXPECT=avx2,gls254-avx2,gls254-avx512,gls254-pclmul,gls254-portable,ifma,portable \
+	  $< --source-file-exclude='*test_field*'
 
 arm: $(BUILD)/arm/tests
 	PCMM_EXPECT=gls254-pmull,gls254-portable,neon,portable qemu-aarch64 -cpu cortex-a76 $<

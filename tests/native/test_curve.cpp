@@ -70,7 +70,10 @@ TEST_CASE_FIXTURE(
 TEST_CASE_FIXTURE(EachCurve,
                   "a comb agrees with a table of one point, also next to zero and to the order") {
   auto draw = seeded();
-  std::vector<Scalar> scalars = {{~0ULL, ~0ULL, ~0ULL, ~0ULL}, random_words(draw)};
+  // On GLS254, this one alone makes the last addition a doubling.
+  constexpr Scalar kDoubles = {0x3cbbe37ef4388cf7, 0x3f1c47dcdc1c1dab, 0xfffdfffdfffdfffe,
+                               0x1ffdfffdfffdfffd};
+  std::vector<Scalar> scalars = {{~0ULL, ~0ULL, ~0ULL, ~0ULL}, random_words(draw), kDoubles};
   for (int64_t k = -kKnown; k <= kKnown; ++k) scalars.push_back(beside_order(k));
   std::vector<Affine> expected(scalars.size());
   portable.base_table(known(3))->multiply(scalars, kFullScalar, expected.data());
