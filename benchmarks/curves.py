@@ -1,8 +1,7 @@
 """GLS254 beside P-256, on each backend that runs here: one thread, 8-bit weights, about a minute.
 
 Each backend of GLS254 is compared with the one that P-256 would use on a CPU of its kind. All take
-turns, each counts its best, and every result is checked. --models needs transformers, timm and
-scikit-learn: MiniLM adds under a minute, and ResNet-18 several.
+turns, each counts its best, and every result is checked.
 """
 
 import functools
@@ -126,30 +125,6 @@ def round_trip(workload: str, curve: Curve) -> Trial:
     return call, 1
 
 
-def forward_pass_seconds(name: str, backends: list[str]) -> dict[str, float]:
-    """One pass on each backend, in one process. A corner of the input sets the layers up."""
-    import torch
-
-    from .pretrained import TASKS
-
-    set_threads(1)  # of torch, which has only now been imported
-    task, bits, seconds = TASKS[name](), {"weight_bits": 8, "activation_bits": 12}, {}
-    corner = {key: value[..., :32, :32] for key, value in task.inputs.items()}
-    with torch.no_grad():
-        expected = task.run(pcmm.convert(task.model, simulate=True, **bits))
-        for curve in dict.fromkeys(CURVE_OF[backend] for backend in backends):
-            private = pcmm.convert(task.model, curve=curve.name, compact=True, **bits)
-            for backend in filter(curve.backends.__contains__, backends):
-                with pcmm.use_backend(backend):
-                    private(**corner)
-                    start = time.thread_time()
-                    result = task.run(private)
-                    seconds[backend] = time.thread_time() - start
-                if not torch.equal(result, expected):
-                    raise ArithmeticError(f"{name} is wrong on {backend}")
-    return seconds
-
-
 OPERATIONS: dict[str, Callable[[Curve], Trial]] = {
     "addition, many columns": functools.partial(additions, "square"),
     "addition, one column": functools.partial(additions, "layer"),
@@ -181,20 +156,18 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", choices=CURVE_OF, default=harness.FAST_BACKENDS)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=3, help="for each figure (default: 3)")
-    parser.add_argument("--models", nargs="+", choices=["minilm", "resnet18"], default=[])
     options = parser.parse_args()
     backends = options.backends
     set_threads(1)
     measure = functools.partial(best_seconds, backends=backends, seconds=options.seconds)
     operations = {what: measure(prepare) for what, prepare in OPERATIONS.items()}
     trips = {name: measure(functools.partial(round_trip, name)) for name in options.workloads}
-    trips |= {name: forward_pass_seconds(name, backends) for name in options.models}
     many, one = operations["addition, many columns"], operations["addition, one column"]
     tables = {
         "one operation": times(operations, backends),
         "an addition in one column, over one in many": [{b: one[b] / many[b] for b in backends}],
         "GLS254's speed over P-256's, in one operation": gains(operations, backends),
-        "a round trip after set-up": times(trips, backends),
+        "a round trip after set-up, from bytes to bytes": times(trips, backends),
         "GLS254's speed over P-256's, in a round trip": gains(trips, backends),
     }
     harness.report(options, tables)

@@ -12,6 +12,7 @@ from torch import nn
 import pcmm_torch as pcmm
 from pcmm_torch._bundle.folder import read_manifest
 from pcmm_torch._io.container import peek
+from pcmm_torch.cli import main
 from tests.release.golden import FILES, SAMPLES, torch_model
 from tests.server.parties import SAMPLE, altered, in_thread, network
 
@@ -139,13 +140,16 @@ def test_each_curve_is_held_to_its_own_hash(bundle):
         private(torch.randn(1, *SAMPLE))
 
 
-def test_a_bundle_with_one_curves_hashes_names_that_curve(bundle, tmp_path):
+def test_a_bundle_with_one_curves_hashes_names_that_curve(bundle, tmp_path, capsys):
     shutil.copytree(bundle, own := tmp_path / "own.pcmm")
     manifest = read_manifest(own)
     images = {name: {"p256": by["p256"]} for name, by in manifest.images.items()}
     (own / "manifest.json").write_bytes(manifest.with_images(images).to_bytes())
     with pytest.raises(pcmm.UnsupportedError, match=r'not on gls254\. Pass curve="p256"'):
         pcmm.load(own, model=network(), curve="gls254")
+    for folder, checked in ((bundle, True), (own, False)):
+        assert main(["inspect", str(folder), "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["checked"] is checked
 
 
 @pytest.mark.parametrize("compact", ["auto", False])

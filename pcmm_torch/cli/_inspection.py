@@ -21,6 +21,7 @@ from .._io.plain import peak
 from .._io.terminal import ProgressBar, escape, format_bytes, format_table
 from .._plan import matrix
 from .._plan.matrix import Matrix
+from .._plan.scheme import EC_ELGAMAL
 from .._tensor import tensor
 from .._tensor.scales import describe_scale
 from ._output import counted, format_lines, format_shape
@@ -175,7 +176,7 @@ def describe_bundle(folder: Path, place: Sequence[tuple[str, str]] = ()) -> Desc
     client = read_half(folder, manifest.client) if has_client else None
 
     whole = bundle_report(folder, manifest)
-    checked = manifest.images is not None and all(manifest.images.values())
+    checked = manifest.checked_curves() == list(EC_ELGAMAL)
     report = whole.to_dict()
     unknown = {f"{method}_additions": None for method in _BASELINES}
     layers = [
@@ -201,7 +202,7 @@ def describe_bundle(folder: Path, place: Sequence[tuple[str, str]] = ()) -> Desc
         ("Kind", f"bundle from {manifest.source}, {counted(len(layers), 'encrypted layer')}"),
         ("Digest", manifest.digest),
         *place,
-        ("Results", "are checked" if checked else "cannot be checked: the layers have no hashes"),
+        ("Results", "are checked" if checked else "cannot be checked: the layers lack hashes"),
         ("Server half", _half(manifest.server.size, "has the weights", has_server)),
         ("Client half", _half(manifest.client.size, "every client gets", has_client)),
     ]
