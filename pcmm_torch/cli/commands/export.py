@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activation-bits",
         type=_options.whole_number(2, 32),
         metavar="B",
-        help="bits to each input of a layer, from 2 to 32 (default: 24, or 14 in a large layer)",
+        help="bits to each input of a layer, from 2 to 32 (default: 24, or 16 in a large layer)",
     )
     parser.add_argument(
         "--balance",
