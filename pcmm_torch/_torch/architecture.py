@@ -41,10 +41,11 @@ from .sites import joined
 
 _TORCH = ("torch.nn.modules.", "torch.ao.nn.")
 
-# What says where or how the key holder runs the model, and is for the key holder to choose.
+# What says where or how the key holder runs the model, and is for the key holder to choose. Hooks
+# are in no bundle, so neither is a flag that says that they are installed.
 _OWN_CHOICE = re.compile(
     "_?(training|forward|device|dtype|verbose|debug|use_cache|use_nested_tensor|return_dict"
-    "|output_attentions|output_hidden_states|attn_implementation|.*checkpoint.*)"
+    "|output_attentions|output_hidden_states|attn_implementation|.*checkpoint.*|.*hook.*)"
 )
 # What is often set for training alone, though the code that reads it may not show that. To take a
 # setting for state by mistake does no harm, since the model then gets the bundle's value.

@@ -337,3 +337,23 @@ class TestPublicLibraries:
         assert_close(loaded(x), model(x))
         assert all(t.dim() < 2 for t in load_file(tmp_path / "b" / "client.safetensors").values())
         assert_close(loaded.state_dict(), model.state_dict())
+
+
+class LazilyHooked(nn.Module):
+    """As `transformers` collects hidden states."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.hooks_installed = nn.Linear(8, 2), False
+
+    def forward(self, x):
+        if not self.hooks_installed:
+            self.layer.register_forward_hook(lambda _, __, y: -y)
+            self.hooks_installed = True
+        return self.layer(x)
+
+
+def test_a_skeleton_installs_the_hooks_that_the_model_got_at_its_first_call(reloaded):
+    model, x = LazilyHooked(), torch.randn(3, 8)
+    expected = model(x)
+    assert_close(reloaded(model, LazilyHooked())(x), expected)
