@@ -52,6 +52,13 @@ def build(name, seed):
     return model, tuple(inputs.values())
 
 
+def options_for(model):
+    """A tied head stays plain unless it is asked for, and the counts here include it."""
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    is_tied = len(names) > len(list(model.parameters()))
+    return BITS | {"only": "*"} if is_tied else BITS
+
+
 class Work(TorchDispatchMode):
     """The float model's multiply-accumulates: all, and those with a copy or view of a parameter."""
 
@@ -112,7 +119,7 @@ def test_through_pytorch(name, tmp_path):
             pcmm.convert(model, simulate=True, **BITS)
         return
     expected, share = counted(model, inputs)
-    pcmm.export(pcmm.convert(model, simulate=True, **BITS), tmp_path / "b")
+    pcmm.export(pcmm.convert(model, simulate=True, **options_for(model)), tmp_path / "b")
     loaded = pcmm.load(tmp_path / "b", model=build(name, 1)[0], simulate=True)
     assert_agrees(loaded, inputs, expected, share)
     wrap_forwards(loaded, holds=True)  # as for a server, without the time that encryption takes
@@ -173,7 +180,8 @@ def test_through_onnx(name, tmp_path):
     except Exception as error:
         pytest.skip(f"torch gives no ONNX model that onnxruntime runs: {str(error)[:100]}")
     expected, share = counted_in_onnx(tmp_path / "net.onnx", inputs)
-    pcmm.export(tmp_path / "net.onnx", tmp_path / "b", reveal_path=name in ROUTING, **BITS)
+    options = options_for(model) | {"reveal_path": name in ROUTING}
+    pcmm.export(tmp_path / "net.onnx", tmp_path / "b", **options)
     assert_agrees(pcmm.load(tmp_path / "b", simulate=True), inputs, expected, share)
 
 
