@@ -30,7 +30,7 @@ from .product import BadReply, Compactness, Fit, Product, Resize, ServedLayer, T
 from .quota import Demand, Quota
 
 
-class _Stopped(BadReply, DecryptionError):
+class StoppedError(BadReply, DecryptionError):
     """One error for every fault, so that nothing that follows can depend on which it was."""
 
 
@@ -58,7 +58,7 @@ class Fuse:
             return
         for holder in list(self.holders):
             holder.discard_keys()
-        raise _Stopped(
+        raise StoppedError(
             "a reply was not the product that was asked for: it was altered, or made with other "
             "weights. This model and its copies have stopped for good. Check that the server has "
             "this same bundle, and load it again only if you still trust the server, which learns "

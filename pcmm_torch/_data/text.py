@@ -67,8 +67,6 @@ def decode(data: bytes, name: str, encoding: str | None, notes: list[str]) -> st
         except UnicodeDecodeError as error:
             line = data[: error.start].decode(encoding, "replace").count("\n") + 1
             raise FormatError(f"line {line} of {name} is not {encoding} text. {remedy}") from None
-    if data.isascii() and encoding_of(data) == "utf-8":
-        return data.decode()
     from charset_normalizer import from_bytes
 
     # Its statistics misread short and numeric files. On one byte they take the first that fits.

@@ -61,7 +61,7 @@ def test_a_run_on_one_row_imports_nothing_heavy_that_it_does_not_use(sh):
     command = [sys.executable, "-c", script, "infer", "m.pcmm", "row.csv"]
     imported = set(subprocess.check_output(command, text=True).split())
     assert "onnxruntime" in imported
-    unused = {"torch", "cryptography", "charset_normalizer", "numpy.ma", "scipy", "PIL", "tqdm"}
+    unused = {"torch", "cryptography", "numpy.ma", "scipy", "PIL", "tqdm"}
     unused |= {"h11", "pyarrow", "pcmm_torch._model", "pcmm_torch.cli.commands.serve"}
     assert not unused & imported
 
