@@ -67,5 +67,6 @@ def held_weights(client_half: bytes) -> dict[str, int]:
     for tensor in stored:
         if tensor.name in users and holds_weights(tensor):
             packed = per_value.get(tensor.name, 1) if tensor.data_type == TensorProto.UINT8 else 1
-            counts[users[tensor.name] or tensor.name] += math.prod(tensor.dims) * packed
+            own = "biases and constants" if tensor.name.startswith("pcmm/") else tensor.name
+            counts[users[tensor.name] or own] += math.prod(tensor.dims) * packed
     return dict((+counts).most_common())
