@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from ._torch.summary import summary
     from .nn import EncryptedConv, EncryptedLinear
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Client": "._onnx.run.client",

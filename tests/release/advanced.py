@@ -63,9 +63,9 @@ def advanced(folder):
     from tests.server.parties import in_thread
 
     private = pcmm.convert(Mixed(), **OPTIONS)
-    pcmm.export(private, folder / "pytorch.pcmm", commit=True)
+    pcmm.export(private, folder / "pytorch.pcmm")
     metadata = {"features": ["dose", "age", "income"], "classes": ["ill", "well"]}
-    pcmm.export(branching_onnx(), folder / "onnx.pcmm", commit=True, **metadata, **OPTIONS)
+    pcmm.export(branching_onnx(), folder / "onnx.pcmm", reveal_path=True, **metadata, **OPTIONS)
 
     evaluator = pcmm.Evaluator(folder / "onnx.pcmm")
 
@@ -76,7 +76,7 @@ def advanced(folder):
             (folder / "compact.reply").write_bytes(reply.to_bytes())
         return reply
 
-    rows = pcmm.load(folder / "onnx.pcmm", evaluator=recording, compact=True)(SEQUENCES[0])
+    rows = pcmm.load(folder / "onnx.pcmm", evaluator=recording, reveal_path=True)(SEQUENCES[0])
     save_file({"onnx": rows}, folder / "results.safetensors")
 
     (folder / "clients.toml").write_text(CLIENTS)
@@ -86,7 +86,7 @@ def advanced(folder):
 
     things = {
         "converted": private,
-        "client": pcmm.Client(folder / "onnx.pcmm", verify=True),
+        "client": pcmm.Client(folder / "onnx.pcmm", reveal_path=True),
         "report": pcmm.summary(private, SEQUENCES),
         "tunable": pcmm.prepare_qat(Mixed().first, weight_bits=4),
     }

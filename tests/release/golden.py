@@ -70,6 +70,10 @@ def elgamal(folder):
     keys_and_tensors(folder, pcmm.SecretKey.generate())
 
 
+def gls254(folder):
+    keys_and_tensors(folder, pcmm.SecretKey.generate(curve="gls254"))
+
+
 def paillier(folder):
     from pcmm_torch import paillier
 
@@ -85,6 +89,19 @@ def plans(folder):
 def bundles(folder):
     pcmm.export(pcmm.convert(torch_model(), weight_bits=14), folder / "pytorch.pcmm")
     pcmm.export(onnx_model(), folder / "onnx.pcmm", weight_bits=14)
+
+
+def defaults(folder):
+    """Automatic bits, which tell a drowned result, and the hashes and a pickle of both curves."""
+    pcmm.export(pcmm.convert(exact_model()), folder / "pytorch.pcmm")
+    pcmm.export(onnx_model(), folder / "onnx.pcmm")
+    private = pcmm.convert(exact_model(), curve="gls254")
+    (folder / "gls254.pickle").write_bytes(pickle.dumps(private))
+    results = {
+        "pytorch": private(SAMPLES).detach(),
+        "onnx": pcmm.load(folder / "onnx.pcmm")(SAMPLES[0]),
+    }
+    save_file(results, folder / "results.safetensors")
 
 
 def packed(folder):
@@ -177,7 +194,8 @@ def requests(folder):
 
 
 def main():
-    for make in (elgamal, paillier, plans, bundles, packed, tfhe, pickles, requests, advanced):
+    schemes = elgamal, gls254, paillier, packed, tfhe
+    for make in (*schemes, plans, bundles, defaults, pickles, requests, advanced):
         if not (folder := FILES / pcmm.__version__ / make.__name__).exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

@@ -1,7 +1,9 @@
 """Stored balancing, limbs, commitments, names, compact messages and quotas keep their meaning."""
 
+import contextlib
 import pickle
 import shutil
+import sqlite3
 
 import pandas as pd
 import pytest
@@ -53,12 +55,15 @@ def test_a_model_in_fine_tuning_keeps_its_bits(folder):
 
 def test_a_compact_request_gets_the_same_reply_and_adds_to_the_stored_usage(folder, tmp_path):
     usage = shutil.copy(folder / "usage.sqlite", tmp_path)
+    with contextlib.closing(sqlite3.connect(usage)) as stored_file:
+        stored_file.execute("DROP TABLE IF EXISTS recent")  # or a new file would call it a retry
     request = (folder / "compact.request").read_bytes()
     samples = pcmm.CompactTensor.from_bytes(request).shape[0]
     files = {"clients": folder / "clients.toml", "usage_file": usage}
     with in_thread(folder / "onnx.pcmm", token="golden", **files) as server:
         reply = server.evaluate(0, request).content
-        # The stored usage counted each sample, and a row of this layer is now two limbs.
-        assert server.get("/v1/limits").json()["samples_left"] == 100 - samples - samples // 2
+        rows = samples // 2  # a row of this layer is two limbs, and 0.2.0 counted each
+        stored = samples if folder.parent.name == "0.2.0" else rows
+        assert server.get("/v1/limits").json()["samples_left"] == 100 - stored - rows
     now, then = map(pcmm.CompactTensor.from_bytes, (reply, (folder / "compact.reply").read_bytes()))
     assert now._cipher.tolist() == then._cipher.tolist()

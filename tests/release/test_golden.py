@@ -1,11 +1,14 @@
 """The files of every release so far open, and mean what they meant."""
 
+import pickle
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import pcmm_torch as pcmm
 
-from .golden import FILES, INTEGERS, PASSWORD, REALS, WEIGHTS, torch_model
+from .golden import FILES, INTEGERS, PASSWORD, REALS, SAMPLES, WEIGHTS, exact_model, torch_model
 
 
 @pytest.fixture(params=sorted(path.name for path in FILES.iterdir()))
@@ -17,10 +20,14 @@ def test_this_release_has_its_files():
     assert (FILES / pcmm.__version__).is_dir(), "run python -m tests.release.golden"
 
 
-@pytest.mark.parametrize("scheme", ["elgamal", "paillier"])
-def test_keys_and_tensors(release, scheme):
-    folder = release / scheme
-    module = pcmm if scheme == "elgamal" else pytest.importorskip("pcmm_torch.paillier")
+def in_any_release(*names):
+    folders = sorted(folder for name in names for folder in FILES.glob(f"*/{name}"))
+    return [pytest.param(folder, id=f"{folder.parent.name}-{folder.name}") for folder in folders]
+
+
+@pytest.mark.parametrize("folder", in_any_release("elgamal", "gls254", "paillier"))
+def test_keys_and_tensors(folder):
+    module = pytest.importorskip("pcmm_torch.paillier") if folder.name == "paillier" else pcmm
     key = module.SecretKey.load(folder / "secret")
     locked = module.SecretKey.load(folder / "secret-with-password", password=PASSWORD)
     assert key.public_key == locked.public_key == module.PublicKey.load(folder / "public")
@@ -52,6 +59,18 @@ def test_a_bundle_from_onnx(release):
     x, w = INTEGERS.T.float(), WEIGHTS.float()
     private = pcmm.load(release / "bundles" / "onnx.pcmm")
     torch.testing.assert_close(private(x), (x @ w.T + 1).relu() @ w, rtol=0.005, atol=0.1)
+
+
+@pytest.mark.parametrize("curve", ["p256", "gls254"])
+@pytest.mark.parametrize("folder", in_any_release("defaults"))
+def test_automatic_bits_give_the_same_results_and_both_curves_check_them(folder, curve):
+    pytest.importorskip("onnxruntime")
+    then, options = load_file(folder / "results.safetensors"), {"curve": curve, "verify": True}
+    private = pcmm.load(folder / "pytorch.pcmm", model=exact_model().to("meta"), **options)
+    assert torch.equal(private(SAMPLES), then["pytorch"])
+    assert torch.equal(pcmm.load(folder / "onnx.pcmm", **options)(SAMPLES[0]), then["onnx"])
+    unpickled = pickle.loads((folder / "gls254.pickle").read_bytes())
+    assert torch.equal(unpickled(SAMPLES), then["pytorch"])
 
 
 def test_packed_keys_jobs_and_products(release):

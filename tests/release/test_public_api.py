@@ -19,6 +19,8 @@ NEEDS = {
 CHANGED_DEFAULTS = {
     "weight_bits=8, activation_bits=12": "weight_bits='auto', activation_bits='auto'",
     "commit=False": "commit=True",
+    "verify=False": "verify='auto'",
+    "create_app(bundle, *, token=None": "create_app(bundle, *, token=Ellipsis",
 }
 
 

@@ -21,6 +21,16 @@ def release(request):
     return request.param
 
 
+def unchecked(path):
+    """The releases whose manifests have no hashes of images."""
+    return (
+        json.loads((path / "bundles" / "pytorch.pcmm" / "manifest.json").read_text())["version"] < 2
+    )
+
+
+OLD = [pytest.param(path, id=path.name) for path in sorted(FILES.iterdir()) if unchecked(path)]
+
+
 def recorded(release, start):
     """Each request that begins so, and its reply's body."""
     paths = sorted((release / "requests").glob("*.request"))
@@ -37,10 +47,14 @@ def test_recorded_ciphertexts_get_the_answers_that_they_got_then(release):
             index = int(request.split()[1].rpartition(b"/")[2])
             now = server.evaluate(index, request.partition(b"\r\n\r\n")[2]).content
             old, new = map(pcmm.EncryptedTensor.from_bytes, (then, now))
-            assert torch.equal(key.decrypt(new), key.decrypt(old))
-            assert new.bound == old.bound
+            if isinstance(old, pcmm.CompactTensor):
+                assert now == then
+            else:  # an ordinary reply is randomised anew
+                assert torch.equal(key.decrypt(new), key.decrypt(old))
+                assert new.bound == old.bound
 
 
+@pytest.mark.parametrize("release", OLD)
 def test_an_old_client_gets_a_version_that_it_knows_to_ask_an_upgrade_for(release):
     ((request, then),) = recorded(release, b"GET /v1/manifest")
     bundle = release / "bundles" / "pytorch.pcmm"
@@ -52,6 +66,7 @@ def test_an_old_client_gets_a_version_that_it_knows_to_ask_an_upgrade_for(releas
 
 
 @pytest.mark.parametrize("options", [{}, {"verify": False}, {"compact": False}])
+@pytest.mark.parametrize("release", OLD)
 def test_an_old_server_is_refused_with_the_remedy(release, options):
     ((_, then),) = recorded(release, b"GET /v1/manifest")
     with in_thread(release / "bundles" / "pytorch.pcmm") as server, relay_to(server) as relay:
