@@ -18,7 +18,7 @@ class Buffer {
   explicit Buffer(size_t size) : size_(size), data_(allocate(size)) {}
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(data_, kCacheLine); }
+  ~Buffer() { ::operator delete(static_cast<void*>(data_), kCacheLine); }
 
   size_t size() const { return size_; }
   T* data() const { return data_; }
@@ -27,10 +27,12 @@ class Buffer {
 
  private:
   static constexpr std::align_val_t kCacheLine{64};
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): an item may be a pointer
+  static constexpr size_t kItemBytes = sizeof(T);
 
   static T* allocate(size_t size) {
-    if (size > PTRDIFF_MAX / sizeof(T)) throw std::bad_alloc();
-    return static_cast<T*>(::operator new(size * sizeof(T), kCacheLine));
+    if (size > PTRDIFF_MAX / kItemBytes) throw std::bad_alloc();
+    return static_cast<T*>(::operator new(size * kItemBytes, kCacheLine));
   }
 
   size_t size_;
@@ -66,9 +68,9 @@ void prefetch(const T& object) {
 // The item `count` places on, which need not exist.
 template <class T>
 void prefetch_past(const T* item, size_t count) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(item) + count * sizeof(T);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not pass its array's end
-  __builtin_prefetch(
-      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(item) + count * sizeof(T)));
+  __builtin_prefetch(reinterpret_cast<void*>(address));
 }
 
 constexpr size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }

@@ -120,7 +120,7 @@ struct Binary254 {
   using Lane = uint64_t;
   using Vector = typename Isa::Vector;
 
-  static constexpr size_t kLanes = sizeof(Vector) / sizeof(Lane);
+  static constexpr size_t kLanes = sizeof(Vector) / 8;
   static constexpr size_t kLimbs = 4;
   static constexpr Lane kMask = ~Lane{0};
   static constexpr size_t kBatch = Isa::kBatch;

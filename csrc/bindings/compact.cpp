@@ -195,9 +195,9 @@ Integers unmask_by_points(const Call& call, const Base& base, const Logs& logs,
   require_shape(sources, {kAny, kAny}, kNotSources);
   const auto taps = static_cast<size_t>(sources.shape(1));
   call.require_curve(image.curve());
-  require(taps > 0 && image.size() % taps == 0, kNotSources);
-  return unmasked(call, base, logs, image, image.size() / taps, nullptr, nonces, reply, sources,
-                  bound);
+  const size_t outputs = taps == 0 ? 0 : image.size() / taps;
+  require(taps > 0 && outputs * taps == image.size(), kNotSources);
+  return unmasked(call, base, logs, image, outputs, nullptr, nonces, reply, sources, bound);
 }
 
 Integers unmask_by_key(const Call& call, const Base& base, const Logs& logs, const LayerKey& key,
