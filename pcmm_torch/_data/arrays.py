@@ -153,3 +153,10 @@ def _resized(pixels: Pixels, height: int, width: int) -> Pixels:
     planes = (Image.fromarray(np.ascontiguousarray(plane)) for plane in pixels.transpose(2, 0, 1))
     stretched = (plane.resize((width, height), Image.Resampling.BILINEAR) for plane in planes)
     return np.dstack([*map(np.asarray, stretched)])
+
+
+def is_dark_on_light(grey: NDArray[Any]) -> bool:
+    """Whether an image, from 0 to 255, has a light border and darker marks: MNIST's opposite."""
+    border = np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]])
+    paper = float(np.sort(border)[len(border) // 10])
+    return bool(paper > 127 and grey.min() < paper - 64)

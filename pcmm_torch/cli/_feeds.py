@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._data.arrays import Picture
+from .._data.arrays import Picture, is_dark_on_light
 from .._data.table import DataFile
 from .._onnx.run.ports import Port
 
@@ -191,14 +191,6 @@ def _channel_axis(port: Port, stated: str | None) -> int:
             "Give --channels first or --channels last."
         )
     return -3 if first else -1
-
-
-def is_dark_on_light(grey: NDArray[Any]) -> bool:
-    """Whether an image, from 0 to 255, has a light border and darker marks: MNIST's opposite."""
-    border = np.concatenate([grey[0], grey[-1], grey[:, 0], grey[:, -1]])
-    return bool(
-        (paper := np.sort(border)[len(border) // 10]) > 127 and grey.min() < float(paper) - 64
-    )
 
 
 def from_picture(

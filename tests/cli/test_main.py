@@ -66,6 +66,27 @@ def test_a_run_on_one_row_imports_nothing_heavy_that_it_does_not_use(sh):
     assert not unused & imported
 
 
+def test_the_demo_and_the_sensors_commands_need_no_extra(tmp_path):
+    (tmp_path / "x.csv").write_text("1,2\n")
+    script = """
+import sys
+extras = "torch onnx onnxruntime PIL pyarrow openpyxl scipy fastapi h11 gmpy2 tenseal"
+sys.modules.update(dict.fromkeys(extras.split()))
+from pcmm_torch.cli import main
+for command in sys.argv[1:]:
+    assert main(command.split()) == 0, command
+"""
+    lines = [
+        "demo --count 1 --model mlp",
+        "keygen -o key.pem",
+        "encrypt x.csv --key key.pub.pem --max-abs 9 -o x.enc",
+        "apply x.csv x.enc -o y.enc",
+        "inspect y.enc",
+        "decrypt y.enc --key key.pem",
+    ]
+    subprocess.run([sys.executable, "-c", script, *lines], cwd=tmp_path, check=True)
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_examples_that_parse(command, capsys):
     with pytest.raises(SystemExit, match="0"):

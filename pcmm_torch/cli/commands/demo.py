@@ -178,8 +178,8 @@ def _connected(options: argparse.Namespace) -> tuple[Private, MeteredLink, dict[
 def _classify(options: argparse.Namespace) -> None:
     images, labels = _digits(options.data, options.count)  # first, so that a mistake shows at once
 
+    from ..._data.arrays import is_dark_on_light
     from ..._io.limits import thread_count
-    from .._feeds import is_dark_on_light
     from ..mnist.digits import side_by_side
     from ..mnist.networks import run_trial
 
