@@ -14,15 +14,17 @@ import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._io.files import narrow_mode, sync_folder, write_atomically
 from .._io.terminal import escape
-from .._onnx.run.client_half import Metadata
 from ._output import check_folder
+
+if TYPE_CHECKING:
+    from .._onnx.run.client_half import Metadata
 
 # Spreadsheets run such text as a formula, or turn it into a number, a date or a truth value.
 _NOT_LEFT_AS_TEXT = re.compile(
@@ -193,7 +195,7 @@ def _csv(
 def present(
     outputs: Arrays,
     count: int,
-    metadata: Metadata,
+    metadata: "Metadata",
     kept: Mapping[str, Sequence[str]],
     top: int | None,
     as_csv: bool,
@@ -250,7 +252,7 @@ def by_sample(name: str, array: NDArray[Any], count: int) -> NDArray[Any]:
 
 
 def _best(
-    arrays: Arrays, classes: Classes, metadata: Metadata, top: int
+    arrays: Arrays, classes: Classes, metadata: "Metadata", top: int
 ) -> dict[str, NDArray[Any]]:
     """A class and its score for each rank. Classes with no names are numbered from 0.
 
