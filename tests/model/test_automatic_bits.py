@@ -63,7 +63,7 @@ def check_fitted(estimator, features, seed):
     outcome = fitted_outcome(estimator, features, seed)
     assert outcome.error is not None
     assert outcome.error <= max(0.01, 2 * outcome.floor)
-    assert 1 - outcome.equal_labels <= max(0.005, 2 * (1 - outcome.floor_labels))
+    assert outcome.equal_labels >= min(0.995, 1 - 2 * (1 - outcome.floor_labels))
 
 
 @pytest.mark.parametrize("features", FEATURES)

@@ -113,8 +113,8 @@ def test_a_model_from_quantization_aware_training_keeps_its_integers(finish, rou
         (lambda q: q.Int8WeightOnlyConfig(), 8, False),
         (lambda q: q.Int8DynamicActivationInt8WeightConfig(), 8, False),
         (lambda q: q.IntxWeightOnlyConfig(torch.int4), 4, False),
-        (lambda q: q.IntxWeightOnlyConfig(torch.int4, granularity=q.PerGroup(8)), 8, True),
-        (lambda q: q.Float8WeightOnlyConfig(), 8, True),
+        (lambda q: q.IntxWeightOnlyConfig(torch.int4, granularity=q.PerGroup(8)), 24, True),
+        (lambda q: q.Float8WeightOnlyConfig(), 24, True),
         (
             lambda q: q.qat.QATConfig(
                 weight_config=q.qat.IntxFakeQuantizeConfig(torch.int4, "per_channel")
