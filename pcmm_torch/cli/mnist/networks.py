@@ -25,6 +25,7 @@ from ..._model.rounding import Options, round_layers
 from ..._model.writing import write
 from ..._plan.geometry import Array, ConvGeometry, Geometry, LinearGeometry
 from ..._plan.kernel import float_product
+from ..._plan.quantize import Limbs
 from ..bench.elgamal import MeteredLink
 from . import DATA
 
@@ -64,10 +65,19 @@ def _geometries(name: str) -> dict[str, Geometry]:
 
 
 def architecture_of(manifest: Manifest) -> str | None:
-    """The name of the network that has the bundle's layers."""
-    found = {name: layer.geometry for name, layer in manifest.layers.items()}
-    fitting = (name for name in ARCHITECTURES if _geometries(name) == found)
-    return next(fitting, None) if manifest.source == "pytorch" else None
+    """The name of the network that has the bundle's layers, whatever their bits."""
+
+    def fits(own: Geometry, served: Geometry) -> bool:
+        count = served.output_features // own.output_features
+        return count > 0 and Limbs(count).widened(own) == served
+
+    for name in ARCHITECTURES if manifest.source == "pytorch" else ():
+        own = _geometries(name)
+        if own.keys() == manifest.layers.keys() and all(
+            fits(own[key], layer.geometry) for key, layer in manifest.layers.items()
+        ):
+            return name
+    return None
 
 
 def _classify(name: str, images: Array, layer: Callable[[str, Array], Array]) -> Array:
