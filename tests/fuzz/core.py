@@ -31,7 +31,7 @@ class Tensors(Target):
         if importlib.util.find_spec("gmpy2"):
             from pcmm_torch import paillier
 
-            keys.append(paillier.SecretKey(2**521 - 1, 2**127 - 1))
+            keys.append(paillier.SecretKey(2**1279 - 1, 2**2203 - 1))
         self.keys = {key.public_key: key for key in keys}
         self.seeds, self.values = [], {bytes(66): 0}
         for public_key in self.keys:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pcmm_torch._data.matrix_market import parse_matrix_market
 from pcmm_torch._data.sources import read_numbers
-from pcmm_torch._data.table import CsvOptions, read_table
+from pcmm_torch._data.text import CsvOptions
 
 from .mutation import mutate_bytes
 from .target import Target
@@ -34,15 +34,17 @@ class Tables(Target):
         return mutate_bytes(data, rng, [*NUMERALS, *marks, *wide, b'""', b"sep=;\n"])
 
     def check(self, data):
-        table = read_table(data, "the table", CsvOptions())
-        assert table.values.shape == (len(table.lines), len(table.columns))
-        assert table.values.dtype.kind != "f" or np.isfinite(table.values).all()
+        found = read_numbers(data, Path("table.csv"), CsvOptions())
+        if (table := found.table) is None:  # it has become a file of another kind
+            return
+        assert found.values.shape == (len(table.lines), len(table.columns))
+        assert found.values.dtype.kind != "f" or np.isfinite(found.values).all()
         if not re.fullmatch(rb"[ !#-~\t\r\n]*", data) or b"sep=" in data.lower():
             return  # the oracle below knows only ASCII without quotes
         lines = dict(enumerate(re.split(r"\r\r\n|\r\n|\r|\n", data.decode()), 1))
         numeric = [number for number, line in lines.items() if re.search("[0-9]", line)]
         assert table.lines == [number for number in numeric if number >= table.lines[0]]
-        for number, row in zip(table.lines, table.values.tolist(), strict=True):
+        for number, row in zip(table.lines, found.values.tolist(), strict=True):
             cells = re.split("[,;\t]", lines[number])
             if len(cells) == len(row) and all(re.fullmatch(r"-?[0-9]{1,15}", c) for c in cells):
                 assert row == [int(cell) for cell in cells]
