@@ -1,4 +1,4 @@
-"""Runs the code in README.md and docs/*.md as a reader would.
+"""Runs the code in README.md and docs/*.md as a reader would, and follows their links.
 
 A page's `python` and `sh` blocks run in order, in a temporary folder that has copies of examples/,
 models/ and benchmarks/, and .venv. Python blocks share their names. A shell block stops at its
@@ -169,6 +169,23 @@ def test_the_code_on_the_page_runs_as_written(page, slow, tmp_path):
     for block in read_blocks(page.read_text()):
         if module := lacking(block):
             pytest.skip(f"ran up to line {block.line}, as {module} is not installed")
+
+
+def anchors(page):
+    """Those that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]:
+        for link in re.findall(r"\]\((?!https://)(.*?)\)", FENCE.sub("", page.read_text())):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
 
 
 def test_a_page_carries_its_state_stops_at_a_failure_and_leaves_no_server(tmp_path):
