@@ -8,7 +8,6 @@ import ctypes
 import errno
 import hashlib
 import os
-import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from typing import Any
 
 from .._errors import FormatError
 from .._io.container import Container, write_container
-from .._io.files import StrPath, narrow_mode, sync_folder
+from .._io.files import StrPath, draft_beside, narrow_mode
 from .._io.limits import power_of_two, read_file
 from .._io.terminal import ProgressBar, escape
 from .._plan.kernel import Kernel
@@ -124,8 +123,7 @@ def check_destination(folder: StrPath, overwrite: bool) -> Path:
 def drafting(folder: StrPath, overwrite: bool) -> Iterator[Path]:
     """An empty folder to fill, which takes the place of `folder` if the block succeeds."""
     target = check_destination(folder, overwrite)
-    draft = target.parent / f".pcmm-{secrets.token_hex(8)}.tmp"
-    try:
+    with draft_beside(target, folder) as draft:
         draft.mkdir()
         yield draft
         check_destination(folder, overwrite)  # once more, as writing may have taken a while
@@ -136,13 +134,6 @@ def drafting(folder: StrPath, overwrite: bool) -> Iterator[Path]:
             _exchange(draft, target)
         else:
             draft.rename(target)
-    except OSError as error:
-        if error.errno:  # name the caller's path, not the draft
-            raise OSError(error.errno, error.strerror, os.fspath(folder)) from None
-        raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    sync_folder(target.parent)
 
 
 def _exchange(draft: Path, target: Path) -> None:

@@ -17,7 +17,7 @@ from .._io.container import Container, Content, Message
 from .._io.limits import check_shape
 from .._io.terminal import Progress
 from .._pickles import pickled
-from .._plan.geometry import ConvGeometry, Geometry, LinearGeometry, Shape
+from .._plan.geometry import Geometry, LinearGeometry, Shape
 from .._plan.kernel import Kernel
 from .._plan.matrix import row_blocks
 from .._plan.quantize import Limbs
@@ -111,7 +111,7 @@ def is_image_request(geometry: Geometry, request: object) -> bool:
 def image_of(curve: Curve, kernel: Kernel) -> CompactTensor:
     """The reply to `image_request`."""
     geometry, request = kernel.geometry, image_request(curve, kernel.geometry)
-    if geometry.taps == 1 or (isinstance(geometry, ConvGeometry) and geometry.transposed):
+    if geometry.taps == 1 or geometry.transposed:
         return request._through(kernel.for_request(request.shape))
     # By taps, the weights would need a plan of their own, which one column does not repay.
     by_tap = kernel.weights.reshape(*geometry.weight_shape[:2], -1).swapaxes(1, 2)

@@ -9,7 +9,8 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,8 +78,7 @@ def _write(path: StrPath, chunks: Iterable[Buffer], *, private: bool, exclusive:
     target = Path(os.path.realpath(path))
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(f"{os.fspath(path)!r} is a device or a pipe; give the path of a file")
-    draft = target.parent / f".pcmm-{secrets.token_hex(8)}.tmp"
-    try:
+    with draft_beside(target, path) as draft:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with os.fdopen(os.open(draft, flags, 0o600 if private else 0o666), "wb") as file:
             narrow_mode(draft, target)
@@ -88,12 +88,22 @@ def _write(path: StrPath, chunks: Iterable[Buffer], *, private: bool, exclusive:
         if exclusive:
             _take_name(draft, target)
         draft.replace(target)
+
+
+@contextlib.contextmanager
+def draft_beside(target: Path, given: StrPath) -> Iterator[Path]:
+    """A free name for a file or folder that will take `target`'s place. None is left behind."""
+    draft = target.parent / f".pcmm-{secrets.token_hex(8)}.tmp"
+    try:
+        yield draft
     except OSError as error:
         if error.errno:  # name the caller's path, not the draft
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+            raise OSError(error.errno, error.strerror, os.fspath(given)) from None
         raise
     finally:
-        if draft.exists():
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        elif draft.exists():
             draft.unlink()
     sync_folder(target.parent)
 
